@@ -12,18 +12,22 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 )
 
-// Role says what a node uses a certificate for.
+// Role says what a node uses a certificate for: one of Roles, or the name of an
+// identity that the policy defines.
 type Role string
 
-// The roles of a node.
+// The built-in roles.
 const (
 	KubeletClient  Role = "kubelet-client"
 	KubeletServing Role = "kubelet-serving"
 	KubeProxy      Role = "kube-proxy"
 )
 
-// Roles lists every role. KubeletClient is first: its entry locks the node's name.
+// Roles lists the built-in roles. KubeletClient is first: its entry locks the node's name.
 func Roles() []Role { return []Role{KubeletClient, KubeletServing, KubeProxy} }
+
+// IsBuiltIn reports whether the role is one of Roles.
+func (r Role) IsBuiltIn() bool { return slices.Contains(Roles(), r) }
 
 // IsClient reports whether the role's certificate is shown to the API server.
 func (r Role) IsClient() bool { return r != KubeletServing }
@@ -32,10 +36,12 @@ const (
 	// Plugin is the name under which SPIRE loads our plugins.
 	Plugin = "spirelet"
 	// NodesGroup is in every client certificate. The admission policies match on it.
-	NodesGroup = "spirelet:nodes"
+	NodesGroup = ourPrefix + "nodes"
 	// NodeUserPrefix precedes a node's name in its Kubernetes user.
 	NodeUserPrefix = "system:node:"
 
+	ourPrefix     = "spirelet:"
+	kubeletsGroup = "system:nodes"
 	nodePath      = "/spirelet/node/"
 	agentPath     = "/spire/agent/" + Plugin + "/"
 	rotationPath  = "/rotation"
@@ -44,7 +50,7 @@ const (
 )
 
 // NodeGroup is the group that only this node's client certificates carry.
-func NodeGroup(node string) string { return "spirelet:node:" + node }
+func NodeGroup(node string) string { return ourPrefix + "node:" + node }
 
 var nodeName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$`)
 
@@ -73,22 +79,23 @@ func (n Node) ID(domain spiffeid.TrustDomain) (spiffeid.ID, error) {
 	return spiffeid.FromPath(domain, nodePath+n.Name+"/"+string(n.Role))
 }
 
-// ParseID is the inverse of Node.ID. The caller checks the trust domain.
+// ParseID is the inverse of Node.ID. The caller checks the trust domain and,
+// for a role that is not built in, that the node was granted it.
 func ParseID(id spiffeid.ID) (Node, bool) {
 	rest, ours := strings.CutPrefix(id.Path(), nodePath)
 	name, role, _ := strings.Cut(rest, "/")
-	if !ours || CheckName(name) != nil || !slices.Contains(Roles(), Role(role)) {
+	if !ours || CheckName(name) != nil || !roleName.MatchString(role) {
 		return Node{}, false
 	}
 	return Node{Name: name, Role: Role(role)}, true
 }
 
-// Subject returns the certificate's subject. Kubernetes reads the common name
-// as the user and the organizations as groups.
+// Subject returns the subject of a built-in role, and an empty one for any
+// other. Kubernetes reads the common name as the user and the organizations as groups.
 func (n Node) Subject() pkix.Name {
 	switch n.Role {
 	case KubeletClient:
-		return pkix.Name{CommonName: NodeUserPrefix + n.Name, Organization: []string{"system:nodes", NodesGroup, NodeGroup(n.Name)}}
+		return pkix.Name{CommonName: NodeUserPrefix + n.Name, Organization: []string{kubeletsGroup, NodesGroup, NodeGroup(n.Name)}}
 	case KubeletServing:
 		// No groups: SPIRE gives every SVID the client usage too, so with
 		// system:nodes this would be a second, longer-lived node credential.

@@ -13,7 +13,7 @@ var domain = spiffeid.RequireTrustDomainFromString("prod.example")
 
 func TestIDsKeepEveryNameThatKubernetesTakes(t *testing.T) {
 	for _, name := range []string{"007", "no", "1e3", "db--1", "a.b.example", strings.Repeat("a", 253)} {
-		for _, role := range identity.Roles() {
+		for _, role := range append(identity.Roles(), "backup") {
 			want := identity.Node{Name: name, Role: role}
 			id, err := want.ID(domain)
 			if got, ok := identity.ParseID(id); err != nil || !ok || got != want {
@@ -30,7 +30,7 @@ func TestIDsKeepEveryNameThatKubernetesTakes(t *testing.T) {
 
 func TestOnlyOurGrammarIsANodesID(t *testing.T) {
 	for _, path := range []string{
-		"/spirelet/node/a", "/spirelet/node/a/admin", "/spirelet/node/a/kubelet-client/x", "/spirelet/node/A/kubelet-client",
+		"/spirelet/node/a", "/spirelet/node/a/Admin", "/spirelet/node/a/x.y", "/spirelet/node/a/kubelet-client/x", "/spirelet/node/A/kubelet-client",
 		"/ns/x/spirelet/node/a/kubelet-client", "/spirelet/node/a/b/kubelet-client", "/a/kubelet-client",
 	} {
 		if node, ok := identity.ParseID(spiffeid.RequireFromPath(domain, path)); ok {

@@ -84,7 +84,7 @@ func (k kubelet) verify(roots *x509.CertPool) error {
 func (k kubelet) onSpirelet() bool {
 	return slices.ContainsFunc(k.chain, func(cert *x509.Certificate) bool {
 		id, err := x509svid.IDFromCert(cert)
-		_, ours := identity.ParseID(id)
-		return err == nil && ours
+		node, ours := identity.ParseID(id)
+		return err == nil && ours && node.Role == identity.KubeletServing
 	})
 }

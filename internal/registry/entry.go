@@ -44,7 +44,13 @@ func entryID(kind, key string) string {
 	return fmt.Sprintf("spirelet.v1.%s.%x", kind, sha256.Sum256([]byte(key)))
 }
 
-func nodeEntryID(node identity.Node) string { return entryID(string(node.Role), node.Name) }
+func nodeEntryID(node identity.Node) string {
+	if node.Role.IsBuiltIn() {
+		return entryID(string(node.Role), node.Name)
+	}
+	// One kind for all, or an identity could be named like a kind of record.
+	return entryID("identity", node.Name+"/"+string(node.Role))
+}
 
 func (r *Registry) encode(entries []Entry) ([]*types.Entry, error) {
 	encoded := make([]*types.Entry, len(entries))

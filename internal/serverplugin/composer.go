@@ -69,7 +69,7 @@ func (c *composer) ComposeWorkloadX509SVID(_ context.Context, request *composerv
 // compose takes nothing from a node's draft but the addresses.
 func compose(domain spiffeid.TrustDomain, id spiffeid.ID, draft *composerv1.X509SVIDAttributes) (*composerv1.X509SVIDAttributes, error) {
 	node, ours := identity.ParseID(id)
-	if !ours || !id.MemberOf(domain) {
+	if !ours || !node.Role.IsBuiltIn() || !id.MemberOf(domain) {
 		return anonymous(draft), nil
 	}
 	subject := node.Subject()

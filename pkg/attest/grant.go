@@ -39,6 +39,30 @@ type Grant struct {
 type Role struct {
 	Name            string `json:"name"`
 	LifetimeSeconds int64  `json:"lifetimeSeconds"`
+	// User and Groups are what an identity that the policy names is in
+	// Kubernetes, besides the two groups of all the node's client certificates.
+	// The kubelet's and kube-proxy's roles have neither.
+	User   string   `json:"user,omitempty"`
+	Groups []string `json:"groups,omitempty"`
+	// Direct is set if the certificate goes to a program that calls the Workload
+	// API itself, and not to spirelet's daemon.
+	Direct bool `json:"direct,omitempty"`
+}
+
+func (r Role) check() error {
+	if identity.Role(r.Name).IsBuiltIn() {
+		if r.User != "" || len(r.Groups) > 0 || r.Direct {
+			return fmt.Errorf("the role %s cannot be given a user, groups or selectors", r.Name)
+		}
+		return nil
+	}
+	if _, err := identity.ParseNamed(r.Name); err != nil {
+		return err
+	}
+	if err := identity.CheckAccount(r.User, r.Groups); err != nil {
+		return fmt.Errorf("the identity %s: %w", r.Name, err)
+	}
+	return nil
 }
 
 // providerID has room for the brackets and letters of an Azure resource group,
@@ -58,6 +82,17 @@ func (g Grant) check() error {
 	}
 	if !x509.NewCertPool().AppendCertsFromPEM([]byte(g.ClusterCA)) {
 		return errors.New("the cluster CA holds no certificate")
+	}
+	if most := len(identity.Roles()) + identity.MaxNamed; len(g.Roles) > most {
+		return fmt.Errorf("it has %d roles, and a node at most %d", len(g.Roles), most)
+	}
+	for i, role := range g.Roles {
+		if err := role.check(); err != nil {
+			return err
+		}
+		if slices.ContainsFunc(g.Roles[:i], func(earlier Role) bool { return earlier.Name == role.Name }) {
+			return fmt.Errorf("it has the role %s twice", role.Name)
+		}
 	}
 	return nil
 }

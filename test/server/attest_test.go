@@ -59,7 +59,7 @@ func TestANodeGetsOnlyItsOwnNameAddressesAndSubjects(t *testing.T) {
 
 	a := m.granted()
 	const want = "db--1 [fd00::7 10.0.1.7] [{kubelet-client 3600} {kubelet-serving 7200} {kube-proxy 3600}] " + spiretest.APIServer
-	if got := fmt.Sprint(a.Node, " ", a.Addresses, a.Roles, " ", a.APIServer); got != want || a.Time.IsZero() {
+	if got := fmt.Sprint(a.Node, " ", a.Addresses, lifetimes(a.Roles), " ", a.APIServer); got != want || a.Time.IsZero() {
 		t.Errorf("granted %s at %v, want %s", got, a.Time, want)
 	}
 	own, err := x509.ParseCertificate(a.svid.Certificate[0])

@@ -118,13 +118,13 @@ func TestOnlyPolicyApplyChangesExistingCertificates(t *testing.T) {
 	server := spiretest.Start(t)
 	m := enrolled(t, server, "n1", "10.0.0.1")
 	writePolicy(t, server, strings.NewReplacer("10.0.0.1", "10.0.0.2", "client: 4d", "client: 1h", "serving: 7d", "serving: 2h", "kubeProxy: true", "kubeProxy: false").Replace(readPolicy(t, server)))
-	if a := m.granted(); fmt.Sprint(a.Addresses, a.Roles) != "[10.0.0.1] [{kubelet-client 345600} {kubelet-serving 604800} {kube-proxy 345600}]" {
-		t.Errorf("before apply: %v %v", a.Addresses, a.Roles)
+	if a := m.granted(); fmt.Sprint(a.Addresses, lifetimes(a.Roles)) != "[10.0.0.1] [{kubelet-client 345600} {kubelet-serving 604800} {kube-proxy 345600}]" {
+		t.Errorf("before apply: %v %v", a.Addresses, lifetimes(a.Roles))
 	}
 	server.MustFail(words("policy apply"), "kube-proxy", "not confirmed")
 	contains(t, server.Must("policy", "apply", "--yes"), "0 created, 2 changed, 1 deleted")
-	if a := m.granted(); fmt.Sprint(a.Addresses, a.Roles) != "[10.0.0.2] [{kubelet-client 3600} {kubelet-serving 7200}]" {
-		t.Errorf("after apply: %v %v", a.Addresses, a.Roles)
+	if a := m.granted(); fmt.Sprint(a.Addresses, lifetimes(a.Roles)) != "[10.0.0.2] [{kubelet-client 3600} {kubelet-serving 7200}]" {
+		t.Errorf("after apply: %v %v", a.Addresses, lifetimes(a.Roles))
 	}
 	server.MustFail(words("revoke n1 --yes"), "kubeconfig")
 	if until := state(t, server).Holds["n1"].Until; time.Until(until) < 6*24*time.Hour {
