@@ -17,8 +17,8 @@ LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/version.Version=$(VERS
 # Go compiles as the user. Only what needs namespaces runs as root.
 AS_ROOT := $(CURDIR)/tools/as-root.sh
 LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
-# It runs the API server that the lab has downloaded. The rest of its package runs in `unit`.
-CLUSTER_TEST := $(LAB_TEST) -tags lab -run TestTheClusterFromApplyToRemove ./test/server
+# These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
+CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
 .PHONY: build product spire setup test unit e2e demo bench lint install packages debs clean help
 .NOTPARALLEL:

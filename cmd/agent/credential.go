@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/pkg/kubeconfig"
+	"github.com/spirelet/spirelet/internal/kubeconfig"
 )
 
 func credentialCommand() *cobra.Command {

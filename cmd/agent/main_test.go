@@ -104,7 +104,7 @@ func TestTheNodesBinaryLinksNoVerifierAndNoHeavyClient(t *testing.T) {
 	for line := range strings.Lines(string(out)) {
 		for _, banned := range []string{
 			"spirelet/internal/verify", "spirelet/internal/cloudfake", "spirelet/internal/policy", "spirelet/internal/registry", "go-attestation",
-			"k8s.io/client-go/kubernetes", "aws-sdk-go-v2/service/ec2", "cloud.google.com/go/compute/apiv1", "azure-sdk-for-go/sdk/resourcemanager",
+			"k8s.io/client-go", "aws-sdk-go-v2/service/ec2", "cloud.google.com/go/compute/apiv1", "azure-sdk-for-go/sdk/resourcemanager",
 		} {
 			if strings.Contains(line, banned) {
 				t.Errorf("it links %s", strings.TrimSpace(line))

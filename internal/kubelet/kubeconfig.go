@@ -16,9 +16,9 @@ import (
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/kubeconfig"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/state"
-	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 
 // fileModeFloor gives client-go, which looks at files every five minutes, time

@@ -1,11 +1,15 @@
-// Package kubeconfig lets Kubernetes clients use a credential file that is
-// replaced while they run.
+// Package kubeconfig lets Kubernetes clients use a credential that is replaced
+// while they run.
 package kubeconfig
 
-import "go.yaml.in/yaml/v3"
+import (
+	"time"
 
-// Config describes a kubeconfig. It names files and embeds nothing, so it stays
-// the same through every rotation.
+	"github.com/spirelet/spirelet/internal/kubeconfig"
+)
+
+// Config describes a kubeconfig, for a program that you do not compile. It
+// names files and embeds nothing, so it stays the same through every rotation.
 type Config struct {
 	// Server is the API server's URL.
 	Server string
@@ -19,61 +23,14 @@ type Config struct {
 	Command string
 }
 
-type document struct {
-	APIVersion     string  `yaml:"apiVersion"`
-	Kind           string  `yaml:"kind"`
-	Clusters       []entry `yaml:"clusters"`
-	Users          []entry `yaml:"users"`
-	Contexts       []entry `yaml:"contexts"`
-	CurrentContext string  `yaml:"current-context"`
-}
-
-type entry struct {
-	Name    string      `yaml:"name"`
-	Cluster cluster     `yaml:"cluster,omitempty"`
-	User    user        `yaml:"user,omitempty"`
-	Context userCluster `yaml:"context,omitempty"`
-}
-
-type cluster struct {
-	Server string `yaml:"server"`
-	CAFile string `yaml:"certificate-authority"`
-}
-
-type user struct {
-	CertFile string     `yaml:"client-certificate,omitempty"`
-	KeyFile  string     `yaml:"client-key,omitempty"`
-	Exec     execPlugin `yaml:"exec,omitempty"`
-}
-
-type execPlugin struct {
-	APIVersion      string   `yaml:"apiVersion"`
-	Command         string   `yaml:"command"`
-	Args            []string `yaml:"args"`
-	InteractiveMode string   `yaml:"interactiveMode"`
-}
-
-type userCluster struct {
-	Cluster string `yaml:"cluster"`
-	User    string `yaml:"user"`
-}
-
 // Marshal returns the kubeconfig as YAML.
 func (c Config) Marshal() []byte {
-	// Never both: client-go silently ignores a plugin beside a certificate.
-	auth := user{CertFile: c.CredentialFile, KeyFile: c.CredentialFile}
-	if c.Command != "" {
-		auth = user{Exec: execPlugin{execAPIVersion, c.Command, []string{"credential", c.CredentialFile}, "Never"}}
-	}
-	const name = "spirelet"
-	// Structs of strings always encode.
-	data, _ := yaml.Marshal(document{
-		APIVersion:     "v1",
-		Kind:           "Config",
-		Clusters:       []entry{{Name: name, Cluster: cluster{c.Server, c.CAFile}}},
-		Users:          []entry{{Name: name, User: auth}},
-		Contexts:       []entry{{Name: name, Context: userCluster{name, name}}},
-		CurrentContext: name,
-	})
-	return data
+	return kubeconfig.Config{Server: c.Server, CAFile: c.CAFile, CredentialFile: c.CredentialFile, Command: c.Command}.Marshal()
+}
+
+// ExecCredential returns an exec plugin's answer for the content of a
+// credential file. The answer expires well before the certificate, so the
+// client comes back for the next one in time.
+func ExecCredential(credential []byte, now time.Time) ([]byte, error) {
+	return kubeconfig.ExecCredential(credential, now)
 }

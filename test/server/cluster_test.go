@@ -10,22 +10,17 @@ import (
 	"encoding/pem"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
-	"k8s.io/client-go/util/cert"
-
 	"github.com/spirelet/spirelet/internal/fleet"
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/kubetest"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/serverhost"
@@ -33,99 +28,30 @@ import (
 	"github.com/spirelet/spirelet/internal/wire"
 )
 
-// bare is an API server and etcd on loopback, with no controllers or kubelets.
+// bare is an API server that trusts SPIRE's root, and that the server's commands act on.
 type bare struct {
-	t        *testing.T
-	server   *spiretest.Server
-	url      string
-	ca       *ca
-	clientCA string
-	roots    *x509.CertPool
-}
-
-// labProgram finds a program that the lab has downloaded.
-func labProgram(t *testing.T, name string) string {
-	cache, err := os.UserCacheDir()
-	must(t, err)
-	paths, _ := filepath.Glob(filepath.Join(cache, "spirelet", "lab", "*", "usr", "bin", name))
-	if len(paths) == 0 {
-		t.Skipf("needs %s: run `make demo` once", name)
-	}
-	return paths[len(paths)-1]
-}
-
-func startProgram(t *testing.T, name string, args ...string) {
-	var log strings.Builder
-	cmd := exec.Command(labProgram(t, name), args...)
-	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = &log, &log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	must(t, cmd.Start())
-	t.Cleanup(func() {
-		_ = cmd.Process.Kill()
-		_ = cmd.Wait()
-		if t.Failed() {
-			t.Logf("%s:\n%s", name, log.String()[max(0, log.Len()-1500):])
-		}
-	})
+	*kubetest.Cluster
+	t *testing.T
 }
 
 func startBare(t *testing.T, server *spiretest.Server) *bare {
-	dir, address := t.TempDir(), spiretest.FreeAddress(t)
-	b := &bare{t: t, server: server, url: "https://" + address, ca: newCA(t, nil, nil), clientCA: filepath.Join(dir, "client-ca"), roots: x509.NewCertPool()}
-	write := func(name string, data []byte) string {
-		must(t, os.WriteFile(filepath.Join(dir, name), data, 0o600))
-		return filepath.Join(dir, name)
-	}
 	root, err := serverhost.ReadRoot(server.Root)
 	must(t, err)
-	write("client-ca", serverhost.EncodeCertificates(b.ca.certificate, root))
-	serving, key, err := cert.GenerateSelfSignedCertKey("127.0.0.1", nil, nil)
-	must(t, err)
-	b.roots.AppendCertsFromPEM(serving)
-
-	etcd, peer := "http://"+spiretest.FreeAddress(t), "http://"+spiretest.FreeAddress(t)
-	startProgram(t, "etcd", "--data-dir", filepath.Join(dir, "etcd"), "--listen-client-urls", etcd, "--advertise-client-urls", etcd,
-		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer)
-	_, port, _ := net.SplitHostPort(address)
-	startProgram(t, "kube-apiserver", "--etcd-servers", etcd, "--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--secure-port", port,
-		"--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24", "--allow-privileged",
-		"--tls-cert-file", write("tls.crt", serving), "--tls-private-key-file", write("tls.key", key), "--client-ca-file", b.clientCA,
-		"--token-auth-file", write("tokens", []byte("admin,admin,1,system:masters\nrevoker,revoker,2\n")),
-		"--service-account-issuer=test", "--service-account-key-file", b.ca.keyFile, "--service-account-signing-key-file", b.ca.keyFile,
-		"--authorization-mode=Node,RBAC", "--enable-admission-plugins=NodeRestriction", "--disable-admission-plugins=ServiceAccount")
-	for file, token := range map[string]string{"kubeconfig": "admin", "revoker": "revoker"} {
-		must(t, os.WriteFile(server.Root.Path(file), fmt.Appendf(nil, `{"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-			"clusters": [{"name": "c", "cluster": {"server": %q, "certificate-authority": %q}}], "users": [{"name": "u", "user": {"token": %q}}]}`,
-			b.url, filepath.Join(dir, "tls.crt"), token), 0o600))
-	}
-	spiretest.Eventually(t, "the API server", func() bool { _, err := b.try("", words("get --raw /readyz")...); return err == nil })
+	b := &bare{kubetest.Start(t, kubetest.Options{ClientRoots: serverhost.EncodeCertificates(root)}), t}
+	must(t, os.WriteFile(server.Root.Path("kubeconfig"), b.Kubeconfig(kubetest.Admin), 0o600))
+	must(t, os.WriteFile(server.Root.Path("revoker"), b.Kubeconfig(kubetest.User), 0o600))
 	return b
-}
-
-func (b *bare) try(stdin string, args ...string) (string, error) {
-	cmd := exec.Command(labProgram(b.t, "kubectl"), append([]string{"--kubeconfig", b.server.Root.Path("kubeconfig"), "--cache-dir", b.server.Root.Path("cache")}, args...)...)
-	cmd.Stdin = strings.NewReader(stdin)
-	output, err := cmd.CombinedOutput()
-	return string(output), err
-}
-
-func (b *bare) kubectl(stdin, line string) string {
-	b.t.Helper()
-	output, err := b.try(stdin, words(line)...)
-	if err != nil {
-		b.t.Fatalf("kubectl %s: %v\n%s", line, err, output)
-	}
-	return output
 }
 
 // as returns the status and the body of a request with a client certificate. With a body, it is a dry run of a POST.
 func (b *bare) as(certificate tls.Certificate, path, body string) string {
-	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: b.roots, GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil }}}
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: b.ServerCA.Pool(), GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil }}}
 	defer transport.CloseIdleConnections()
 	method := http.MethodGet
 	if body != "" {
 		method, path = http.MethodPost, path+"?dryRun=All"
 	}
-	request, err := http.NewRequest(method, b.url+path, strings.NewReader(body))
+	request, err := http.NewRequest(method, b.URL+path, strings.NewReader(body))
 	must(b.t, err)
 	request.Header.Set("Content-Type", "application/json")
 	response, err := transport.RoundTrip(request)
@@ -149,10 +75,10 @@ func (b *bare) await(certificate tls.Certificate, path, body, want string) {
 
 // kubeadmCertificate is a kubelet's client certificate from the cluster CA.
 func (b *bare) kubeadmCertificate(name string) tls.Certificate {
-	c := newCA(b.t, b.ca, func(c *x509.Certificate) {
-		c.IsCA, c.KeyUsage, c.Subject = false, x509.KeyUsageDigitalSignature, pkix.Name{CommonName: "system:node:" + name, Organization: []string{"system:nodes"}}
-	})
-	return tls.Certificate{Certificate: [][]byte{c.certificate.Raw}, PrivateKey: c.key}
+	credential := b.CA.Issue(time.Hour, "system:node:"+name, "system:nodes")
+	pair, err := tls.X509KeyPair(credential, credential)
+	must(b.t, err)
+	return pair
 }
 
 const (
@@ -194,21 +120,21 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 	file := server.Root.Path("kubeadm.yaml")
 	must(t, os.WriteFile(file, []byte(kubeadmFile), 0o600))
 	stored, _, _ := strings.Cut(kubeadmFile, "---")
-	b.kubectl(stored, "-n kube-system create configmap kubeadm-config --from-file=ClusterConfiguration=/dev/stdin")
-	b.kubectl("", "create secret generic s")
+	b.Kubectl(stored, "-n kube-system create configmap kubeadm-config --from-file=ClusterConfiguration=/dev/stdin")
+	b.Kubectl("", "create secret generic s")
 	m := enrolled(t, server, "n1", "10.0.0.1")
 	svids, bystander := m.granted().fetch(&x509.CertificateRequest{}), enrolled(t, server, "n2", "10.0.0.2").granted().fetch(&x509.CertificateRequest{})
 	client, serving, proxy := svids[identity.KubeletClient], svids[identity.KubeletServing], svids[identity.KubeProxy]
 	// Admission must hold even where RBAC is too generous.
-	b.kubectl("", "create clusterrole generous --verb=create --resource=certificatesigningrequests,events")
-	b.kubectl("", "create clusterrolebinding generous --clusterrole=generous --group=system:authenticated")
+	b.Kubectl("", "create clusterrole generous --verb=create --resource=certificatesigningrequests,events")
+	b.Kubectl("", "create clusterrolebinding generous --clusterrole=generous --group=system:authenticated")
 	step := func(name string, test func()) { t.Log(name); test() }
 	proxyConfig := func(name string) string {
-		return b.kubectl("", `-n kube-system get -o jsonpath={.data.config\.conf} configmap `+name)
+		return b.Kubectl("", `-n kube-system get -o jsonpath={.data.config\.conf} configmap `+name)
 	}
 
 	step("apply makes kube-proxy for a cluster without the addon, and keeps its configuration", func() {
-		b.kubectl(server.Must("cluster", "apply", "--print"), "create --dry-run=server -f -")
+		b.Kubectl(server.Must("cluster", "apply", "--print"), "create --dry-run=server -f -")
 		b.await(serving, csrs, csrFor(t, "n1"), created)
 		server.Must("cluster", "apply", "--kubeadm-config", file)
 		server.Must("cluster", "apply")
@@ -224,14 +150,14 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 	})
 	step("enforce strands no Node, honours exceptions, and can be undone", func() {
 		for _, name := range []string{"n1", "n2", "old"} {
-			b.kubectl(nodeNamed(name), "create -f -")
+			b.Kubectl(nodeNamed(name), "create -f -")
 		}
 		if nodes := listed[fleet.Node](t, server, "--unattested"); len(nodes) != 1 || nodes[0].Name != "old" {
 			t.Errorf("unattested: %v", nodes)
 		}
-		b.kubectl("", "label node n1 "+layout.KubeProxyLabel+"=true")
+		b.Kubectl("", "label node n1 "+layout.KubeProxyLabel+"=true")
 		server.MustFail(words("enforce"), "certificates: n2, old\n") // n2 attested, and its join rolled back
-		b.kubectl("", "label node n2 "+layout.KubeProxyLabel+"=true")
+		b.Kubectl("", "label node n2 "+layout.KubeProxyLabel+"=true")
 		server.Must("enforce", "--except", "old")
 		b.await(b.kubeadmCertificate("n1"), csrs, csrFor(t, "n1"), "spirelet-enforce")
 		contains(t, b.as(b.kubeadmCertificate("old"), csrs, csrFor(t, "old")), created)
@@ -242,12 +168,12 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 	})
 	step("revoke, with only its own role, stops every certificate of the node and no other", func() {
 		const secret = "/api/v1/namespaces/default/secrets/s"
-		b.kubectl(podOn("n1")+podOn("n2"), "create -f -")
+		b.Kubectl(podOn("n1")+podOn("n2"), "create -f -")
 		b.await(client, secret, "", "200 OK")
-		b.kubectl("", `patch node/n1 pod/on-n1 --patch {"metadata":{"finalizers":["example.test/keep"]}}`)
+		b.Kubectl("", `patch node/n1 pod/on-n1 --patch {"metadata":{"finalizers":["example.test/keep"]}}`)
 		revoke := []string{"revoke", "n1", "--yes", "--kubeconfig", server.Root.Path("revoker")}
 		server.MustFail(revoke, "only partly revoked", "forbidden")
-		b.kubectl("", "create clusterrolebinding revoker --clusterrole=spirelet-revoke --user=revoker")
+		b.Kubectl("", "create clusterrolebinding revoker --clusterrole=spirelet-revoke --user="+kubetest.User)
 		server.Must(revoke...)
 		server.Must("cluster", "apply")
 		for _, certificate := range []tls.Certificate{client, serving, proxy, b.kubeadmCertificate("n1")} {
@@ -255,15 +181,15 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		}
 		contains(t, b.as(client, "/api/v1/nodes", nodeNamed("n1")), "spirelet-revoked")
 		b.await(client, secret, "", "403 Forbidden")
-		output, _ := b.try(podOn("n1"), words("create -f -")...)
+		output, _ := b.TryKubectl(podOn("n1"), words("create -f -")...)
 		contains(t, output, "holds the name")
 		for _, certificate := range bystander {
 			contains(t, b.as(certificate, events, event), created)
 		}
-		if left := b.kubectl("", "get nodes,pods -o name"); left != "node/n2\nnode/old\npod/on-n2\n" {
+		if left := b.Kubectl("", "get nodes,pods -o name"); left != "node/n2\nnode/old\npod/on-n2\n" {
 			t.Errorf("the cluster has:\n%s", left)
 		}
-		b.kubectl("", "label pod on-n2 still=writable")
+		b.Kubectl("", "label pod on-n2 still=writable")
 	})
 	step("readmit undoes it", func() {
 		server.MustFail(words("readmit n1"), "old certificates", "not confirmed")
@@ -301,7 +227,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		expired.Until = time.Now().Add(-time.Minute)
 		must(t, server.Registry.PutHold(t.Context(), expired))
 		server.Must("prune", "--yes")
-		contains(t, b.kubectl("", "get validatingadmissionpolicy spirelet-revoked -o jsonpath={.spec.variables[0].expression}"), `["r1","r2","r3"]`)
+		contains(t, b.Kubectl("", "get validatingadmissionpolicy spirelet-revoked -o jsonpath={.spec.variables[0].expression}"), `["r1","r2","r3"]`)
 		server.MustFail(words("enroll r0 --replace"), "is revoked")
 		server.Must("enroll", "r0", "--replace", "--ek", madeUpEK(9))
 	})
@@ -311,29 +237,29 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		server.Must(words("cluster remove --keep-guards --yes")...)
 		contains(t, proxyConfig("kube-proxy"), "mode: nftables", "/var/lib/kube-proxy/kubeconfig.conf")
 		server.Must("cluster", "apply")
-		contains(t, b.kubectl("", affinity), layout.KubeProxyLabel)
+		contains(t, b.Kubectl("", affinity), layout.KubeProxyLabel)
 		for _, edited := range []string{"spirelet-kube-proxy", "kube-proxy"} {
-			b.kubectl(strings.Replace(b.kubectl("", "-n kube-system get -o yaml configmap "+edited), "nftables", "by-"+edited, 1), "replace -f -")
+			b.Kubectl(strings.Replace(b.Kubectl("", "-n kube-system get -o yaml configmap "+edited), "nftables", "by-"+edited, 1), "replace -f -")
 			server.Must("cluster", "apply")
 			contains(t, proxyConfig("spirelet-kube-proxy"), "mode: by-"+edited)
 		}
 		server.MustFail(words("cluster remove --yes"), "still trusted")
 		server.MustFail(words("cluster remove --yes --ca-hash "+madeUpEK(7)), "no sign of this root")
 		contains(t, b.as(client, csrs, csrFor(t, "n1")), layout.NoCSRPolicy)
-		if left := b.kubectl("", affinity); strings.Contains(left, layout.KubeProxyLabel) {
+		if left := b.Kubectl("", affinity); strings.Contains(left, layout.KubeProxyLabel) {
 			t.Errorf("kubeadm's DaemonSet still has %s", left)
 		}
 	})
 	step("once the API server has dropped the root, nothing of ours remains", func() {
-		clusterCA := serverhost.EncodeCertificates(b.ca.certificate)
-		must(t, os.WriteFile(b.clientCA, clusterCA, 0o600))
+		clusterCA := b.CA.PEM
+		b.TrustClients(nil)
 		b.await(client, events, event, "401 Unauthorized")
 		server.Must(words("cluster remove --yes")...)
 		server.Must(words("cluster remove --yes")...)
-		if got := b.kubectl("", "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"); got != string(clusterCA) {
+		if got := b.Kubectl("", "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"); got != string(clusterCA) {
 			t.Errorf("aggregated servers trust:\n%s", got)
 		}
-		all := words(b.kubectl("", "get -A -o name validatingadmissionpolicies,validatingadmissionpolicybindings,clusterroles,roles,rolebindings,daemonsets,configmaps"))
+		all := words(b.Kubectl("", "get -A -o name validatingadmissionpolicies,validatingadmissionpolicybindings,clusterroles,roles,rolebindings,daemonsets,configmaps"))
 		if ours := slices.DeleteFunc(all, func(name string) bool { return !strings.Contains(name, "spirelet") }); len(ours) > 0 {
 			t.Errorf("left: %v", ours)
 		}

@@ -14,8 +14,8 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/kubeconfig"
 	"github.com/spirelet/spirelet/internal/svidtest"
-	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 
 func TestClientGoReadsBothModesWhateverThePathHolds(t *testing.T) {
