@@ -12,6 +12,9 @@ evidence: auto # or tpm, aws, gcp or azure
 tpm:
   device: /dev/tpmrm0 # SPIRELET_TPM overrides this
   # endorsementPasswordFile: /etc/spirelet/endorsement-password
+  # eventLogFile: /sys/kernel/security/tpm0/binary_bios_measurements
+  # ekType: rsa-2048
+  # ekCertificateFile: /etc/spirelet/ek-certificate.pem
 # metadata:
 #   endpoint: http://[fd00:ec2::254] # SPIRELET_METADATA overrides this
 

@@ -17,6 +17,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/tpmwire"
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
@@ -53,6 +54,12 @@ type TPM struct {
 	Device string
 	// EndorsementPasswordFile is empty if the endorsement hierarchy has no password.
 	EndorsementPasswordFile string
+	// EventLogFile is empty for the log that Linux keeps for Device.
+	EventLogFile string
+	// EKType is empty if the chip's certificates choose it.
+	EKType string
+	// EKCertificateFile is empty if the certificate is the one in the chip.
+	EKCertificateFile string
 }
 
 // Metadata says how to reach a cloud's metadata service.
@@ -162,6 +169,9 @@ func parse(name string, data []byte, required ...string) (Config, error) {
 		"tpm": yamlfile.Mapping(yamlfile.Fields{
 			"device":                  yamlfile.Scalar(&c.TPM.Device, yamlfile.ParsePath),
 			"endorsementPasswordFile": yamlfile.Scalar(&c.TPM.EndorsementPasswordFile, yamlfile.ParsePath),
+			"eventLogFile":            yamlfile.Scalar(&c.TPM.EventLogFile, yamlfile.ParsePath),
+			"ekType":                  yamlfile.Scalar(&c.TPM.EKType, yamlfile.OneOf(tpmwire.EKTypeNames()...)),
+			"ekCertificateFile":       yamlfile.Scalar(&c.TPM.EKCertificateFile, yamlfile.ParsePath),
 		}),
 		"metadata": yamlfile.Mapping(yamlfile.Fields{
 			"endpoint": yamlfile.Scalar(&c.Metadata.Endpoint, parseEndpoint),

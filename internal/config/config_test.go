@@ -59,7 +59,7 @@ log: {level: DEBUG, format: json}
 `))
 	want := Config{
 		TrustDomain: membership.TrustDomain, Server: "[fd00::1]:8081", Evidence: "aws", Metadata: Metadata{"http://[::1]:80"},
-		TPM: TPM{"/run/swtpm.sock", "/etc/password"}, CredentialMode: ModeFile, Log: Log{slog.LevelDebug, LogJSON},
+		TPM: TPM{Device: "/run/swtpm.sock", EndorsementPasswordFile: "/etc/password"}, CredentialMode: ModeFile, Log: Log{slog.LevelDebug, LogJSON},
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v", got, err)

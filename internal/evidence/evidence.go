@@ -35,5 +35,8 @@ func TPM(cfg config.Config, root layout.Root) *tpm.Prover {
 		Device:                  cfg.TPM.Device,
 		RunDir:                  root.Path(layout.TPMDir),
 		EndorsementPasswordFile: cfg.TPM.EndorsementPasswordFile,
+		EventLogFile:            cfg.TPM.EventLogFile,
+		EKType:                  cfg.TPM.EKType,
+		EKCertificateFile:       cfg.TPM.EKCertificateFile,
 	})
 }

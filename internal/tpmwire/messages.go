@@ -2,9 +2,8 @@
 // messages, the templates of the keys, and how PCRs are selected and hashed.
 //
 // Keys, quotes and signatures travel in the TPM's own encoding, which names
-// its algorithms, and readers ignore unknown JSON fields. So other key types,
-// EK certificates (in Evidence) and event logs (asked for in Challenge, sent
-// in Proof) need no new version of the exchange.
+// its algorithms, and readers ignore unknown JSON fields. So other key types
+// need no new version of the exchange.
 package tpmwire
 
 import (
@@ -39,7 +38,18 @@ type Challenge struct {
 	Bank Bank   `json:"bank"`
 	// PCRs are indices, ascending.
 	PCRs []int `json:"pcrs"`
+	// EventLog and EKCertificate ask for the Proof's optional parts, which are
+	// large, and slow to read from a chip.
+	EventLog      bool `json:"eventLog,omitempty"`
+	EKCertificate bool `json:"ekCertificate,omitempty"`
 }
+
+// Limits of a Proof's optional parts. With all three, it fits wire.MaxMessage.
+const (
+	MaxEventLog        = 256 << 10
+	MaxEKCertificate   = 8 << 10
+	MaxEKIntermediates = 16 << 10
+)
 
 // Proof answers a Challenge.
 type Proof struct {
@@ -49,22 +59,34 @@ type Proof struct {
 	// Signature is the AK's TPMT_SIGNATURE over Quote.
 	Signature []byte         `json:"signature"`
 	PCRs      map[int][]byte `json:"pcrs"`
+
+	// The rest is sent as it is stored, if it was asked for and exists. No
+	// signature of the AK covers it: a log must replay to the quoted PCRs, and
+	// a certificate must be for the EK.
+	EventLog        []byte `json:"eventLog,omitempty"`
+	EKCertificate   []byte `json:"ekCertificate,omitempty"`
+	EKIntermediates []byte `json:"ekIntermediates,omitempty"`
 }
 
 // maxStructure is several times the size of any key, quote or signature.
 const maxStructure = 4096
 
 // Parse reads one TPM structure that fills data exactly. go-tpm alone ignores
-// trailing bytes, and takes some missing fields for empty ones.
+// trailing bytes, takes some missing fields for empty ones, and panics on what
+// it cannot encode.
 func Parse[T tpm2.Marshallable, P interface {
 	*T
 	tpm2.Unmarshallable
-}](data []byte) (*T, error) {
+}](data []byte) (value *T, err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			value, err = nil, fmt.Errorf("it is malformed: %.200q", fmt.Sprint(cause))
+		}
+	}()
 	if len(data) > maxStructure {
 		return nil, fmt.Errorf("it has %d bytes, and the limit is %d", len(data), maxStructure)
 	}
-	value, err := tpm2.Unmarshal[T, P](data)
-	if err != nil {
+	if value, err = tpm2.Unmarshal[T, P](data); err != nil {
 		return nil, err
 	}
 	if !bytes.Equal(tpm2.Marshal(*value), data) {

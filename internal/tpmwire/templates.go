@@ -53,6 +53,14 @@ func EKTypes() []EKType {
 	}
 }
 
+// EKTypeNames lists the names of EKTypes.
+func EKTypeNames() (names []string) {
+	for _, ekType := range EKTypes() {
+		names = append(names, ekType.Name)
+	}
+	return names
+}
+
 func highRange(name string, handle tpm2.TPMHandle, template tpm2.TPMTPublic) EKType {
 	template.NameAlg = tpm2.TPMAlgSHA384
 	template.ObjectAttributes = tpm2.RSAEKTemplate.ObjectAttributes

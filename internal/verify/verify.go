@@ -28,6 +28,14 @@ type Facts struct {
 	Machine identity.Machine
 	// Boot is nil for evidence that says nothing about the boot.
 	Boot *Boot
+	// Endorsement is nil unless a TPM was asked for its certificate.
+	Endorsement *Endorsement
+}
+
+// Endorsement is what a TPM holds in the place of its endorsement key's
+// certificate and chain. Both are neither parsed nor verified, and may be empty.
+type Endorsement struct {
+	Certificate, Intermediates []byte
 }
 
 // Boot is the verified content of a TPM's platform configuration registers.
@@ -35,4 +43,7 @@ type Boot struct {
 	// Bank is "sha256", "sha384" or "sha1".
 	Bank string
 	PCRs map[int][]byte
+	// EventLog is the node's own word until it is replayed to PCRs. It is nil
+	// if it was not asked for, or the node has none.
+	EventLog []byte
 }

@@ -26,10 +26,10 @@ const Version = 1
 
 // Limits of one exchange.
 const (
-	// MaxHello leaves room for an EK certificate and its intermediates.
+	// MaxHello caps the first message.
 	MaxHello = 32 << 10
-	// MaxMessage caps every later message.
-	MaxMessage = 256 << 10
+	// MaxMessage caps every later message, and leaves room for a TPM's event log.
+	MaxMessage = 384 << 10
 	// MaxAddresses caps the addresses that a node claims.
 	MaxAddresses = 64
 	// MaxHostname caps the hostname that a node claims.

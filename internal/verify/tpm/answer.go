@@ -20,6 +20,7 @@ import (
 // None of these says what was expected.
 var (
 	errProofFormat     = errors.New("the proof is not a TPM's")
+	errProofSize       = errors.New("the proof's event log or certificates are over their limit")
 	errSecret          = errors.New("the proof lacks the challenge's secret, so no TPM holds both keys")
 	errSignatureFormat = errors.New("the quote's signature cannot be parsed")
 	errSignatureScheme = errors.New("the quote's signature is not of the attestation key's scheme")
@@ -52,6 +53,7 @@ type answer struct {
 func (a *answer) steps() []func() error {
 	return []func() error{
 		a.decode,
+		a.checkSizes,
 		a.checkSecret,
 		a.parseSignature,
 		a.checkSignatureScheme,
@@ -71,6 +73,11 @@ func (a *answer) steps() []func() error {
 
 func (a *answer) decode() error {
 	return require(json.Unmarshal(a.message, &a.proof) == nil, errProofFormat)
+}
+
+func (a *answer) checkSizes() error {
+	return require(len(a.proof.EventLog) <= tpmwire.MaxEventLog && len(a.proof.EKCertificate) <= tpmwire.MaxEKCertificate &&
+		len(a.proof.EKIntermediates) <= tpmwire.MaxEKIntermediates, errProofSize)
 }
 
 // This puts the AK in the EK's TPM. It does not tie the proof to this

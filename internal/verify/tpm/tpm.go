@@ -23,16 +23,20 @@ import (
 // Kind names the evidence that Verifier checks.
 const Kind = tpmwire.Kind
 
-// Verifier is a verify.Verifier. It has no state, so a challenge cannot show
-// whether a machine is enrolled.
-type Verifier struct{}
+// Verifier is a verify.Verifier. It asks the same of every machine, so a
+// challenge cannot show whether one is enrolled.
+type Verifier struct {
+	// WantsEventLog and WantsEKCertificate say whether the facts should hold
+	// these. Nil means no.
+	WantsEventLog, WantsEKCertificate func() bool
+}
 
 var _ verify.Verifier = Verifier{}
 
 var errAnswered = errors.New("the challenge was answered already")
 
 // Challenge implements verify.Verifier.
-func (Verifier) Challenge(_ context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
+func (v Verifier) Challenge(_ context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
 	c := &claim{message: evidence}
 	if err := run(c.steps()); err != nil {
 		return nil, nil, &attest.Refusal{
@@ -41,6 +45,8 @@ func (Verifier) Challenge(_ context.Context, evidence json.RawMessage) (json.Raw
 			Hint:    "run `spirelet identity` on the node; if the node's release is newer than the server's, upgrade the server",
 		}
 	}
+	c.challenge.EventLog = v.WantsEventLog != nil && v.WantsEventLog()
+	c.challenge.EKCertificate = v.WantsEKCertificate != nil && v.WantsEKCertificate()
 	challenge, err := json.Marshal(c.challenge)
 	if err != nil {
 		return nil, nil, err
@@ -54,11 +60,23 @@ func (Verifier) Challenge(_ context.Context, evidence json.RawMessage) (json.Raw
 		if err := run(a.steps()); err != nil {
 			return verify.Facts{}, badProof(err)
 		}
-		return verify.Facts{
-			Machine: identity.Machine{Kind: Kind, ID: c.ekHash.Hex()},
-			Boot:    &verify.Boot{Bank: string(c.challenge.Bank), PCRs: a.proof.PCRs},
-		}, nil
+		return a.facts(), nil
 	}, nil
+}
+
+// facts leaves out what was not asked for.
+func (a *answer) facts() verify.Facts {
+	facts := verify.Facts{
+		Machine: identity.Machine{Kind: Kind, ID: a.claim.ekHash.Hex()},
+		Boot:    &verify.Boot{Bank: string(a.claim.challenge.Bank), PCRs: a.proof.PCRs},
+	}
+	if a.claim.challenge.EventLog {
+		facts.Boot.EventLog = a.proof.EventLog
+	}
+	if a.claim.challenge.EKCertificate {
+		facts.Endorsement = &verify.Endorsement{Certificate: a.proof.EKCertificate, Intermediates: a.proof.EKIntermediates}
+	}
+	return facts
 }
 
 func badProof(err error) error {

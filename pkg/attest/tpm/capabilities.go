@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/google/go-tpm/tpm2"
 
@@ -59,13 +58,7 @@ func (c *chip) vendor() (manufacturer, firmware string, err error) {
 	for _, property := range properties.TPMProperty {
 		values[property.Property] = property.Value
 	}
-	// The name is padded with NULs or spaces, and ends up on a terminal.
-	manufacturer = strings.Map(func(r rune) rune {
-		if r <= ' ' || r > '~' {
-			return -1
-		}
-		return r
-	}, string(binary.BigEndian.AppendUint32(nil, values[tpm2.TPMPTManufacturer])))
+	manufacturer = tpmwire.Manufacturer(binary.BigEndian.AppendUint32(nil, values[tpm2.TPMPTManufacturer]))
 	high, low := values[tpm2.TPMPTFirmwareVersion1], values[tpm2.TPMPTFirmwareVersion2]
 	return manufacturer, fmt.Sprintf("%d.%d.%d.%d", high>>16, high&0xffff, low>>16, low&0xffff), nil
 }

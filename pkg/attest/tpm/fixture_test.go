@@ -30,11 +30,15 @@ func proverAt(t *testing.T, device string) *Prover {
 
 // exchange runs the prover against the real verifier.
 func exchange(ctx context.Context, p *Prover) (verify.Facts, error) {
+	return exchangeWith(ctx, p, verifier.Verifier{})
+}
+
+func exchangeWith(ctx context.Context, p *Prover, v verifier.Verifier) (verify.Facts, error) {
 	evidence, err := p.Identify(ctx)
 	if err != nil {
 		return verify.Facts{}, err
 	}
-	challenge, check, err := verifier.Verifier{}.Challenge(ctx, evidence)
+	challenge, check, err := v.Challenge(ctx, evidence)
 	if err != nil {
 		return verify.Facts{}, err
 	}

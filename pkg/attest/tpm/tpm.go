@@ -32,6 +32,16 @@ type Config struct {
 	// EndorsementPasswordFile holds the endorsement hierarchy's password, if
 	// it has one. A final line break is not part of the password.
 	EndorsementPasswordFile string
+	// EventLogFile is the firmware's event log, which is sent if the server
+	// asks for it. By default it is the one that Linux keeps for Device.
+	EventLogFile string
+	// EKType pins the type of the endorsement key, as Identity names it. By
+	// default it is the first that the chip holds a certificate for or, if it
+	// holds none, the first that it supports.
+	EKType string
+	// EKCertificateFile holds the endorsement key's certificate, and perhaps its
+	// chain, to send in the place of the chip's own.
+	EKCertificateFile string
 }
 
 // Prover is an attest.Prover. It is safe for concurrent use, and holds the TPM
@@ -92,6 +102,9 @@ func (p *Prover) Prove(ctx context.Context, message json.RawMessage, binding att
 			return nil, err
 		}
 		proof.Secret = secret
+		if challenge.EventLog {
+			proof.EventLog = p.eventLog()
+		}
 		return json.Marshal(proof)
 	})
 }
