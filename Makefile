@@ -4,6 +4,9 @@ ARCHES ?= amd64 arm64
 FORMATS ?= deb rpm
 # Extra flags for `go test`, such as -v or -run=Join.
 TESTFLAGS ?=
+SOAK_TIME ?= 30m
+# Zero picks one.
+SEED ?= 0
 
 ifndef VERSION
 VERSION := $(shell tools/version.sh)
@@ -20,7 +23,7 @@ LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 # These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
 CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
-.PHONY: build product spire setup test unit e2e demo bench lint install packages debs clean help
+.PHONY: build product spire setup test unit e2e demo bench soak lint install packages debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -55,6 +58,11 @@ demo: spire build ## Show a node joining by its TPM, and its certificate rotatin
 
 bench: spire build ## Measure, and write build/bench.json
 	go run -exec '$(AS_ROOT)' ./test/bench
+
+# It counts goroutines by the programs' symbols, so they are not stripped.
+soak: LDFLAGS := $(filter-out -s -w,$(LDFLAGS))
+soak: spire product ## Run three nodes under faults for SOAK_TIME, by the schedule of SEED
+	go run -exec '$(AS_ROOT)' ./test/soak --time '$(SOAK_TIME)' --seed '$(SEED)'
 
 lint: ## Run golangci-lint, go vet and ShellCheck
 	"$$(go -C tools/lint tool -n golangci-lint)" run

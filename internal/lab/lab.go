@@ -143,7 +143,7 @@ func Down() error {
 	if err := removeLabCgroups(); err != nil {
 		return err
 	}
-	if err := removeSwitch(); err != nil {
+	if err := errors.Join(removeSwitch(), removeVolumes()); err != nil {
 		return err
 	}
 	return os.RemoveAll(stateDir)

@@ -22,6 +22,9 @@ mount -t tmpfs tmpfs /run
 if [ -f "/boot/config-$(uname -r)" ]; then
 	set -- "--bind-ro=/boot/config-$(uname -r)"
 fi
+if [ -d volume ]; then
+	set -- "$@" "--bind=$PWD/volume:/var/lib/spirelet"
+fi
 
 SYSTEMD_SECCOMP=0 exec systemd-nspawn --boot --directory=root --machine="$NAME" \
 	--register=no --keep-unit --console=pipe --link-journal=no --resolv-conf=off --timezone=off \
