@@ -4,6 +4,10 @@ ARCHES ?= amd64 arm64
 FORMATS ?= deb rpm
 # Extra flags for `go test`, such as -v or -run=Join.
 TESTFLAGS ?=
+# For `make fuzz`: the time for each target, a pattern for their names, and how many run at once.
+FUZZTIME ?= 5m
+FUZZ ?= .
+JOBS ?= 1
 SOAK_TIME ?= 30m
 # Zero picks one.
 SEED ?= 0
@@ -63,6 +67,9 @@ bench: spire build ## Measure, and write build/bench.json
 soak: LDFLAGS := $(filter-out -s -w,$(LDFLAGS))
 soak: spire product ## Run three nodes under faults for SOAK_TIME, by the schedule of SEED
 	go run -exec '$(AS_ROOT)' ./test/soak --time '$(SOAK_TIME)' --seed '$(SEED)'
+
+fuzz: ## Run each fuzz target for FUZZTIME
+	@tools/fuzz.sh '$(FUZZTIME)' '$(FUZZ)' '$(JOBS)'
 
 lint: ## Run golangci-lint, go vet and ShellCheck
 	"$$(go -C tools/lint tool -n golangci-lint)" run
