@@ -17,13 +17,14 @@ import (
 func enrollCommand() *cobra.Command {
 	var enrolment fleet.Enrolment
 	var from, ek, profile string
-	var addresses []string
+	var addresses, identities []string
 	cmd := &cobra.Command{
 		Use:   "enroll (NAME --ek HASH --address IP | --from FILE)",
 		Short: "Let machines join, each under a name",
 		Long: `  spirelet-server enroll rack1-07 --ek sha256:9f2c... --address 10.0.1.7
   spirelet-server enroll --from inventory.csv
   spirelet-server enroll rack1-07 --ek sha256:77b1... --replace    # a new motherboard
+  spirelet-server enroll rack1-07 --identity backup --replace
 
 Adds nodes to the policy, all or none. "spirelet identity" on a machine prints
 its hash. A node that is enrolled already keeps each setting that you leave out.`,
@@ -41,6 +42,14 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 			if err != nil {
 				return err
 			}
+			enrolment.SetIdentities = cmd.Flags().Changed("identity")
+			for _, name := range identities {
+				role, err := identity.ParseNamed(name)
+				if err != nil {
+					return fmt.Errorf("--identity: %w", err)
+				}
+				enrolment.Identities = append(enrolment.Identities, role)
+			}
 			enrolment.NoBootProfile = profile == "" && cmd.Flags().Changed("boot-profile")
 			for i, node := range enrolment.Nodes {
 				if node.BootProfile == "" {
@@ -54,6 +63,7 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 	flags.StringVar(&ek, "ek", "", "`hash` of the TPM's endorsement key")
 	flags.StringArrayVar(&addresses, "address", nil, "the node's `IP`, or a CIDR range in which it may claim any; may be repeated")
 	flags.StringVar(&profile, "boot-profile", "", "`name` of a boot profile in the policy; empty for none")
+	flags.StringSliceVar(&identities, "identity", nil, "`names` of all the policy's identities that the node gets; empty for none")
 	flags.StringVar(&from, "from", "", "CSV `file` with a node in each row")
 	flags.BoolVar(&enrolment.Replace, "replace", false, "change nodes that are enrolled; a TPM that loses its name is shut out")
 	cmd.MarkFlagsMutuallyExclusive("from", "ek")

@@ -56,8 +56,9 @@ func policyApplyCommand() *cobra.Command {
 		Long: `  spirelet-server policy apply
 
 The server follows the file by itself in whom it admits. Run this after you
-changed a lifetime, kubeProxy, or the address or TPM of a node. It asks before it
-takes a name from a machine. Nodes that left the policy are for "prune".`,
+changed a lifetime, kubeProxy, an identity, or the address or TPM of a node. It
+asks before it takes a name or an identity from a machine. Nodes that left the
+policy are for "prune".`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return c.withFleet(cmd, func(f *fleet.Fleet) error { return f.Apply(cmd.Context()) })

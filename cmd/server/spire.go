@@ -36,7 +36,9 @@ func pluginCommand() *cobra.Command {
 		Use:   "composer",
 		Short: "Serve as the CredentialComposer",
 		Args:  cobra.NoArgs,
-		RunE:  func(*cobra.Command, []string) error { return serverplugin.ServeComposer(layout.RootFromEnv()) },
+		RunE: func(*cobra.Command, []string) error {
+			return serverplugin.ServeComposer(layout.RootFromEnv(), newClouds())
+		},
 	}
 	return cli.Group("plugin", "Serve as a plugin of the SPIRE server (SPIRE runs this)", attestor, composer)
 }

@@ -79,11 +79,11 @@ func Enrolled(p *policy.Policy, machine identity.Machine) (policy.Node, bool) {
 
 // Entries returns the entries that the policy asks for, the lock on the name first.
 func Entries(p *policy.Policy, node policy.Node, claimed []netip.Addr) []registry.Entry {
-	return EntriesOf(p, Machine(node), node.Name, p.GrantAddresses(node, claimed))
+	return EntriesOf(p, Machine(node), node.Name, p.GrantAddresses(node, claimed), node.Identities...)
 }
 
-// EntriesOf is Entries for any machine, with the addresses that it was granted.
-func EntriesOf(p *policy.Policy, machine identity.Machine, name string, addresses []netip.Addr) []registry.Entry {
+// EntriesOf is Entries for any machine, with the addresses and identities that it was granted.
+func EntriesOf(p *policy.Policy, machine identity.Machine, name string, addresses []netip.Addr, identities ...identity.Role) []registry.Entry {
 	var entries []registry.Entry
 	for _, role := range identity.Roles() {
 		if role == identity.KubeProxy && !p.Cluster.KubeProxy {
@@ -96,7 +96,7 @@ func EntriesOf(p *policy.Policy, machine identity.Machine, name string, addresse
 		entry.Lifetime = entry.Lifetime.Truncate(time.Second) // as SPIRE stores it
 		entries = append(entries, entry)
 	}
-	return entries
+	return append(entries, namedEntries(p, machine, name, identities)...)
 }
 
 // Decide judges a machine that proved its TPM.
@@ -136,15 +136,15 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	if len(p.GrantAddresses(node, c.Addresses)) == 0 {
 		return refuse(noAddress(node, c.Addresses))
 	}
-	return grant(state, node.Name, node.HasRange(), Entries(p, node, c.Addresses))
+	return grant(p, state, node.Name, node.HasRange(), Entries(p, node, c.Addresses))
 }
 
 // grant describes the entries as they are stored, since those make the
 // certificates. Only commands change them, but for addresses that are dynamic.
-func grant(state *registry.State, name string, dynamic bool, wanted []registry.Entry) Decision {
+func grant(p *policy.Policy, state *registry.State, name string, dynamic bool, wanted []registry.Entry) Decision {
 	d := Decision{Node: name}
 	for _, have := range state.Named(name) {
-		if !slices.ContainsFunc(wanted, func(want registry.Entry) bool { return want.Role == have.Role }) {
+		if have.Role.IsBuiltIn() && !slices.ContainsFunc(wanted, func(want registry.Entry) bool { return want.Role == have.Role }) {
 			wanted = append(wanted, have)
 		}
 	}
@@ -162,7 +162,7 @@ func grant(state *registry.State, name string, dynamic bool, wanted []registry.E
 			entry.Addresses, d.Readdress = want.Addresses, append(d.Readdress, want)
 		}
 		d.Addresses = append(d.Addresses, entry.Addresses...)
-		d.Roles = append(d.Roles, attest.Role{Name: string(entry.Role), LifetimeSeconds: int64(entry.Lifetime / time.Second)})
+		d.Roles = append(d.Roles, roleOf(p, entry))
 	}
 	return d
 }

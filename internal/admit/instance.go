@@ -159,11 +159,11 @@ func (a applicant) decide(name string, known bool) (Decision, error) {
 	} else if serving.Machine != a.machine {
 		return Decision{Node: name}, ErrNotReady
 	}
-	wanted := EntriesOf(a.p, a.machine, name, addresses)
+	wanted := EntriesOf(a.p, a.machine, name, addresses, InstanceIdentities(a.state, a.machine, pool)...)
 	if d := a.claim(name, described.Instance, wanted); d.Refusal != nil || !d.Settled() {
 		return d, nil
 	}
-	d := grant(a.state, name, true, wanted)
+	d := grant(a.p, a.state, name, true, wanted)
 	d.ProviderID = a.pin.ProviderID
 	return d, nil
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync/atomic"
 	"time"
 
@@ -54,9 +55,16 @@ func (a *attestor) AidAttestation(call nodeattestorv1.NodeAttestor_AidAttestatio
 	a.began.Store(began)
 	defer a.began.CompareAndSwap(began, nil)
 
+	var grant attest.Grant
 	request, err := trust.NewRequest(a.trustDomain, attest.Agent)
 	if err == nil {
-		_, err = attest.Run(call.Context(), &stream{call: call}, a.prover, request)
+		grant, err = attest.Run(call.Context(), &stream{call: call}, a.prover, request)
+	}
+	if err == nil {
+		// Not worth the attestation: the kubelet's certificates depend on that.
+		if err := spireagent.ShareSocket(a.root, grant); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+		}
 	}
 	if _, refused := errors.AsType[*attest.Refusal](err); refused {
 		// The agent learns of it from the server, which has our acknowledgement.

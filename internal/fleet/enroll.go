@@ -24,6 +24,9 @@ type Enrolment struct {
 	Replace bool
 	// NoBootProfile takes the nodes' boot profiles away.
 	NoBootProfile bool
+	// SetIdentities gives the nodes exactly Identities, which may be none.
+	SetIdentities bool
+	Identities    []identity.Role
 }
 
 // Enroll adds nodes to the policy, and makes their entries so that they join at once.
@@ -79,6 +82,9 @@ func (e Enrolment) write(editor *policy.Editor) ([]policy.Node, error) {
 		}
 		if node.BootProfile == "" && !e.NoBootProfile {
 			node.BootProfile = old.BootProfile
+		}
+		if node.Identities = old.Identities; e.SetIdentities {
+			node.Identities = e.Identities
 		}
 		if node.EK == (identity.Digest{}) || len(node.Addresses) == 0 {
 			return nil, hint.Wrap(fmt.Errorf("the new node %s needs --ek and --address", node.Name), "`spirelet identity` on the machine prints both")

@@ -12,7 +12,7 @@ func WarnOfHost(root layout.Root, p *policy.Policy, warn cluster.Report) {
 	if _, err := serverhost.ReadCertificates(p.Cluster.CAFile); err != nil {
 		warn("no node can attest until the cluster CA is there: %v", err)
 	}
-	if warning := serverhost.AgentTTLWarning(root, p.Lifetimes); warning != "" {
+	if warning := serverhost.AgentTTLWarning(root, p.ShortestLifetimes()); warning != "" {
 		warn("%s", warning)
 	}
 }

@@ -39,13 +39,14 @@ func withKey(state *registry.State, machine identity.Machine) identity.Machine {
 }
 
 // addInstances gives cloud nodes the policy's lifetimes and roles. Their addresses are the cloud's business.
-func (pl *plan) addInstances(p *policy.Policy, state *registry.State) {
+func (pl *plan) addInstances(p *policy.Policy, state *registry.State, pools map[identity.Machine]policy.Pool) {
 	for _, name := range state.Names() {
 		serving, _ := state.Entry(identity.Node{Name: name, Role: identity.KubeletServing})
+		machine := serving.Machine
 		_, enrolled := p.NodeByName(name)
-		_, revoked := state.Tombstones[serving.Machine.Instance()]
-		if isInstance(serving.Machine) && !enrolled && !revoked && len(state.HeldBy(serving.Machine)) == len(state.Named(name)) {
-			pl.addEntries(admit.EntriesOf(p, serving.Machine, name, serving.Addresses), state)
+		_, revoked := state.Tombstones[machine.Instance()]
+		if isInstance(machine) && !enrolled && !revoked && len(state.HeldBy(machine)) == len(state.Named(name)) {
+			pl.addEntries(admit.EntriesOf(p, machine, name, serving.Addresses, admit.InstanceIdentities(state, machine, pools[machine])...), state)
 		}
 	}
 }

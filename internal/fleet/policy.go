@@ -29,7 +29,7 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
 		return err
 	}
 	pl := makePlan(p, p.Nodes, s.state)
-	if pl.addInstances(p, s.state); len(pl.update)+len(pl.delete) > 0 {
+	if pl.addInstances(p, s.state, f.findPools(ctx, p, s.state)); len(pl.update)+len(pl.delete) > 0 {
 		f.Report("`spirelet-server policy apply` would change %d of SPIRE's entries", len(pl.update)+len(pl.delete))
 	}
 	var refused []error
@@ -88,7 +88,7 @@ func (f *Fleet) Apply(ctx context.Context) error {
 		return err
 	}
 	pl := makePlan(p, p.Nodes, state)
-	pl.addInstances(p, state)
+	pl.addInstances(p, state, f.findPools(ctx, p, state))
 	for _, reason := range pl.skipped {
 		f.Warn("skipped: %v", reason)
 	}
@@ -100,7 +100,7 @@ func (f *Fleet) Apply(ctx context.Context) error {
 			return err
 		}
 	} else if len(pl.delete) > 0 {
-		if err := f.Confirm(fmt.Sprintf("Stop renewing kube-proxy's certificate on %d nodes?", len(pl.delete))); err != nil {
+		if err := f.Confirm("Stop renewing " + describeLosses(pl.delete) + "?"); err != nil {
 			return err
 		}
 	}

@@ -37,6 +37,7 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 	if own := state.HeldBy(machine); known && len(own) > 0 && len(state.Named(name)) == 0 {
 		return hint.Wrap(fmt.Errorf("the machine that the policy calls %s has its certificates as %s", name, own[0].Name), "run `spirelet-server revoke %s`", own[0].Name)
 	}
+	f.warnOfPrivileges(p, state, name)
 	if err := f.Confirm(fmt.Sprintf("Revoke %s (%s), and delete its Node and pods?", name, describe(machine))); err != nil {
 		return err
 	}

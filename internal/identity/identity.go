@@ -39,6 +39,8 @@ const (
 	NodesGroup = ourPrefix + "nodes"
 	// NodeUserPrefix precedes a node's name in its Kubernetes user.
 	NodeUserPrefix = "system:node:"
+	// MaxNameLength is that of a node's name.
+	MaxNameLength = 253
 
 	ourPrefix     = "spirelet:"
 	kubeletsGroup = "system:nodes"
@@ -46,7 +48,6 @@ const (
 	agentPath     = "/spire/agent/" + Plugin + "/"
 	rotationPath  = "/rotation"
 	hostKeyPath   = "/host-key-"
-	maxNameLength = 253
 )
 
 // NodeGroup is the group that only this node's client certificates carry.
@@ -54,13 +55,16 @@ func NodeGroup(node string) string { return ourPrefix + "node:" + node }
 
 var nodeName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$`)
 
-// CheckName returns an error unless Kubernetes accepts name for a Node.
+// CheckName returns an error unless name may be a Node's.
 func CheckName(name string) error {
-	if len(name) > maxNameLength {
-		return fmt.Errorf("a node name has at most %d characters, not %d", maxNameLength, len(name))
+	if len(name) > MaxNameLength {
+		return fmt.Errorf("a node name has at most %d characters, not %d", MaxNameLength, len(name))
 	}
 	if !nodeName.MatchString(name) {
 		return fmt.Errorf("%q is not a node name: use lower-case letters, digits, '-' and '.', and begin and end each part with a letter or digit", name)
+	}
+	if InZone(name) {
+		return fmt.Errorf("%q is not a node name: %s is spirelet's own", name, Zone)
 	}
 	return nil
 }

@@ -116,7 +116,7 @@ func (e *Editor) Add(nodes ...Node) error {
 	return e.Put(nodes...)
 }
 
-// Put is Add, but gives a name that is enrolled its new EK, addresses and boot profile.
+// Put is Add, but gives a name that is enrolled its new settings.
 func (e *Editor) Put(nodes ...Node) error {
 	if err := CheckNodes(nodes); err != nil {
 		return err
@@ -161,6 +161,11 @@ func (e *Editor) writeNode(row yamlfile.Value, old, n Node) {
 		row.Delete("bootProfile")
 	} else if n.BootProfile != old.BootProfile {
 		row.Set("bootProfile", yamlfile.String(n.BootProfile))
+	}
+	if len(n.Identities) == 0 {
+		row.Delete("identities")
+	} else if !slices.Equal(n.Identities, old.Identities) {
+		row.Set("identities", yamlfile.Strings(n.identityStrings()...))
 	}
 }
 
@@ -225,7 +230,8 @@ func (e *Editor) AcceptBoot(profile string, set PCRSet) error {
 
 // Equal reports whether two nodes have the same settings, wherever they were read.
 func (n Node) Equal(other Node) bool {
-	return n.Name == other.Name && n.EK == other.EK && n.BootProfile == other.BootProfile && slices.Equal(n.Addresses, other.Addresses)
+	return n.Name == other.Name && n.EK == other.EK && n.BootProfile == other.BootProfile &&
+		slices.Equal(n.Addresses, other.Addresses) && slices.Equal(n.Identities, other.Identities)
 }
 
 // AddressStrings returns n's addresses as text.
@@ -248,6 +254,9 @@ func (n Node) differences(other Node) string {
 	}
 	if n.BootProfile != other.BootProfile {
 		parts = append(parts, fmt.Sprintf("boot profile %q", n.BootProfile))
+	}
+	if !slices.Equal(n.Identities, other.Identities) {
+		parts = append(parts, fmt.Sprintf("identities %v", n.Identities))
 	}
 	return "it has " + strings.Join(parts, ", ")
 }

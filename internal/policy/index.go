@@ -38,6 +38,9 @@ func (p *Policy) index() error {
 		if n.BootProfile != "" && p.BootProfiles[n.BootProfile] == nil {
 			return nodeErrorf(n, nil, "node %s has boot profile %q, which is not in the policy's bootProfiles", n.Name, n.BootProfile)
 		}
+		if err := p.checkGrants(n.Identities); err != nil {
+			return nodeErrorf(n, nil, "node %s %v", n.Name, err)
+		}
 	}
 	return p.indexNodes()
 }

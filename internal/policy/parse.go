@@ -44,6 +44,7 @@ func parse(name string, data []byte) (*Policy, *yamlfile.File, error) {
 		Cluster:      Cluster{CAFile: layout.ClusterCAFile, KubeProxy: true},
 		Lifetimes:    DefaultLifetimes(),
 		BootProfiles: map[string]*BootProfile{},
+		Identities:   map[identity.Role]Identity{},
 		Clouds:       map[string]cloud.Settings{},
 		Hash:         sha256.Sum256(data),
 	}
@@ -60,6 +61,7 @@ func parse(name string, data []byte) (*Policy, *yamlfile.File, error) {
 			"serving": yamlfile.Scalar(&p.Lifetimes.Serving, ParseLifetime),
 		}),
 		"bootProfiles": func(v yamlfile.Value) error { return v.Pairs(p.readBootProfile) },
+		"identities":   func(v yamlfile.Value) error { return v.Each(p.readIdentity) },
 		"nodes":        func(v yamlfile.Value) error { return v.Each(p.readNode) },
 		"clouds":       func(v yamlfile.Value) error { return v.Pairs(p.readCloud) },
 		"pools":        func(v yamlfile.Value) error { return v.Each(p.readPool) },
@@ -74,6 +76,9 @@ func parse(name string, data []byte) (*Policy, *yamlfile.File, error) {
 		}
 		return nil, nil, &yamlfile.Error{File: name, Line: bad.Node.Line, Err: err}
 	}
+	if err := p.checkPoolGrants(name); err != nil {
+		return nil, nil, err
+	}
 	return p, file, nil
 }
 
@@ -87,6 +92,7 @@ func (p *Policy) readNode(v yamlfile.Value) error {
 		"ek":          yamlfile.Scalar(&n.EK, identity.ParseDigest),
 		"addresses":   yamlfile.List(&n.Addresses, ParseAddress),
 		"bootProfile": yamlfile.Scalar(&n.BootProfile, ParseProfileName),
+		"identities":  yamlfile.List(&n.Identities, identity.ParseNamed),
 	}, "name", "ek", "addresses")
 	p.Nodes = append(p.Nodes, n)
 	return err

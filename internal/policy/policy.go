@@ -30,6 +30,7 @@ type Policy struct {
 	Cluster      Cluster
 	Lifetimes    Lifetimes
 	BootProfiles map[string]*BootProfile
+	Identities   map[identity.Role]Identity
 	Nodes        []Node // in the file's order
 	Clouds       map[string]cloud.Settings
 	Pools        []Pool // in the file's order
@@ -71,6 +72,8 @@ type Node struct {
 	Addresses []Address
 	// BootProfile is a key of Policy.BootProfiles, or empty if PCRs are not judged.
 	BootProfile string
+	// Identities are keys of Policy.Identities.
+	Identities []identity.Role
 
 	// Line is where the node was read from: a line of a policy or a row of an
 	// inventory. It is 0 for a node from anywhere else.

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/cloud"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
@@ -37,6 +38,8 @@ type Pool struct {
 	NodeName    NameSource
 	// MaxAge is the age up to which an instance first enrols without an approval.
 	MaxAge time.Duration
+	// Identities are keys of Policy.Identities.
+	Identities []identity.Role
 
 	line int
 }
@@ -116,7 +119,7 @@ func (p *Policy) readPool(v yamlfile.Value) error {
 	pool := Pool{MaxAge: defaultMaxAge, line: v.Line()}
 	// The cloud goes first, because it decides what the other values mean.
 	fields := yamlfile.Fields{"cloud": yamlfile.Scalar(&pool.Cloud, parseCloud)}
-	for _, key := range []string{"name", "account", "project", "subscription", "region", "memberOf", "namePattern", "nodeName", "maxAge"} {
+	for _, key := range []string{"name", "account", "project", "subscription", "region", "memberOf", "namePattern", "nodeName", "maxAge", "identities"} {
 		fields[key] = yamlfile.Skip
 	}
 	if err := v.Read(fields, "cloud"); err != nil {
@@ -137,6 +140,7 @@ func (p *Policy) readPool(v yamlfile.Value) error {
 		"memberOf":    yamlfile.Scalar(&pool.MemberOf, d.parseMemberOf),
 		"namePattern": yamlfile.Scalar(&pool.NamePattern, parseNamePattern),
 		"maxAge":      yamlfile.Scalar(&pool.MaxAge, parseMaxAge),
+		"identities":  yamlfile.List(&pool.Identities, identity.ParseNamed),
 	}
 	fields[d.accountKey] = account
 	if pool.Cloud == cloud.AWS {

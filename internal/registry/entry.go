@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
+	entryv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/entry/v1"
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 
 	"github.com/spirelet/spirelet/internal/identity"
@@ -22,11 +24,18 @@ type Entry struct {
 	Lifetime time.Duration
 	// Addresses are set for the serving certificate only.
 	Addresses []netip.Addr
+	// Stamp is set for a named identity only. So are Selectors, which are sorted,
+	// and empty if the certificate goes to the daemon.
+	Stamp     Stamp
+	Selectors []string
 }
+
+var daemonSelectors = []string{"systemd:id:" + layout.DaemonUnit, "unix:uid:0"}
 
 // Equal reports whether writing one over the other would change nothing.
 func (e Entry) Equal(other Entry) bool {
-	return e.Node == other.Node && e.Machine == other.Machine && e.Lifetime == other.Lifetime && SameAddresses(e.Addresses, other.Addresses)
+	return e.Node == other.Node && e.Machine == other.Machine && e.Lifetime == other.Lifetime && SameAddresses(e.Addresses, other.Addresses) &&
+		e.Stamp == other.Stamp && slices.Equal(e.Selectors, other.Selectors)
 }
 
 // SameAddresses ignores the order, which SPIRE does not promise to keep.
@@ -64,20 +73,43 @@ func (r *Registry) encode(entries []Entry) ([]*types.Entry, error) {
 			return nil, err
 		}
 		encoded[i] = &types.Entry{
-			Id:       nodeEntryID(e.Node),
-			SpiffeId: r.id(id.Path()),
-			ParentId: r.id(parent.Path()),
-			Selectors: []*types.Selector{
-				{Type: "systemd", Value: "id:" + layout.DaemonUnit},
-				{Type: "unix", Value: "uid:0"},
-			},
+			Id:          nodeEntryID(e.Node),
+			SpiffeId:    r.id(id.Path()),
+			ParentId:    r.id(parent.Path()),
 			X509SvidTtl: int32(e.Lifetime / time.Second), // the policy caps lifetimes at a week
 		}
 		for _, address := range e.Addresses {
 			encoded[i].DnsNames = append(encoded[i].DnsNames, AddressName(address))
 		}
+		if e.Stamp != (Stamp{}) {
+			encoded[i].DnsNames = append(encoded[i].DnsNames, e.Stamp.name())
+		}
+		selectors := e.Selectors
+		if len(selectors) == 0 {
+			selectors = daemonSelectors
+		}
+		for _, selector := range selectors {
+			kind, value, _ := strings.Cut(selector, ":")
+			encoded[i].Selectors = append(encoded[i].Selectors, &types.Selector{Type: kind, Value: value})
+		}
 	}
 	return encoded, nil
+}
+
+func decodeEntry(node identity.Node, stored *types.Entry) Entry {
+	e := Entry{Node: node, Lifetime: time.Duration(stored.GetX509SvidTtl()) * time.Second, Addresses: Addresses(stored.GetDnsNames())}
+	e.Machine, _ = identity.ParseAgentPath(stored.GetParentId().GetPath())
+	if node.Role.IsBuiltIn() {
+		return e
+	}
+	e.Stamp = FindStamp(stored.GetDnsNames())
+	for _, selector := range stored.GetSelectors() {
+		e.Selectors = append(e.Selectors, selector.GetType()+":"+selector.GetValue())
+	}
+	if slices.Sort(e.Selectors); slices.Equal(e.Selectors, daemonSelectors) {
+		e.Selectors = nil
+	}
+	return e
 }
 
 // Create makes, in order, those of the entries that are absent. One that
@@ -96,7 +128,21 @@ func (r *Registry) Update(ctx context.Context, entries ...Entry) error {
 	if err != nil {
 		return err
 	}
-	return r.update(ctx, &types.EntryMask{ParentId: true, X509SvidTtl: true, DnsNames: true}, encoded...)
+	return r.update(ctx, &types.EntryMask{ParentId: true, X509SvidTtl: true, DnsNames: true, Selectors: true}, encoded...)
+}
+
+// Reissue makes SPIRE issue a certificate anew, and changes nothing of its
+// entry. An absent one is no error.
+func (r *Registry) Reissue(ctx context.Context, node identity.Node) error {
+	id, err := node.ID(r.domain)
+	if err != nil {
+		return err
+	}
+	stored, err := r.list(ctx, &entryv1.ListEntriesRequest_Filter{BySpiffeId: r.id(id.Path())})
+	if err != nil {
+		return err
+	}
+	return r.update(ctx, &types.EntryMask{}, slices.DeleteFunc(stored, func(e *types.Entry) bool { return e.GetId() != nodeEntryID(node) })...)
 }
 
 // Readdress is Update for the addresses alone, so it cannot take back a name

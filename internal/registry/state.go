@@ -28,6 +28,8 @@ type State struct {
 
 	entries   map[identity.Node]Entry
 	byMachine map[identity.Machine][]Entry
+	// identities lists, for each node's name, its roles that are not built in.
+	identities map[string][]identity.Role
 }
 
 // NewState returns a state with these entries and no records.
@@ -39,6 +41,7 @@ func NewState(entries ...Entry) *State {
 		Approvals:  map[identity.Machine]Approval{},
 		entries:    map[identity.Node]Entry{},
 		byMachine:  map[identity.Machine][]Entry{},
+		identities: map[string][]identity.Role{},
 	}
 	for _, e := range entries {
 		s.addEntry(e)
@@ -47,6 +50,13 @@ func NewState(entries ...Entry) *State {
 }
 
 func (s *State) addEntry(e Entry) {
+	if _, seen := s.entries[e.Node]; seen {
+		return
+	}
+	if !e.Role.IsBuiltIn() {
+		s.identities[e.Name] = append(s.identities[e.Name], e.Role)
+		slices.Sort(s.identities[e.Name])
+	}
 	s.entries[e.Node] = e
 	s.byMachine[e.Machine] = append(s.byMachine[e.Machine], e)
 }
@@ -57,10 +67,10 @@ func (s *State) Entry(node identity.Node) (Entry, bool) {
 	return e, ok
 }
 
-// Named returns the entries with a node's name, in the order of identity.Roles.
+// Named returns the entries with a node's name, those of identity.Roles first.
 func (s *State) Named(name string) []Entry {
 	var named []Entry
-	for _, role := range identity.Roles() {
+	for _, role := range append(identity.Roles(), s.identities[name]...) {
 		if e, ok := s.entries[identity.Node{Name: name, Role: role}]; ok {
 			named = append(named, e)
 		}
@@ -86,28 +96,17 @@ func (r *Registry) Read(ctx context.Context) (*State, error) {
 	return state, r.readInto(ctx, state, nil)
 }
 
-// ReadAbout returns all that bears on one machine having one name. The name is
-// empty for a machine that the policy does not know.
-func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name string) (*State, error) {
-	agent, err := machine.AgentID(r.domain)
-	if err != nil {
-		return nil, err
-	}
+// ReadAbout returns all that bears on one machine having one name, with these
+// named identities. The name is empty for a machine that the policy does not know.
+func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name string, identities ...identity.Role) (*State, error) {
 	state := NewState()
-	if err := r.readInto(ctx, state, &entryv1.ListEntriesRequest_Filter{ByParentId: r.id(agent.Path())}); err != nil {
+	if err := r.readHeldBy(ctx, state, machine); err != nil {
 		return nil, err
 	}
 	var paths []string
 	if name != "" {
-		for _, role := range identity.Roles() {
-			node := identity.Node{Name: name, Role: role}
-			id, err := node.ID(r.domain)
-			if err != nil {
-				return nil, err
-			}
-			if _, found := state.Entry(node); !found {
-				paths = append(paths, id.Path())
-			}
+		if err := r.readRivals(ctx, state, name, append(identity.Roles(), identities...)); err != nil {
+			return nil, err
 		}
 		paths = append(paths, recordPath(holdKind, name))
 	}
@@ -125,6 +124,38 @@ func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name
 	return state, nil
 }
 
+func (r *Registry) readHeldBy(ctx context.Context, state *State, machine identity.Machine) error {
+	agent, err := machine.AgentID(r.domain)
+	if err != nil {
+		return err
+	}
+	return r.readInto(ctx, state, &entryv1.ListEntriesRequest_Filter{ByParentId: r.id(agent.Path())})
+}
+
+// readRivals looks for each of a name's roles that the state lacks. Of a machine
+// that holds one it reads all, since that may have identities of any name.
+func (r *Registry) readRivals(ctx context.Context, state *State, name string, roles []identity.Role) error {
+	for _, role := range roles {
+		node := identity.Node{Name: name, Role: role}
+		if _, found := state.Entry(node); found {
+			continue
+		}
+		id, err := node.ID(r.domain)
+		if err != nil {
+			return err
+		}
+		if err := r.readInto(ctx, state, &entryv1.ListEntriesRequest_Filter{BySpiffeId: r.id(id.Path())}); err != nil {
+			return err
+		}
+		if rival, _ := state.Entry(node); rival.Machine != (identity.Machine{}) {
+			if err := r.readHeldBy(ctx, state, rival.Machine); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
 func (r *Registry) readInto(ctx context.Context, state *State, filter *entryv1.ListEntriesRequest_Filter) error {
 	stored, err := r.list(ctx, filter)
 	for _, entry := range stored {
@@ -140,8 +171,7 @@ func (s *State) decode(domain spiffeid.TrustDomain, stored *types.Entry) {
 		return
 	}
 	if node, ok := identity.ParseID(id); ok && stored.GetId() == nodeEntryID(node) {
-		machine, _ := identity.ParseAgentPath(stored.GetParentId().GetPath())
-		s.addEntry(Entry{node, machine, time.Duration(stored.GetX509SvidTtl()) * time.Second, Addresses(stored.GetDnsNames())})
+		s.addEntry(decodeEntry(node, stored))
 		return
 	}
 

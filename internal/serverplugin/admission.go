@@ -61,7 +61,7 @@ func (e *exchange) settle(ctx context.Context, p *policy.Policy) (admit.Decision
 	machine := e.candidate.Machine
 	enrolled, _ := admit.Enrolled(p, machine)
 	for range maxRounds {
-		state, err := e.registry.ReadAbout(ctx, machine, enrolled.Name)
+		state, err := e.registry.ReadAbout(ctx, machine, enrolled.Name, enrolled.Identities...)
 		if err != nil {
 			return admit.Decision{Node: enrolled.Name}, err
 		}

@@ -1,12 +1,15 @@
 package serverplugin
 
 import (
+	"bytes"
 	"context"
+	"crypto/x509/pkix"
 	"encoding/asn1"
 	"net/netip"
 	"slices"
 	"sync/atomic"
 
+	"github.com/hashicorp/go-hclog"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	composerv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/plugin/server/credentialcomposer/v1"
 	configv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/service/common/config/v1"
@@ -14,6 +17,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/registry"
 )
 
@@ -33,15 +37,26 @@ const (
 type composer struct {
 	composerv1.UnimplementedCredentialComposerServer
 	configv1.UnimplementedConfigServer
+	root   layout.Root
+	named  *namedIdentities
 	domain atomic.Pointer[spiffeid.TrustDomain]
 }
 
-func (c *composer) Configure(_ context.Context, request *configv1.ConfigureRequest) (*configv1.ConfigureResponse, error) {
+// SetLogger implements pluginsdk.NeedsLogger.
+func (c *composer) SetLogger(log hclog.Logger) { c.named.log = log }
+
+func (c *composer) Configure(ctx context.Context, request *configv1.ConfigureRequest) (*configv1.ConfigureResponse, error) {
 	domain, err := spiffeid.TrustDomainFromString(request.GetCoreConfiguration().GetTrustDomain())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	c.domain.Store(&domain)
+	if c.domain.Swap(&domain) == nil {
+		r, err := registry.OpenFromPlugin(c.root, domain)
+		if err != nil {
+			return nil, status.Error(codes.Internal, err.Error())
+		}
+		go c.named.reissue(context.WithoutCancel(ctx), r) // for the life of the process
+	}
 	return &configv1.ConfigureResponse{}, nil
 }
 
@@ -62,26 +77,44 @@ func (c *composer) ComposeWorkloadX509SVID(_ context.Context, request *composerv
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	attributes, err := compose(*domain, id, request.GetAttributes())
+	attributes, err := c.compose(*domain, id, request.GetAttributes())
 	return &composerv1.ComposeWorkloadX509SVIDResponse{Attributes: attributes}, err
 }
 
-// compose takes nothing from a node's draft but the addresses.
-func compose(domain spiffeid.TrustDomain, id spiffeid.ID, draft *composerv1.X509SVIDAttributes) (*composerv1.X509SVIDAttributes, error) {
+// compose takes nothing from a node's draft but the addresses and the stamp.
+func (c *composer) compose(domain spiffeid.TrustDomain, id spiffeid.ID, draft *composerv1.X509SVIDAttributes) (*composerv1.X509SVIDAttributes, error) {
 	node, ours := identity.ParseID(id)
-	if !ours || !node.Role.IsBuiltIn() || !id.MemberOf(domain) {
+	if !ours || !id.MemberOf(domain) {
 		return anonymous(draft), nil
 	}
-	subject := node.Subject()
-	attributes := &composerv1.X509SVIDAttributes{
-		Subject: &composerv1.DistinguishedName{CommonName: subject.CommonName, Organization: subject.Organization},
+	if !node.Role.IsBuiltIn() {
+		return c.composeNamed(node, draft), nil
 	}
+	attributes := withSubject(node.Subject())
 	if node.Role.IsClient() {
 		return attributes, nil
 	}
 	names, err := servingNames(id, node.Name, registry.Addresses(draft.GetDnsSans()))
 	attributes.ExtraExtensions = []*composerv1.X509Extension{{Oid: oidSAN, Value: names}}
 	return attributes, err
+}
+
+// composeNamed never fails. An agent answers no new caller until it has all of
+// that caller's SVIDs, so one that cannot be issued would hold back the kubelet's.
+func (c *composer) composeNamed(node identity.Node, draft *composerv1.X509SVIDAttributes) *composerv1.X509SVIDAttributes {
+	granted, ok := c.named.lookUp(node, registry.FindStamp(draft.GetDnsSans()))
+	if !ok {
+		return anonymous(draft)
+	}
+	attributes := withSubject(node.NamedSubject(granted.User, granted.Groups))
+	if granted.EtcdClient {
+		attributes.DnsSans = []string{identity.EtcdClientName}
+	}
+	return attributes
+}
+
+func withSubject(subject pkix.Name) *composerv1.X509SVIDAttributes {
+	return &composerv1.X509SVIDAttributes{Subject: &composerv1.DistinguishedName{CommonName: subject.CommonName, Organization: subject.Organization}}
 }
 
 // servingNames encodes the whole SAN extension, because a composer has no field for addresses.
@@ -96,7 +129,8 @@ func servingNames(id spiffeid.ID, name string, addresses []netip.Addr) ([]byte, 
 	return asn1.Marshal(names)
 }
 
-// anonymous removes what Kubernetes reads as a user and as groups.
+// anonymous removes what Kubernetes reads as a user and as groups, and what etcd
+// reads as its client.
 func anonymous(draft *composerv1.X509SVIDAttributes) *composerv1.X509SVIDAttributes {
 	subject := draft.GetSubject()
 	if subject == nil {
@@ -106,5 +140,14 @@ func anonymous(draft *composerv1.X509SVIDAttributes) *composerv1.X509SVIDAttribu
 	subject.ExtraNames = slices.DeleteFunc(subject.ExtraNames, func(name *composerv1.AttributeTypeAndValue) bool {
 		return name.GetOid() == oidCommonName || name.GetOid() == oidOrganization
 	})
-	return &composerv1.X509SVIDAttributes{Subject: subject, DnsSans: draft.GetDnsSans(), ExtraExtensions: draft.GetExtraExtensions()}
+	return &composerv1.X509SVIDAttributes{
+		Subject:         subject,
+		DnsSans:         slices.DeleteFunc(draft.GetDnsSans(), identity.InZone),
+		ExtraExtensions: slices.DeleteFunc(draft.GetExtraExtensions(), namesZone),
+	}
+}
+
+// namesZone reports whether an earlier composer's own list of names may hold one of ours.
+func namesZone(extension *composerv1.X509Extension) bool {
+	return extension.GetOid() == oidSAN && bytes.Contains(bytes.ToLower(extension.GetValue()), []byte(identity.Zone))
 }

@@ -58,7 +58,7 @@ func (e *exchange) decideAndWrite(ctx context.Context, p *policy.Policy, found a
 		lock.Lock()
 		defer lock.Unlock()
 	}
-	state, err := e.registry.ReadAbout(ctx, e.candidate.Machine, found.Name)
+	state, err := e.registry.ReadAbout(ctx, e.candidate.Machine, found.Name, p.Grantable(found.Name)...)
 	if err != nil {
 		return admit.Decision{Node: found.Name}, nil, err
 	}

@@ -25,14 +25,15 @@ import (
 	"github.com/spirelet/spirelet/internal/verify/instance"
 )
 
-// ServeComposer serves the CredentialComposer until SPIRE ends it.
-func ServeComposer(root layout.Root) error {
+// ServeComposer serves the CredentialComposer until SPIRE ends it. It needs the
+// clouds only to refuse the policies that the attestor refuses.
+func ServeComposer(root layout.Root, clouds *instance.Clouds) error {
 	lock, err := holdComposerLock(root)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	c := new(composer)
+	c := &composer{root: root, named: newNamedIdentities(root, func(p *policy.Policy) error { return clouds.Check(p.Cloud) })}
 	pluginmain.Serve(composerv1.CredentialComposerPluginServer(c), configv1.ConfigServiceServer(c))
 	return nil
 }

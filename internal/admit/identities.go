@@ -1,0 +1,58 @@
+package admit
+
+import (
+	"slices"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+// Stamp returns the stamp of an identity that Policy.Granted returned.
+func Stamp(granted policy.Identity) registry.Stamp {
+	return registry.NewStamp(granted.Selectors, granted.User, granted.Groups, granted.EtcdClient)
+}
+
+// namedEntries leaves out an identity that the composer would make nobody.
+func namedEntries(p *policy.Policy, machine identity.Machine, name string, roles []identity.Role) []registry.Entry {
+	var entries []registry.Entry
+	for _, role := range roles {
+		node := identity.Node{Name: name, Role: role}
+		if granted, ok := p.Granted(node); ok && len(entries) < identity.MaxNamed {
+			entries = append(entries, registry.Entry{
+				Node: node, Machine: machine, Lifetime: granted.Lifetime.Truncate(time.Second), Selectors: granted.Selectors, Stamp: Stamp(granted),
+			})
+		}
+	}
+	return entries
+}
+
+// InstanceIdentities returns those of a cloud machine's pool. While that is
+// not known, and so is the zero Pool, the machine keeps what it has.
+func InstanceIdentities(state *registry.State, machine identity.Machine, pool policy.Pool) []identity.Role {
+	if pool.Name != "" {
+		return pool.Identities
+	}
+	var held []identity.Role
+	for _, entry := range state.HeldBy(machine) {
+		if !entry.Role.IsBuiltIn() {
+			held = append(held, entry.Role)
+		}
+	}
+	slices.Sort(held)
+	return held
+}
+
+// roleOf describes the certificate that the composer will make from an entry.
+func roleOf(p *policy.Policy, entry registry.Entry) attest.Role {
+	granted, _ := p.Granted(entry.Node)
+	return attest.Role{
+		Name:            string(entry.Role),
+		LifetimeSeconds: int64(entry.Lifetime / time.Second),
+		User:            granted.User,
+		Groups:          granted.Groups,
+		Direct:          len(entry.Selectors) > 0,
+	}
+}

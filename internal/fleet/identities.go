@@ -1,0 +1,75 @@
+package fleet
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/admit"
+	"github.com/spirelet/spirelet/internal/cloud"
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/sweep"
+)
+
+// findPools asks the clouds for the pools of those running nodes that may have identities.
+func (f *Fleet) findPools(ctx context.Context, p *policy.Policy, state *registry.State) map[identity.Machine]policy.Pool {
+	names := map[identity.Machine]string{}
+	for _, name := range state.Names() {
+		if machine := state.Named(name)[0].Machine; isInstance(machine) && len(p.Grantable(name)) > 0 {
+			names[machine] = name
+		}
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	var described map[identity.Machine]cloud.Instance
+	err := serverhost.LoadEnvironment(f.root)
+	if err == nil {
+		described, err = sweep.Describe(ctx, f.clouds, p, slices.Collect(maps.Keys(names)), true)
+	}
+	if err != nil {
+		f.Warn("the pools of some cloud nodes are not known, so they keep each identity that a pool grants to their names: %v", err)
+	}
+	pools := map[identity.Machine]policy.Pool{}
+	for machine, i := range described {
+		if i.State == cloud.Running {
+			pools[machine], _, _ = admit.FindPool(p, machine, i, names[machine])
+		}
+	}
+	return pools
+}
+
+// describeLosses counts the nodes that lose each role.
+func describeLosses(deleted []registry.Entry) string {
+	nodes := map[identity.Role]int{}
+	for _, entry := range deleted {
+		nodes[entry.Role]++
+	}
+	var parts []string
+	for _, role := range slices.Sorted(maps.Keys(nodes)) {
+		parts = append(parts, fmt.Sprintf("%s's certificate on %d nodes", role, nodes[role]))
+	}
+	return strings.Join(parts, ", ")
+}
+
+// warnOfPrivileges says what revoking a node does to its privileged identities, and what it cannot do.
+func (f *Fleet) warnOfPrivileges(p *policy.Policy, state *registry.State, name string) {
+	var privileged []string
+	for _, entry := range state.Named(name) {
+		// One that has left the policy may have been.
+		if defined, ok := p.Identities[entry.Role]; !entry.Role.IsBuiltIn() && (defined.Privileged || !ok) {
+			privileged = append(privileged, string(entry.Role))
+		}
+	}
+	if len(privileged) == 0 {
+		return
+	}
+	f.Warn("%s has privileged identities: %s", name, strings.Join(privileged, ", "))
+	f.Warn("a control plane that runs on them stops: its controller-manager and scheduler lose their leases now, and its API server loses etcd and the kubelets when they expire")
+	f.Warn("until then etcd still accepts its client, and an identity that may edit admission policies can lift the denial")
+}
