@@ -1,19 +1,19 @@
 package controlplane
 
 import (
-	"crypto/x509"
 	"os"
 	"slices"
 	"strings"
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/svidtest"
 )
 
-type certs = []*x509.Certificate
+type certs = certset.Set
 
 func put(t *testing.T, root layout.Root, path, text string) {
 	t.Helper()
@@ -41,12 +41,12 @@ func TestTheFileFollowsThePins(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		trust, dropped := current.Pin(step.offered, digests(step.pinned))
+		trust, dropped := current.Pin(step.offered, step.pinned.Digests())
 		if _, err := trust.Write(root); err != nil {
 			t.Fatal(err)
 		}
-		if !slices.Equal(digests(dropped), digests(step.dropped)) {
-			t.Errorf("%s: dropped %v", step.name, digests(dropped))
+		if !slices.Equal(dropped.Digests(), step.dropped.Digests()) {
+			t.Errorf("%s: dropped %v", step.name, dropped.Digests())
 		}
 		if file, _ := os.ReadFile(root.Path(layout.APIServerCAFile)); string(file) != cluster.PEM()+step.file {
 			t.Errorf("%s: the file is\n%s", step.name, file)

@@ -2,8 +2,10 @@ package daemon
 
 import (
 	"context"
+	"errors"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/cafiles"
 	"github.com/spirelet/spirelet/internal/dropin"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -19,7 +21,7 @@ func UnblockKubelet(root layout.Root) error {
 	if !dropin.Exists(root) {
 		return nil
 	}
-	return sink.EnsurePlaceholder(root, identity.KubeletServing)
+	return errors.Join(sink.EnsurePlaceholder(root, identity.KubeletServing), cafiles.EnsureClientCA(root))
 }
 
 // withSystemd connects anew each time: the daemon outlives restarts of the bus.

@@ -22,6 +22,9 @@ import (
 // a certificate that has not expired.
 const bootstrapFlag = "bootstrap-kubeconfig"
 
+// ClientCAFlag is in the drop-in, but a site may pass its own: that one wins.
+const ClientCAFlag = "client-ca-file"
+
 type flag struct{ name, value string }
 
 var required = []flag{
@@ -39,6 +42,7 @@ func Render(kubeProxy bool) []byte {
 	for _, f := range required {
 		args = append(args, "--"+f.name+"="+f.value)
 	}
+	args = append(args, "--"+ClientCAFlag+"="+layout.KubeletClientCAFile)
 	if kubeProxy {
 		args = append(args, "--node-labels="+layout.KubeProxyLabel+"=true")
 	}
@@ -107,22 +111,27 @@ func Check(args []string) error {
 	return nil
 }
 
-// Value returns what the kubelet takes a flag to be: the last one counts.
+// Value returns what a Kubernetes component takes a flag to be: the last one counts.
 func Value(args []string, name string) (value string, set bool) {
+	if values := Values(args, name); len(values) > 0 {
+		return values[len(values)-1], true
+	}
+	return "", false
+}
+
+// Values returns every value that a flag is given.
+func Values(args []string, name string) (values []string) {
 	for i, arg := range args {
 		key, text, joined := strings.Cut(arg, "=")
-		if strings.ReplaceAll(key, "_", "-") != "--"+name {
-			continue
-		}
 		switch {
+		case strings.ReplaceAll(key, "_", "-") != "--"+name:
 		case joined:
-			value = text
+			values = append(values, text)
 		case i+1 < len(args) && !strings.HasPrefix(args[i+1], "-"):
-			value = args[i+1]
+			values = append(values, args[i+1])
 		default:
-			value = "true"
+			values = append(values, "true")
 		}
-		set = true
 	}
-	return value, set
+	return values
 }

@@ -28,6 +28,8 @@ const (
 	JournalFile = StateDir + "/join.json"
 	// BundleFile holds the SPIRE roots by which the node knows its server.
 	BundleFile = StateDir + "/spire-bundle.pem"
+	// KnownCAsFile names the roots and cluster CAs that the node has been told of.
+	KnownCAsFile = StateDir + "/known-cas.json"
 	// HostKeyFile is a cloud machine's. It outlives leave, because the server has pinned it.
 	HostKeyFile = StateDir + "/host-key.json"
 	// OwnerFile names the cloud machine that all these files belong to.
@@ -40,6 +42,8 @@ const (
 	KubeletClientFile  = KubeletDir + "/client.pem"
 	KubeletServingFile = KubeletDir + "/serving.pem"
 	KubeletCAFile      = KubeletDir + "/ca.crt"
+	// KubeletClientCAFile is how the kubelet knows its own clients.
+	KubeletClientCAFile = KubeletDir + "/client-ca.crt"
 
 	KubeProxyDir        = StateDir + "/kube-proxy"
 	KubeProxyClientFile = KubeProxyDir + "/client.pem"
@@ -76,7 +80,13 @@ const (
 	ServerSettingsFile = ServerStateDir + "/server.json"
 	RootCertFile       = ServerStateDir + "/root.crt"
 	RootKeyFile        = ServerStateDir + "/root.key"
-	ActivityFile       = ServerStateDir + "/activity.json"
+	// These exist while the root or the cluster CA is being replaced.
+	NextRootCertFile    = ServerStateDir + "/next-root.crt"
+	NextRootKeyFile     = ServerStateDir + "/next-root.key"
+	OldRootCertFile     = ServerStateDir + "/old-root.crt"
+	ClusterCAChangeFile = ServerStateDir + "/cluster-ca-change.json"
+
+	ActivityFile = ServerStateDir + "/activity.json"
 	// LastGoodPolicyFile serves a server that starts while the policy is broken.
 	LastGoodPolicyFile = ServerStateDir + "/last-good-policy.yaml"
 )
@@ -113,6 +123,10 @@ const (
 	KubeProxyLabel     = "spirelet/kube-proxy"
 	KubeProxyDaemonSet = "spirelet-kube-proxy"
 	NoCSRPolicy        = "spirelet-no-csr"
+	// HoldingsAnnotation is where a node says which CAs it trusts and depends on.
+	HoldingsAnnotation = "spirelet/cas"
+	// RestartLock is the ConfigMap by which API servers restart one at a time.
+	RestartLock = "spirelet-api-server-restart"
 )
 
 // CredentialFile returns the PEM file of a role.

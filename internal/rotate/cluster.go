@@ -4,8 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
+	"github.com/spirelet/spirelet/internal/cafiles"
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/config"
+	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -87,9 +91,29 @@ func (l *Loop) keepFiles() {
 		err = errors.Join(err, sink.EnsurePlaceholder(l.cfg.Root, identity.KubeletServing))
 	}
 	if l.state.Node != "" {
-		err = errors.Join(err, l.writeCluster())
+		err = errors.Join(err, l.writeCluster(), l.keepCAFiles())
 	}
-	l.note(files, status.CodeWriteFailed, err)
+	l.note(files, status.CodeWriteFailed, errors.Join(err, cafiles.EnsureClientCA(l.cfg.Root)))
+}
+
+func (l *Loop) keepCAFiles() error {
+	clusterCA, err := certset.Parse([]byte(l.state.ClusterCA))
+	if err != nil {
+		return fmt.Errorf("the granted cluster CA: %w", err)
+	}
+	// The first update from SPIRE replaces the roots that were read from disk.
+	now := cafiles.InForce{ClusterCA: clusterCA, Roots: l.roots.X509Authorities(), Whole: l.roots != l.cfg.Roots}
+	if l.timeLeft(time.Now()) > 0 {
+		now.Own = l.installed[identity.KubeletClient].Chain()
+	}
+	strangers, err := l.caFiles.Keep(now)
+	var doubt error
+	if len(strangers) > 0 {
+		doubt = hint.Wrap(fmt.Errorf("this host's API server trusts %q, %s, which is neither the cluster CA nor a SPIRE root", strangers[0].Subject, strangers.Digests()[0]),
+			"to drop it, run the line from `spirelet-server join-command --control-plane` here")
+	}
+	l.warn(apiServerCA, status.CodeUnknownCA, doubt)
+	return err
 }
 
 func (l *Loop) writeCluster() error {

@@ -18,6 +18,7 @@ type subject string
 
 const (
 	agent       subject = "agent"
+	apiServerCA subject = "API server CA"
 	attestation subject = "attestation"
 	cluster     subject = "cluster"
 	fileMode    subject = "file mode"

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 
+	"github.com/spirelet/spirelet/internal/cafiles"
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -43,9 +44,10 @@ type Config struct {
 
 // Loop rotates one node's credentials. Only Report may be called while it runs.
 type Loop struct {
-	cfg   Config
-	files *sink.Files
-	roots *x509bundle.Bundle
+	cfg     Config
+	files   *sink.Files
+	caFiles *cafiles.Keeper
+	roots   *x509bundle.Bundle
 
 	// state is the grant in force. granted is the last one from the server,
 	// which differs while a new endpoint or CA is still unconfirmed.
@@ -74,6 +76,7 @@ func New(cfg Config) *Loop {
 	l := &Loop{
 		cfg:         cfg,
 		files:       sink.New(cfg.Root),
+		caFiles:     &cafiles.Keeper{Root: cfg.Root, Log: cfg.Log},
 		roots:       cfg.Roots,
 		state:       cfg.State,
 		granted:     cfg.State,

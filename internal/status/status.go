@@ -34,6 +34,8 @@ const (
 	CodeClusterUnconfirmed = "cluster-unconfirmed"
 	CodeFileMode           = "file-mode"
 	CodeKubeletStale       = "kubelet-stale"
+	CodeRestartPending     = "restart-pending"
+	CodeUnknownCA          = "unknown-ca"
 )
 
 // Status is the output of `spirelet status --json`.

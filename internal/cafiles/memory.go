@@ -1,0 +1,71 @@
+package cafiles
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spirelet/spirelet/internal/atomicfile"
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/state"
+)
+
+const (
+	formatVersion = 1
+	maxRemembered = 64
+)
+
+// memory names the CAs that the server has told this node of, past and present.
+// Only those are ever taken out of a file: any other is the site's.
+type memory struct {
+	Version    int               `json:"version"`
+	ClusterCAs []identity.Digest `json:"clusterCAs"`
+	Roots      []identity.Digest `json:"roots"`
+	// Granted is the cluster CA that the files were last brought up to.
+	Granted []identity.Digest `json:"granted"`
+}
+
+// recall starts afresh after damage, which errs towards keeping CAs.
+func recall(root layout.Root) (memory, error) {
+	var m memory
+	data, err := os.ReadFile(root.Path(layout.KnownCAsFile))
+	if err != nil || json.Unmarshal(data, &m) != nil {
+		return memory{Version: formatVersion}, nil //nolint:nilerr // see above
+	}
+	if m.Version > formatVersion {
+		return m, fmt.Errorf("%s has version %d: %w", layout.KnownCAsFile, m.Version, state.ErrNewer)
+	}
+	return m, nil
+}
+
+func (m memory) save(root layout.Root) error {
+	data, err := json.MarshalIndent(m, "", "  ")
+	if err == nil {
+		_, err = atomicfile.Ensure(root.Path(layout.KnownCAsFile), append(data, '\n'), 0o600, 0o700)
+	}
+	return err
+}
+
+// learn adds what is in force. Roots with none in common with the known ones are
+// another server's, which has no say over the former one's.
+func (m memory) learn(now InForce) memory {
+	if !now.Roots.HasAny(m.Roots...) {
+		m.Roots = nil
+	}
+	m.Roots, m.ClusterCAs = remember(m.Roots, now.Roots.Digests()), remember(m.ClusterCAs, now.ClusterCA.Digests())
+	return m
+}
+
+func (m memory) all() []identity.Digest { return slices.Concat(m.ClusterCAs, m.Roots) }
+
+func remember(known, more []identity.Digest) []identity.Digest {
+	known = slices.Clone(known)
+	for _, digest := range more {
+		if !slices.Contains(known, digest) {
+			known = append(known, digest)
+		}
+	}
+	return known[max(0, len(known)-max(maxRemembered, len(more))):]
+}
