@@ -1,5 +1,6 @@
 // Package activity remembers, on one server, each machine's last attestation
-// and last refusal. It informs operators; no admission depends on it.
+// and last refusal. It informs operators, and says whom to keep room for in a
+// flood. No admission depends on it.
 package activity
 
 import (
@@ -51,6 +52,8 @@ type Record struct {
 	Boot      *Boot        `json:"boot,omitempty"`
 	Attested  time.Time    `json:"attested,omitzero"`
 	Refusal   *Refusal     `json:"refusal,omitempty"`
+	// Evidence is the hash of the evidence with which the node last attested.
+	Evidence string `json:"evidence,omitempty"`
 }
 
 // Boot holds verified PCR values, in hex.
@@ -132,6 +135,8 @@ type Log struct {
 
 	mu             sync.Mutex
 	named, pending map[identity.Machine]Record
+	// known has the Evidence of the named.
+	known map[string]bool
 }
 
 // NewLog returns a log that starts with the given records.
@@ -141,6 +146,7 @@ func NewLog(root layout.Root, records map[identity.Machine]Record) *Log {
 		dirty:   make(chan struct{}, 1),
 		named:   map[identity.Machine]Record{},
 		pending: map[identity.Machine]Record{},
+		known:   map[string]bool{},
 	}
 	for _, record := range records {
 		l.put(record)
@@ -165,11 +171,29 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	l.touch()
 }
 
+// Recognise records the evidence of a node that Note has been told of.
+func (l *Log) Recognise(machine identity.Machine, evidence string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if r, ok := l.named[machine]; ok && r.Evidence != evidence {
+		r.Evidence = evidence
+		l.put(r)
+		l.touch()
+	}
+}
+
+// Knows reports whether a node last attested with that evidence.
+func (l *Log) Knows(evidence string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.known[evidence]
+}
+
 // Forget drops the record of a machine that is gone.
 func (l *Log) Forget(machine identity.Machine) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	delete(l.named, machine)
+	l.drop(machine)
 	l.touch()
 }
 
@@ -181,11 +205,12 @@ func (l *Log) touch() {
 }
 
 func (l *Log) put(r Record) {
-	delete(l.named, r.Machine())
-	delete(l.pending, r.Machine())
+	l.drop(r.Machine())
 	records, limit := l.named, maxNamed
 	if r.Node == "" {
 		records, limit = l.pending, MaxPending
+	} else if r.Evidence != "" {
+		l.known[r.Evidence] = true
 	}
 	records[r.Machine()] = r
 	if len(records) > limit {
@@ -195,8 +220,14 @@ func (l *Log) put(r Record) {
 				oldest = other
 			}
 		}
-		delete(records, oldest.Machine())
+		l.drop(oldest.Machine())
 	}
+}
+
+func (l *Log) drop(machine identity.Machine) {
+	delete(l.known, l.named[machine].Evidence)
+	delete(l.named, machine)
+	delete(l.pending, machine)
 }
 
 // Run writes changes until ctx ends, and then once more.

@@ -16,9 +16,22 @@ const (
 	// A new node takes three rounds: the lock, the other entries, and a last look.
 	maxRounds     = 5
 	settleTimeout = 30 * time.Second
+	// maxLookups strangers wait to be looked up. Each may hold a whole proof.
+	maxLookups = 128
 )
 
 var errUnsettled = errors.New("the node's entries do not settle: look for entries made by hand with its SPIFFE IDs")
+
+// admitInTurn keeps strangers from filling the queue at SPIRE's datastore.
+func (e *exchange) admitInTurn(ctx context.Context) (attest.Grant, error) {
+	if e.isStranger() {
+		if err := e.lookups.enter(ctx); err != nil {
+			return attest.Grant{}, err
+		}
+		defer e.lookups.leave()
+	}
+	return e.admit(ctx)
+}
 
 // admit returns the candidate's grant, or an error that may be its refusal.
 func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {

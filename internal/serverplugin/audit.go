@@ -1,6 +1,7 @@
 package serverplugin
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,6 +19,10 @@ const (
 	failed  = "error"
 )
 
+// maxUnlogged strangers wait for the log. Past that their lines are only counted,
+// or a slow journal would let their streams pile up.
+const maxUnlogged = 1024
+
 // audit writes the one line of an attestation. It names a machine only if that was proved.
 func (e *exchange) audit(err error, took time.Duration) {
 	result, code := granted, ""
@@ -27,10 +32,20 @@ func (e *exchange) audit(err error, took time.Duration) {
 		result = failed
 	}
 	e.metrics.observe(e.kind, e.purpose, result, code, took)
+	if err != nil && e.node == "" {
+		if e.logging.enter(context.Background()) != nil {
+			e.metrics.unlogged.Inc()
+			return
+		}
+		defer e.logging.leave()
+	}
 
 	fields := []any{
 		"node", e.node, "kind", e.kind, "purpose", e.purpose, "result", result, "code", code, "keys", e.keys,
 		"machine", e.candidate.Machine.ID, "took", took.Round(time.Millisecond).String(),
+	}
+	if e.candidate.Machine.ID == "" && e.claimed.ID != "" {
+		fields = append(fields, "claimed", e.claimed.ID)
 	}
 	if boot := e.candidate.Boot; boot != nil {
 		var values []string
@@ -43,5 +58,5 @@ func (e *exchange) audit(err error, took time.Duration) {
 		e.log.Warn("attestation", append(fields, "reason", fmt.Sprintf("%.4000s", err))...)
 		return
 	}
-	e.log.Info("attestation", fields...)
+	e.log.Info("attestation", append(fields, "reason", "")...)
 }

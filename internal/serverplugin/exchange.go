@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/spirelet/spirelet/internal/admit"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -26,6 +27,7 @@ func (f publicFault) Error() string { return string(f) }
 
 const (
 	errDropped   publicFault = "the server has too many unfinished attestations, and dropped the oldest"
+	errBusy      publicFault = "the server is busy with machines that are not enrolled"
 	errDeadline  publicFault = "the attestation took too long"
 	errClusterCA publicFault = "the server cannot read the cluster CA file that its policy names"
 	errCloud     publicFault = "the cloud's API does not answer the server; its journal says why"
@@ -41,6 +43,10 @@ var keysHash = regexp.MustCompile(`^([0-9a-f]{64})?$`)
 type exchange struct {
 	*attestor
 	stream attestorv1.NodeAttestor_AttestServer
+	place  *place
+	// evidence is the hash of the hello's, and claimed the machine that it names.
+	evidence string
+	claimed  identity.Machine
 
 	// Each is set once it is known to be well formed.
 	kind, purpose, keys string
@@ -56,16 +62,25 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, wire.Deadline, errDeadline)
 	defer cancel()
 	// Anyone can prove some TPM, so only admission frees a stream from the gate.
-	leave := a.gate.enter(drop)
-	defer leave()
+	e := &exchange{attestor: a, stream: stream, place: a.gate.enter(drop)}
+	defer e.place.leave()
 
-	e := &exchange{attestor: a, stream: stream}
-	agent, err := e.run(ctx, leave)
+	if err := checkHost(ctx); err != nil {
+		e.audit(err, 0)
+		return status.Error(codes.PermissionDenied, err.Error())
+	}
+	agent, err := e.run(ctx)
+	spared := err != nil && e.candidate.Machine.ID == "" && e.place.forfeit()
 	e.audit(err, time.Since(began))
 	if err == nil {
 		return stream.Send(&attestorv1.AttestResponse{Response: &attestorv1.AttestResponse_AgentAttributes{AgentAttributes: agent}})
 	}
+	if spared {
+		// SPIRE reports this as it does a dropped stream. An answer would show that the claimed EK is enrolled.
+		return nil
+	}
 	if refusal, ok := errors.AsType[*attest.Refusal](err); ok {
+		e.candidate = admit.Candidate{} // it may hold an event log
 		// SPIRE passes our status on only after the node has answered the last reply.
 		if text, err := json.Marshal(refusal); err == nil {
 			_, _ = e.ask(ctx, wire.Reply{Refusal: text})
@@ -79,7 +94,7 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	return status.Error(codes.Unavailable, fault.Error())
 }
 
-func (e *exchange) run(ctx context.Context, admitted func()) (agent *attestorv1.AgentAttributes, err error) {
+func (e *exchange) run(ctx context.Context) (agent *attestorv1.AgentAttributes, err error) {
 	defer func() {
 		// Verifiers parse what strangers send. Their crash would restart the server.
 		if cause := recover(); cause != nil {
@@ -89,11 +104,12 @@ func (e *exchange) run(ctx context.Context, admitted func()) (agent *attestorv1.
 	if err := e.prove(ctx); err != nil {
 		return nil, err
 	}
-	grant, err := e.admit(ctx)
+	grant, err := e.admitInTurn(ctx)
 	if err != nil {
 		return nil, err
 	}
-	admitted()
+	e.activity.Recognise(e.candidate.Machine, e.evidence)
+	e.place.leave()
 	text, err := json.Marshal(grant)
 	if err != nil {
 		return nil, err
@@ -121,6 +137,7 @@ func (e *exchange) prove(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	ctx = e.recognise(ctx, hello)
 	challenge, check, err := e.verifiers[hello.Kind].Challenge(ctx, hello.Evidence)
 	if err != nil {
 		return err

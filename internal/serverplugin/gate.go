@@ -3,38 +3,127 @@ package serverplugin
 import (
 	"container/list"
 	"context"
+	"slices"
 	"sync"
 )
 
-// maxUnproven streams hold at most 32 MB of hellos.
-const maxUnproven = 1024
+const (
+	// maxUnproven is how many streams wait in the common line, and how many more in the lanes of claims.
+	maxUnproven = 1024
+	// maxPerLane leaves room for a node's agent, its daemon and a command.
+	maxPerLane = 4
+)
 
-// gate bounds the streams of callers that are not admitted yet. It drops the
-// oldest, so that silent callers cannot keep anyone out by sitting still.
+// A lane is a few places that belong to one node.
+type lane struct {
+	key string
+	// claimed is set if all that leads here is public, so a stranger may take the places.
+	claimed bool
+}
+
+// gate bounds the streams of callers that are not admitted yet. A new stream
+// pushes the oldest out of the common line, so silent callers cannot keep
+// anyone out by sitting still. One that has a lane then moves there, so a flood
+// cannot outrun a slow TPM either.
 type gate struct {
 	limit int
 
-	mu      sync.Mutex
-	streams list.List // of context.CancelCauseFunc, oldest first
+	mu                     sync.Mutex
+	common, claimed, known list.List // of *place, oldest first
+	lanes                  map[lane][]*place
 }
 
-// enter calls drop if the stream must make room. leave may be called twice.
-func (g *gate) enter(drop context.CancelCauseFunc) (leave func()) {
+// place is one stream in the gate.
+type place struct {
+	gate *gate
+	drop context.CancelCauseFunc
+
+	lane lane
+	// spared is set once only its lane has kept the stream open.
+	spared bool
+	line   *list.List
+	at     *list.Element
+}
+
+func newGate(limit int) *gate { return &gate{limit: limit, lanes: map[lane][]*place{}} }
+
+// enter calls drop if the stream must make room.
+func (g *gate) enter(drop context.CancelCauseFunc) *place {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if g.streams.Len() >= g.limit {
-		g.streams.Remove(g.streams.Front()).(context.CancelCauseFunc)(errDropped)
+	p := &place{gate: g, drop: drop}
+	p.join(&g.common)
+	if g.common.Len() > g.limit {
+		g.displace(oldest(&g.common))
 	}
-	place := g.streams.PushBack(drop)
-	return func() {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		g.streams.Remove(place)
+	return p
+}
+
+func (g *gate) displace(p *place) {
+	if p.lane == (lane{}) {
+		p.evict()
+		return
+	}
+	p.remove()
+	p.spared = true
+	g.lanes[p.lane] = append(g.lanes[p.lane], p)
+	if p.lane.claimed {
+		p.join(&g.claimed)
+	} else {
+		p.join(&g.known)
+	}
+	if places := g.lanes[p.lane]; len(places) > maxPerLane {
+		places[0].evict()
+	}
+	if g.claimed.Len() > g.limit {
+		oldest(&g.claimed).evict()
 	}
 }
+
+func oldest(line *list.List) *place { return line.Front().Value.(*place) }
 
 func (g *gate) size() int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.streams.Len()
+	return g.common.Len() + g.claimed.Len() + g.known.Len()
+}
+
+// assign gives the stream a lane to fall back on.
+func (p *place) assign(l lane) {
+	p.gate.mu.Lock()
+	defer p.gate.mu.Unlock()
+	p.lane = l
+}
+
+// forfeit takes the lane away, and reports whether the stream would have been dropped without it.
+func (p *place) forfeit() (spared bool) {
+	p.gate.mu.Lock()
+	defer p.gate.mu.Unlock()
+	if p.spared {
+		p.remove()
+	}
+	p.lane = lane{}
+	return p.spared
+}
+
+// leave may be called twice.
+func (p *place) leave() {
+	p.gate.mu.Lock()
+	defer p.gate.mu.Unlock()
+	p.remove()
+}
+
+func (p *place) join(line *list.List) { p.line, p.at = line, line.PushBack(p) }
+
+func (p *place) evict() {
+	p.remove()
+	p.drop(errDropped)
+}
+
+func (p *place) remove() {
+	p.line.Remove(p.at) // does nothing the second time
+	lanes := p.gate.lanes
+	if lanes[p.lane] = slices.DeleteFunc(lanes[p.lane], func(other *place) bool { return other == p }); len(lanes[p.lane]) == 0 {
+		delete(lanes, p.lane)
+	}
 }

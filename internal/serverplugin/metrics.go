@@ -20,6 +20,7 @@ const (
 type metrics struct {
 	attestations *prometheus.CounterVec
 	duration     *prometheus.HistogramVec
+	unlogged     prometheus.Counter
 }
 
 func newMetrics() metrics {
@@ -33,6 +34,10 @@ func newMetrics() metrics {
 			Help:    "Time from a node's hello to its acknowledged grant.",
 			Buckets: []float64{0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 90},
 		}, []string{"kind", "purpose"}),
+		unlogged: prometheus.NewCounter(prometheus.CounterOpts{
+			Name: metricsPrefix + "audit_lines_lost_total",
+			Help: "Failed attestations of strangers that left no audit line, because the log was too slow.",
+		}),
 	}
 }
 
@@ -49,7 +54,7 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricsPrefix + name, Help: help}, value)
 	}
 	collected := prometheus.NewRegistry()
-	collected.MustRegister(a.metrics.attestations, a.metrics.duration,
+	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
 		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.gate.size()) }),
 		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.current().Nodes)) }),
 		gauge("policy_valid", "1 if the policy file is the policy in force, else 0.", func() float64 {

@@ -62,14 +62,15 @@ type attestor struct {
 	attestorv1.UnimplementedNodeAttestorServer
 	configv1.UnimplementedConfigServer
 
-	root           layout.Root
-	verifiers      map[string]verify.Verifier
-	clouds         *instance.Clouds
-	nameLocks      [nameLocks]sync.Mutex
-	metricsAddress string
-	gate           gate
-	metrics        metrics
-	spawn          func(func(context.Context))
+	root             layout.Root
+	verifiers        map[string]verify.Verifier
+	clouds           *instance.Clouds
+	nameLocks        [nameLocks]sync.Mutex
+	metricsAddress   string
+	gate             *gate
+	lookups, logging turnstile
+	metrics          metrics
+	spawn            func(func(context.Context))
 
 	// SPIRE has these set before it takes any caller.
 	log      hclog.Logger
@@ -84,7 +85,9 @@ func newAttestor(root layout.Root, verifiers map[string]verify.Verifier, metrics
 		root:           root,
 		verifiers:      verifiers,
 		metricsAddress: metricsAddress,
-		gate:           gate{limit: maxUnproven},
+		gate:           newGate(maxUnproven),
+		lookups:        newTurnstile(maxLookups),
+		logging:        newTurnstile(maxUnlogged),
 		metrics:        newMetrics(),
 	}
 }

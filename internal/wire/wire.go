@@ -27,7 +27,7 @@ const Version = 1
 // Limits of one exchange.
 const (
 	// MaxHello caps the first message.
-	MaxHello = 32 << 10
+	MaxHello = 16 << 10
 	// MaxMessage caps every later message, and leaves room for a TPM's event log.
 	MaxMessage = 384 << 10
 	// MaxAddresses caps the addresses that a node claims.

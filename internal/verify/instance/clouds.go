@@ -1,6 +1,7 @@
 package instance
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/spirelet/spirelet/internal/cloud"
+	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -32,11 +34,27 @@ type Cloud struct {
 	*Directory
 	config cloud.Config
 	proofs *rate.Limiter
+	// stranger is held by the one caller of unknown evidence that waits for proofs.
+	stranger chan struct{}
 }
 
 // NewCloud puts a directory before a provider.
 func NewCloud(provider cloud.Provider, config cloud.Config) *Cloud {
-	return &Cloud{provider, NewDirectory(provider), config, rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst)}
+	return &Cloud{provider, NewDirectory(provider), config, rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst), make(chan struct{}, 1)}
+}
+
+// awaitProof paces the proofs. Anyone can send one that only the cloud can
+// refute, so callers that have not attested before stand in a line of their own.
+func (c *Cloud) awaitProof(ctx context.Context) error {
+	if !verify.IsKnownCaller(ctx) {
+		select {
+		case c.stranger <- struct{}{}:
+			defer func() { <-c.stranger }()
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	return c.proofs.Wait(ctx)
 }
 
 // Clouds keeps each cloud, and so its cache, for as long as its configuration stays the same.

@@ -19,6 +19,9 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
+// maxProof bounds what a caller holds while it waits for the cloud. Azure's, the largest, has about 5 KiB.
+const maxProof = 32 << 10
+
 // Verifier establishes an instance and a host key. It does not prove that the
 // key is the instance's own: a pod can bring another.
 type Verifier struct {
@@ -47,6 +50,9 @@ func (v Verifier) Challenge(_ context.Context, text json.RawMessage) (json.RawMe
 		return nil, nil, err
 	}
 	return json.RawMessage("{}"), func(ctx context.Context, text json.RawMessage, binding attest.Binding) (verify.Facts, error) {
+		if len(text) > maxProof {
+			return verify.Facts{}, refuse(wire.CodeBadProof, fmt.Sprintf("the proof is longer than %d bytes", maxProof))
+		}
 		var proof hostkey.Proof
 		if err := json.Unmarshal(text, &proof); err != nil {
 			return verify.Facts{}, refuse(wire.CodeBadProof, "the proof cannot be read")
@@ -55,7 +61,7 @@ func (v Verifier) Challenge(_ context.Context, text json.RawMessage) (json.RawMe
 		if !ecdsa.VerifyASN1(key, binding[:], proof.Signature) {
 			return verify.Facts{}, refuse(wire.CodeBadProof, "the host key did not sign this exchange")
 		}
-		if err := c.proofs.Wait(ctx); err != nil {
+		if err := c.awaitProof(ctx); err != nil {
 			return verify.Facts{}, fmt.Errorf("waiting for a turn to verify the cloud's proof: %w", err)
 		}
 		id, err := c.Verify(ctx, evidence.Cloud, proof.Cloud, binding)
