@@ -1,5 +1,6 @@
 // Package kubeconfig lets Kubernetes clients use a credential that is replaced
-// while they run.
+// while they run. [RESTConfig] does that inside a client-go program, and
+// [Config] for a program that reads a kubeconfig.
 package kubeconfig
 
 import (

@@ -1,0 +1,45 @@
+package kubeconfig
+
+import "time"
+
+const (
+	fetchTimeout = 10 * time.Second
+	pollInterval = time.Minute
+	// shortestRetry is the least time between planned fetches.
+	shortestRetry = 250 * time.Millisecond
+
+	// Fetches that requests ask for back off between these. Leader election gives
+	// up after ten seconds by default, so the longest pause must be well below that.
+	firstBackoff   = 100 * time.Millisecond
+	longestBackoff = 2 * time.Second
+
+	// mostJitter is the share of the time to a renewal that chance takes off it.
+	mostJitter = 0.05
+)
+
+// nextFetch says when to ask the source, which was last asked at now, if no
+// request is refused before then. Chance lies in [0, 1).
+func nextFetch(v validity, followed bool, now time.Time, renewAt, chance float64) time.Time {
+	poll := now.Add(pollInterval)
+	if v.end.IsZero() {
+		return poll
+	}
+	due := v.start.Add(time.Duration(float64(v.end.Sub(v.start)) * renewAt * (1 - mostJitter*chance)))
+	switch {
+	case !due.After(now) || v.expired(now):
+		// The source has nothing newer yet. Ask most often around the expiry.
+		return now.Add(min(max(v.end.Sub(now).Abs()/4, shortestRetry), pollInterval))
+	case followed && poll.Before(due):
+		return poll
+	}
+	return now.Add(max(due.Sub(now), shortestRetry))
+}
+
+// nextBackoff returns the pause after a fetch that a request asked for, given
+// the last such pause and how long ago the fetch before this one was.
+func nextBackoff(last, quiet time.Duration) time.Duration {
+	if quiet > 5*longestBackoff {
+		return firstBackoff
+	}
+	return min(max(2*last, firstBackoff), longestBackoff)
+}
