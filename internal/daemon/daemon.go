@@ -223,7 +223,7 @@ func summary(current status.Status) string {
 // unfinished says why a run with Once did not get done.
 func unfinished(current status.Status) error {
 	for _, problem := range append(current.Problems, current.Warnings...) {
-		if problem.Code != status.CodeCredentialMissing && problem.Code != status.CodeAgentUnavailable {
+		if problem.Code != status.CodeCredentialMissing && problem.Code != status.CodeAgentUnavailable && problem.Code != status.CodeAttestationPending {
 			return problem.Err()
 		}
 	}

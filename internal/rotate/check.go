@@ -31,6 +31,7 @@ func (l *Loop) check(ctx context.Context, fresh []*workload.Credential) bool {
 	if ctx.Err() != nil {
 		return false
 	}
+	l.judged = true
 	if err != nil {
 		problem := status.FromError(status.CodeAttestationFailed, err, remedies[status.CodeAttestationFailed])
 		if refusal, ok := errors.AsType[*attest.Refusal](err); ok {
@@ -49,6 +50,7 @@ func (l *Loop) check(ctx context.Context, fresh []*workload.Credential) bool {
 	l.attestations++
 	l.lastAttestation, l.lastKeys = time.Now(), keys
 	l.granted = state.State{Grant: grant}
+	l.recheck.plan(time.Now(), grant)
 	if len(fresh) == 0 {
 		l.trustUntil = time.Now().Add(max(min(l.timeLeft(time.Now())/10, longestTrust), urgentRetry))
 	}
@@ -71,7 +73,7 @@ func keysHash(credentials []*workload.Credential) (string, error) {
 // that cannot attest just stops offering SVIDs; only our own check can tell
 // the operator why, and later that the fault is over.
 func (l *Loop) inDoubt(now time.Time) bool {
-	if _, failed := l.problems[attestation]; failed || l.state.Node == "" {
+	if _, failed := l.problems[attestation]; failed || l.state.Node == "" || l.recheck.due(now) {
 		return true
 	}
 	if now.Before(l.trustUntil) {

@@ -94,7 +94,7 @@ func (l *Loop) publish() {
 		silent = fmt.Errorf("the node's SPIRE agent offers no certificates: %w", l.streamError)
 	}
 	l.warn(agent, status.CodeAgentUnavailable, silent)
-	l.report.Store(&status.Report{
+	l.report.Store(l.verdicts(&status.Report{
 		State:           l.state,
 		Current:         !slices.ContainsFunc(l.state.Needed(), func(role identity.Role) bool { return !same(l.offer(role), l.installed[role]) }),
 		Attestations:    l.attestations,
@@ -102,7 +102,7 @@ func (l *Loop) publish() {
 		Rotations:       maps.Clone(l.rotations),
 		Problems:        inOrder(l.problems),
 		Warnings:        inOrder(l.warnings),
-	})
+	}))
 }
 
 func inOrder(book map[subject]status.Problem) []status.Problem {

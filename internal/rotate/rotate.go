@@ -65,6 +65,9 @@ type Loop struct {
 	silentSince time.Time
 	// trustUntil is how long a passed check settles a doubt that outlasts it.
 	trustUntil time.Time
+	// judged is set once a check has ended or the agent, which attests too, has spoken.
+	judged  bool
+	recheck recheck
 
 	ledger
 	retry  backoff
@@ -94,6 +97,7 @@ func New(cfg Config) *Loop {
 			l.files.Keep(layout.CredentialFile(role), credential.PEM())
 		}
 	}
+	l.recheck.plan(time.Now(), cfg.State.Grant)
 	l.publish()
 	return l
 }
@@ -145,7 +149,7 @@ func (l *Loop) receive(update workload.Update, now time.Time) {
 		l.streamError = update.Err
 		return
 	}
-	l.silentSince, l.streamError = time.Time{}, nil
+	l.silentSince, l.streamError, l.judged = time.Time{}, nil, true
 	if !update.Roots.Empty() {
 		l.roots = update.Roots
 	}

@@ -25,6 +25,7 @@ const (
 	CodeCredentialExpiring = "credential-expiring"
 	CodeRenewalOverdue     = "renewal-overdue"
 	CodeAttestationFailed  = "attestation-failed"
+	CodeAttestationPending = "attestation-pending"
 	CodeNameChanged        = "name-changed"
 	CodeInvalidSVID        = "invalid-svid"
 	CodeAPIRefused         = "api-refused"

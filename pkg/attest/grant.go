@@ -31,6 +31,9 @@ type Grant struct {
 	APIServer string `json:"apiServer"`
 	// ClusterCA is the PEM bundle that verifies the API server.
 	ClusterCA string `json:"clusterCA"`
+	// Warnings are the refusals that the policy only reports, such as that of a
+	// report-only boot profile.
+	Warnings []Refusal `json:"warnings,omitempty"`
 	// Time is the server's clock at the grant.
 	Time time.Time `json:"time,omitzero"`
 }
