@@ -1,6 +1,7 @@
 package ekcert
 
 import (
+	"bytes"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -36,6 +37,10 @@ func (a *Authorities) Add(data []byte) error {
 	if err != nil {
 		return fmt.Errorf("certificate %d: %w", len(certs)+1, err)
 	}
+	// pem.Decode passes over a damaged block.
+	if blocks := bytes.Count(data, []byte("-----BEGIN ")); blocks > len(certs) {
+		return fmt.Errorf("%d of its PEM blocks are damaged or cut short", blocks-len(certs))
+	}
 	if a.pool == nil {
 		a.pool = x509.NewCertPool()
 	}
@@ -53,13 +58,10 @@ func (a *Authorities) Len() int { return a.count }
 // certificates, after the first and in intermediates, may complete the chain,
 // and are not trusted. It does not prove that the sender holds the key.
 func (a *Authorities) Verify(key identity.Digest, certificate, intermediates []byte) error {
-	if len(certificate) == 0 {
-		return ErrAbsent
-	}
 	// Damage that comes after the certificates which the chain needs does no harm.
 	chain, err := parseAll(certificate)
 	if len(chain) == 0 && err == nil {
-		return ErrAbsent // a blank index
+		return ErrAbsent
 	}
 	if len(chain) == 0 {
 		return err

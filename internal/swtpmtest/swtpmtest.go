@@ -24,6 +24,8 @@ type Options struct {
 	Banks []string
 	// StoredEKs stores the RSA-2048 and P-384 EKs at their persistent handles.
 	StoredEKs bool
+	// LocalCA is a folder for swtpm's own CA, which then certifies the stored EKs.
+	LocalCA string
 	// Unmeasured leaves every PCR zero.
 	Unmeasured bool
 	// TPM12 runs a TPM 1.2.
@@ -127,7 +129,7 @@ func (s *TPM) Replace() {
 	s.Stop()
 	s.check(os.RemoveAll(s.state))
 	s.check(os.Mkdir(s.state, 0o700))
-	if s.options.Banks != nil || s.options.StoredEKs {
+	if s.options.Banks != nil || s.options.StoredEKs || s.options.LocalCA != "" {
 		s.manufacture()
 	}
 	s.Restart()
@@ -137,6 +139,10 @@ func (s *TPM) manufacture() {
 	s.t.Helper()
 	Need(s.t, "swtpm_setup")
 	args := []string{"--tpm2", "--tpmstate", s.state, "--config", os.DevNull}
+	if s.options.LocalCA != "" {
+		args[len(args)-1] = s.localCAConfig(s.options.LocalCA)
+		args = append(args, "--create-ek-cert")
+	}
 	if s.options.Banks != nil {
 		args = append(args, "--pcr-banks", strings.Join(s.options.Banks, ","))
 	}

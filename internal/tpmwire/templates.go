@@ -2,6 +2,7 @@ package tpmwire
 
 import (
 	"bytes"
+	"slices"
 
 	"github.com/google/go-tpm/tpm2"
 )
@@ -13,6 +14,9 @@ type EKType struct {
 	Template tpm2.TPMTPublic
 	// Handle is where a manufacturer may have stored the key.
 	Handle tpm2.TPMHandle
+	// These NV indices may hold its certificate, and what to derive it from in
+	// the place of Template. NonceIndex is zero for a type that has none.
+	CertificateIndex, TemplateIndex, NonceIndex tpm2.TPMHandle
 	// PolicyBranches is set if the key's policy is a choice. The first branch
 	// is the endorsement hierarchy's password, as the whole policy is otherwise.
 	PolicyBranches []tpm2.TPM2BDigest
@@ -38,14 +42,14 @@ func EKTypes() []EKType {
 		Mode:      tpm2.NewTPMUSymMode(tpm2.TPMAlgAES, tpm2.TPMAlgCFB),
 	}
 	return []EKType{
-		{Name: "rsa-2048", Handle: 0x81010001, Template: tpm2.RSAEKTemplate},
-		{Name: "ecc-p256", Handle: 0x81010002, Template: tpm2.ECCEKTemplate},
-		highRange("ecc-p384", 0x81010016, tpm2.TPMTPublic{
+		{Name: "rsa-2048", Handle: 0x81010001, Template: tpm2.RSAEKTemplate, CertificateIndex: 0x01c00002, NonceIndex: 0x01c00003, TemplateIndex: 0x01c00004},
+		{Name: "ecc-p256", Handle: 0x81010002, Template: tpm2.ECCEKTemplate, CertificateIndex: 0x01c0000a, NonceIndex: 0x01c0000b, TemplateIndex: 0x01c0000c},
+		highRange("ecc-p384", 0x81010016, 0x01c00016, tpm2.TPMTPublic{
 			Type:       tpm2.TPMAlgECC,
 			Parameters: tpm2.NewTPMUPublicParms(tpm2.TPMAlgECC, &tpm2.TPMSECCParms{Symmetric: aes256, CurveID: tpm2.TPMECCNistP384}),
 			Unique:     tpm2.NewTPMUPublicID(tpm2.TPMAlgECC, &tpm2.TPMSECCPoint{}),
 		}),
-		highRange("rsa-3072", 0x8101001c, tpm2.TPMTPublic{
+		highRange("rsa-3072", 0x8101001c, 0x01c0001c, tpm2.TPMTPublic{
 			Type:       tpm2.TPMAlgRSA,
 			Parameters: tpm2.NewTPMUPublicParms(tpm2.TPMAlgRSA, &tpm2.TPMSRSAParms{Symmetric: aes256, KeyBits: 3072}),
 			Unique:     tpm2.NewTPMUPublicID(tpm2.TPMAlgRSA, &tpm2.TPM2BPublicKeyRSA{}),
@@ -61,13 +65,13 @@ func EKTypeNames() (names []string) {
 	return names
 }
 
-func highRange(name string, handle tpm2.TPMHandle, template tpm2.TPMTPublic) EKType {
+func highRange(name string, handle, certificate tpm2.TPMHandle, template tpm2.TPMTPublic) EKType {
 	template.NameAlg = tpm2.TPMAlgSHA384
 	template.ObjectAttributes = tpm2.RSAEKTemplate.ObjectAttributes
 	template.ObjectAttributes.UserWithAuth = true
 	template.AuthPolicy = tpm2.TPM2BDigest{Buffer: []byte(policyB)}
 	return EKType{
-		Name: name, Handle: handle, Template: template,
+		Name: name, Handle: handle, Template: template, CertificateIndex: certificate, TemplateIndex: certificate + 1,
 		PolicyBranches: []tpm2.TPM2BDigest{{Buffer: []byte(policyA)}, {Buffer: []byte(policyC)}},
 	}
 }
@@ -82,8 +86,23 @@ func TypeOfEK(key tpm2.TPMTPublic) (EKType, bool) {
 	return EKType{}, false
 }
 
-// AKTemplate describes the attestation key. It cannot leave its TPM, and being
-// restricted, it signs a quote only if the TPM made that quote.
+// AKTemplates lists the attestation keys in the order that a node tries them.
+func AKTemplates() []tpm2.TPMTPublic {
+	withRSA := AKTemplate()
+	withRSA.Type = tpm2.TPMAlgRSA
+	withRSA.Parameters = tpm2.NewTPMUPublicParms(tpm2.TPMAlgRSA, &tpm2.TPMSRSAParms{
+		Scheme: tpm2.TPMTRSAScheme{
+			Scheme:  tpm2.TPMAlgRSASSA,
+			Details: tpm2.NewTPMUAsymScheme(tpm2.TPMAlgRSASSA, &tpm2.TPMSSigSchemeRSASSA{HashAlg: tpm2.TPMAlgSHA256}),
+		},
+		KeyBits: 2048,
+	})
+	withRSA.Unique = tpm2.NewTPMUPublicID(tpm2.TPMAlgRSA, &tpm2.TPM2BPublicKeyRSA{})
+	return []tpm2.TPMTPublic{AKTemplate(), withRSA}
+}
+
+// AKTemplate describes the usual attestation key. It cannot leave its TPM, and
+// being restricted, it signs a quote only if the TPM made that quote.
 func AKTemplate() tpm2.TPMTPublic {
 	return tpm2.TPMTPublic{
 		Type:    tpm2.TPMAlgECC,
@@ -108,11 +127,13 @@ func AKTemplate() tpm2.TPMTPublic {
 	}
 }
 
-// Fits reports whether key equals template in all but the key material.
-func Fits(key, template tpm2.TPMTPublic) bool {
-	if key.Type != template.Type {
-		return false
-	}
-	key.Unique = template.Unique
-	return bytes.Equal(tpm2.Marshal(key), tpm2.Marshal(template))
+// Fits reports whether key equals one of the templates in all but the key material.
+func Fits(key tpm2.TPMTPublic, templates ...tpm2.TPMTPublic) bool {
+	return slices.ContainsFunc(templates, func(template tpm2.TPMTPublic) bool {
+		if key.Type != template.Type {
+			return false
+		}
+		key.Unique = template.Unique
+		return bytes.Equal(tpm2.Marshal(key), tpm2.Marshal(template))
+	})
 }

@@ -2,7 +2,9 @@ package tpm
 
 import (
 	"bytes"
+	"crypto"
 	"crypto/ecdsa"
+	"crypto/rsa"
 	"crypto/sha256"
 	"crypto/subtle"
 	"encoding/json"
@@ -45,7 +47,8 @@ type answer struct {
 
 	proof     tpmwire.Proof
 	signature *tpm2.TPMTSignature
-	ecdsa     *tpm2.TPMSSignatureECC
+	// signs reports whether the signature is the AK's, for a SHA-256 digest.
+	signs     func(digest []byte) bool
 	statement *tpm2.TPMSAttest
 	quote     *tpm2.TPMSQuoteInfo
 }
@@ -91,15 +94,26 @@ func (a *answer) parseSignature() (err error) {
 	return because(errSignatureFormat, err)
 }
 
-func (a *answer) checkSignatureScheme() (err error) {
-	a.ecdsa, err = a.signature.Signature.ECDSA()
-	return require(err == nil && a.ecdsa.Hash == tpm2.TPMAlgSHA256, errSignatureScheme)
+func (a *answer) checkSignatureScheme() error {
+	switch key := a.claim.akKey.(type) {
+	case *ecdsa.PublicKey:
+		if signature, err := a.signature.Signature.ECDSA(); err == nil && signature.Hash == tpm2.TPMAlgSHA256 {
+			r, s := new(big.Int).SetBytes(signature.SignatureR.Buffer), new(big.Int).SetBytes(signature.SignatureS.Buffer)
+			a.signs = func(digest []byte) bool { return ecdsa.Verify(key, digest, r, s) }
+		}
+	case *rsa.PublicKey:
+		if signature, err := a.signature.Signature.RSASSA(); err == nil && signature.Hash == tpm2.TPMAlgSHA256 {
+			a.signs = func(digest []byte) bool {
+				return rsa.VerifyPKCS1v15(key, crypto.SHA256, digest, signature.Sig.Buffer) == nil
+			}
+		}
+	}
+	return require(a.signs != nil, errSignatureScheme)
 }
 
 func (a *answer) checkSignature() error {
 	digest := sha256.Sum256(a.proof.Quote)
-	r, s := new(big.Int).SetBytes(a.ecdsa.SignatureR.Buffer), new(big.Int).SetBytes(a.ecdsa.SignatureS.Buffer)
-	return require(ecdsa.Verify(a.claim.akKey, digest[:], r, s), errSignature)
+	return require(a.signs(digest[:]), errSignature)
 }
 
 func (a *answer) parseQuote() (err error) {

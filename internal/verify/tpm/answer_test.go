@@ -35,6 +35,26 @@ func TestAValidProofYieldsTheEKHashAndThePCRs(t *testing.T) {
 	}
 }
 
+func TestTheLargestProofFitsTheWireAndYieldsOnlyWhatWasAskedFor(t *testing.T) {
+	for _, asked := range []bool{true, false} {
+		f := newForger(t, 1)
+		f.verifier = Verifier{WantsEventLog: func() bool { return asked }, WantsEKCertificate: func() bool { return asked }}
+		evidence := f.evidence()
+		evidence.Bank = tpmwire.SHA384
+		g := f.answer(evidence)
+		g.EventLog, g.EKCertificate, g.EKIntermediates = make([]byte, tpmwire.MaxEventLog), make([]byte, tpmwire.MaxEKCertificate), make([]byte, tpmwire.MaxEKIntermediates)
+		const rsaSignature = 512
+		if size := len(encode(t, wire.Answer{Proof: g.message()})); size+rsaSignature > wire.MaxMessage {
+			t.Errorf("the answer has %d bytes", size)
+		}
+		facts, err := g.submit()
+		check(t, err)
+		if (facts.Boot.EventLog != nil) != asked || (facts.Endorsement != nil) != asked {
+			t.Errorf("asked: %t; got a log of %d bytes, and certificates: %t", asked, len(facts.Boot.EventLog), facts.Endorsement != nil)
+		}
+	}
+}
+
 func TestAChipWithMoreThan24PCRsMayPadItsSelection(t *testing.T) {
 	f := newForger(t, 1)
 	g := f.answer(f.evidence())
@@ -56,6 +76,10 @@ func TestAForgedProofIsRefused(t *testing.T) {
 		"half the secret":   {func(g *forgery) { g.Secret = g.Secret[:16] }, errSecret},
 		"an earlier secret": {func(g *forgery) { g.Secret = g.answer(g.evidence()).Secret }, errSecret},
 
+		"too long an event log":  {func(g *forgery) { g.EventLog = make([]byte, tpmwire.MaxEventLog+1) }, errProofSize},
+		"too long a certificate": {func(g *forgery) { g.EKCertificate = make([]byte, tpmwire.MaxEKCertificate+1) }, errProofSize},
+		"too long a chain":       {func(g *forgery) { g.EKIntermediates = make([]byte, tpmwire.MaxEKIntermediates+1) }, errProofSize},
+
 		"no signature": {func(g *forgery) { g.Signature = []byte{} }, errSignatureFormat},
 		"bytes after the signature": {func(g *forgery) {
 			g.message()
@@ -72,7 +96,8 @@ func TestAForgedProofIsRefused(t *testing.T) {
 		"a signature of zeros": {func(g *forgery) {
 			g.Signature = encodeSignature(tpm2.TPMAlgECDSA, &tpm2.TPMSSignatureECC{Hash: tpm2.TPMAlgSHA256})
 		}, errSignature},
-		"another signer": {func(g *forgery) { g.ak = newForger(g.t, 2).ak }, errSignature},
+		"an RSA signature": {func(g *forgery) { g.Signature = encodeRSASignature(tpm2.TPMAlgRSASSA, tpm2.TPMAlgSHA256, nil) }, errSignatureScheme},
+		"another signer":   {func(g *forgery) { g.ak = newForger(g.t, 2).ak }, errSignature},
 		"a quote changed after signing": {func(g *forgery) {
 			g.message()
 			g.PCRs[7][0] ^= 1

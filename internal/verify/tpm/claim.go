@@ -1,7 +1,7 @@
 package tpm
 
 import (
-	"crypto/ecdsa"
+	"crypto"
 	"crypto/rand"
 	"crypto/rsa"
 	"encoding/json"
@@ -24,7 +24,7 @@ var (
 	errEKSize         = errors.New("the endorsement key does not have the size that it declares")
 	errEKInvalid      = errors.New("the endorsement key is not a valid public key")
 	errAKFormat       = errors.New("the attestation key cannot be parsed")
-	errAKTemplate     = errors.New("the attestation key is not a restricted P-256 signing key, made in and fixed to its TPM")
+	errAKTemplate     = errors.New("the attestation key is not a restricted P-256 or RSA-2048 signing key, made in and fixed to its TPM")
 	errAKInvalid      = errors.New("the attestation key is not a valid public key")
 )
 
@@ -36,7 +36,7 @@ type claim struct {
 	evidence  tpmwire.Evidence
 	ek, ak    *tpm2.TPMTPublic
 	ekHash    identity.Digest
-	akKey     *ecdsa.PublicKey
+	akKey     crypto.PublicKey
 	secret    []byte
 	challenge tpmwire.Challenge
 }
@@ -51,7 +51,7 @@ func (c *claim) steps() []func() error {
 		c.hashEK,
 		c.parseAK,
 		c.checkAKTemplate,
-		c.checkAKPoint,
+		c.checkAKKey,
 		c.sealSecret,
 	}
 }
@@ -85,19 +85,16 @@ func (c *claim) checkEKTemplate() error {
 	return nil
 }
 
-func (c *claim) checkEKSize() error {
-	if c.ek.Type != tpm2.TPMAlgRSA {
-		return nil
-	}
-	declared, err := c.ek.Parameters.RSADetail()
+func (c *claim) checkEKSize() error { return require(hasDeclaredSize(c.ek), errEKSize) }
+
+func hasDeclaredSize(public *tpm2.TPMTPublic) bool {
+	declared, err := public.Parameters.RSADetail()
 	if err != nil {
-		return because(errEKSize, err)
+		return true // a curve fixes the size
 	}
-	key, err := tpm2.Pub(*c.ek)
-	if key, ok := key.(*rsa.PublicKey); err != nil || !ok || key.N.BitLen() != int(declared.KeyBits) {
-		return errEKSize
-	}
-	return nil
+	key, _ := tpm2.Pub(*public)
+	modulus, ok := key.(*rsa.PublicKey)
+	return ok && modulus.N.BitLen() == int(declared.KeyBits)
 }
 
 // Encoding a point also checks that it is on its curve.
@@ -117,20 +114,19 @@ func (c *claim) parseAK() (err error) {
 // An AK that is not restricted would sign a made-up quote, and one that is not
 // fixed to its TPM, or was not made there, may have a copy outside.
 func (c *claim) checkAKTemplate() error {
-	if !tpmwire.Fits(*c.ak, tpmwire.AKTemplate()) {
+	if !tpmwire.Fits(*c.ak, tpmwire.AKTemplates()...) {
 		return errAKTemplate
 	}
 	return nil
 }
 
-func (c *claim) checkAKPoint() error {
-	key, err := tpm2.Pub(*c.ak)
-	point, ok := key.(*ecdsa.PublicKey)
-	if err != nil || !ok {
+func (c *claim) checkAKKey() (err error) {
+	if !hasDeclaredSize(c.ak) {
 		return errAKInvalid
 	}
-	c.akKey = point
-	_, err = point.Bytes()
+	if c.akKey, err = tpm2.Pub(*c.ak); err == nil {
+		_, err = identity.KeyDigest(c.akKey)
+	}
 	return because(errAKInvalid, err)
 }
 

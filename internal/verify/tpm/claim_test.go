@@ -117,7 +117,7 @@ func TestFieldsOfALaterReleaseAreIgnored(t *testing.T) {
 	_, _, err := Verifier{}.Challenge(t.Context(), later(encode(t, f.evidence()), `"ekCertificates":["AAAA"]`))
 	check(t, err)
 	g := f.answer(f.evidence())
-	_, err = g.verify(t.Context(), later(g.message(), `"eventLog":"AAAA"`), binding)
+	_, err = g.verify(t.Context(), later(g.message(), `"imaLog":"AAAA"`), binding)
 	check(t, err)
 }
 

@@ -26,11 +26,11 @@ func recorded(t *testing.T, machine string) *answer {
 		check(t, err)
 		return data
 	}
-	original := &answer{proof: tpmwire.Proof{Signature: read("signature.bin")}}
-	check(t, run([]func() error{original.parseSignature, original.checkSignatureScheme}))
-
 	f := newForger(t, 1)
 	c := &claim{akKey: &f.ak.PublicKey, secret: []byte("secret"), challenge: tpmwire.Challenge{Bank: tpmwire.SHA256}}
+	original := &answer{claim: c, proof: tpmwire.Proof{Signature: read("signature.bin")}}
+	check(t, run([]func() error{original.parseSignature, original.checkSignatureScheme}))
+
 	proof := tpmwire.Proof{Secret: c.secret, Quote: read("attest.bin"), PCRs: map[int][]byte{}}
 	proof.Signature = encodeSignature(tpm2.TPMAlgECDSA, f.sign(proof.Quote))
 	values := decode[map[tpmwire.Bank]map[int]string](t, read("pcrs.json"))[tpmwire.SHA256]

@@ -27,9 +27,12 @@ var binding = attest.Binding(sha256.Sum256([]byte("this exchange")))
 // forger is a TPM in software, which signs what a real one would not. Its keys
 // are fixed, so that a fuzzer's input means the same in every run.
 type forger struct {
-	t  testing.TB
-	ek *ecdh.PrivateKey
-	ak *ecdsa.PrivateKey
+	t        testing.TB
+	ek       *ecdh.PrivateKey
+	ak       *ecdsa.PrivateKey
+	verifier Verifier
+	// otherAK is presented in the place of ak.
+	otherAK *tpm2.TPMTPublic
 }
 
 func newForger(t testing.TB, seed byte) forger {
@@ -38,7 +41,7 @@ func newForger(t testing.TB, seed byte) forger {
 	check(t, err)
 	ak, err := ecdsa.ParseRawPrivateKey(elliptic.P256(), bytes.Repeat([]byte{seed + 100}, 32))
 	check(t, err)
-	return forger{t, ek, ak}
+	return forger{t: t, ek: ek, ak: ak}
 }
 
 func withPoint(template tpm2.TPMTPublic, uncompressed []byte) tpm2.TPMTPublic {
@@ -54,6 +57,9 @@ func (f forger) ekPublic() tpm2.TPMTPublic {
 }
 
 func (f forger) akPublic() tpm2.TPMTPublic {
+	if f.otherAK != nil {
+		return *f.otherAK
+	}
 	point, err := f.ak.PublicKey.Bytes()
 	check(f.t, err)
 	return withPoint(tpmwire.AKTemplate(), point)
@@ -106,7 +112,9 @@ type forgery struct {
 }
 
 func (f forger) answer(evidence tpmwire.Evidence) *forgery {
-	challenge, verifyProof := challengeFor(f.t, evidence)
+	message, verifyProof, err := f.verifier.Challenge(f.t.Context(), encode(f.t, evidence))
+	check(f.t, err)
+	challenge := decode[tpmwire.Challenge](f.t, message)
 	g := &forgery{forger: f, verify: verifyProof, info: &tpm2.TPMSQuoteInfo{}}
 	g.Secret = f.activate(challenge)
 	g.PCRs = map[int][]byte{}

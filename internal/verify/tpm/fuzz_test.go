@@ -24,6 +24,8 @@ func wantPrintableRefusal(t *testing.T, err error, code string) {
 func FuzzEvidence(f *testing.F) {
 	seed := newForger(f, 1).evidence()
 	f.Add(seed.EK, seed.AK, "sha256")
+	withRSA := tpm2.Marshal(rsaAK(bytes.Repeat([]byte{0xff}, 256)))
+	f.Add(seed.EK, withRSA, "sha384")
 	for _, ekType := range tpmwire.EKTypes() {
 		f.Add(tpm2.Marshal(ekType.Template), tpm2.Marshal(tpmwire.AKTemplate()), "sha1")
 	}
@@ -33,8 +35,8 @@ func FuzzEvidence(f *testing.F) {
 			wantPrintableRefusal(t, err, wire.CodeBadEvidence)
 			return
 		}
-		// All but the key material, which is two sized coordinates.
-		if fixed := seed.AK[:len(seed.AK)-2*(2+32)]; !bytes.HasPrefix(ak, fixed) {
+		// All but the key material, which is two sized coordinates or a sized modulus.
+		if !bytes.HasPrefix(ak, seed.AK[:len(seed.AK)-2*(2+32)]) && !bytes.HasPrefix(ak, withRSA[:len(withRSA)-(2+256)]) {
 			t.Fatalf("accepted the AK %x", ak)
 		}
 		_, err = verifyProof(t.Context(), []byte(`{}`), binding)
@@ -66,5 +68,22 @@ func FuzzProof(f *testing.F) {
 			!bytes.HasSuffix(quote, tpmwire.PCRDigest(facts.Boot.PCRs)) || !maps.EqualFunc(facts.Boot.PCRs, g.PCRs, bytes.Equal) {
 			t.Fatalf("accepted the quote %x", quote)
 		}
+	})
+}
+
+// Both messages are any bytes, and the sender does not know the secret.
+func FuzzExchange(f *testing.F) {
+	seed := newForger(f, 1)
+	g := seed.answer(seed.evidence())
+	g.EventLog, g.EKCertificate, g.EKIntermediates = []byte("log"), []byte("certificate"), []byte("chain")
+	f.Add([]byte(encode(f, seed.evidence())), []byte(g.message()))
+	f.Fuzz(func(t *testing.T, evidence, proof []byte) {
+		_, verifyProof, err := Verifier{}.Challenge(t.Context(), evidence)
+		if err != nil {
+			wantPrintableRefusal(t, err, wire.CodeBadEvidence)
+			return
+		}
+		_, err = verifyProof(t.Context(), proof, binding)
+		wantPrintableRefusal(t, err, wire.CodeBadProof)
 	})
 }

@@ -45,18 +45,39 @@ func (c *chip) bestBank() (tpmwire.Bank, error) {
 		"turn the SHA-256 PCR bank on in the firmware's TPM settings")
 }
 
-func (c *chip) vendor() (manufacturer, firmware string, err error) {
-	data, err := c.capability(tpm2.TPMCapTPMProperties, uint32(tpm2.TPMPTManufacturer), uint32(tpm2.TPMPTFirmwareVersion2-tpm2.TPMPTManufacturer+1))
+// handles lists up to 64 handles of first's kind, from first on.
+func (c *chip) handles(first tpm2.TPMHandle) ([]tpm2.TPMHandle, error) {
+	data, err := c.capability(tpm2.TPMCapHandles, uint32(first), 64)
 	if err != nil {
-		return "", "", err
+		return nil, err
+	}
+	list, err := data.Handles()
+	if err != nil {
+		return nil, err
+	}
+	return list.Handle, nil
+}
+
+func (c *chip) properties(first, last tpm2.TPMPT) (map[tpm2.TPMPT]uint32, error) {
+	data, err := c.capability(tpm2.TPMCapTPMProperties, uint32(first), uint32(last-first+1))
+	if err != nil {
+		return nil, err
 	}
 	properties, err := data.TPMProperties()
 	if err != nil {
-		return "", "", err
+		return nil, err
 	}
 	values := map[tpm2.TPMPT]uint32{}
 	for _, property := range properties.TPMProperty {
 		values[property.Property] = property.Value
+	}
+	return values, nil
+}
+
+func (c *chip) vendor() (manufacturer, firmware string, err error) {
+	values, err := c.properties(tpm2.TPMPTManufacturer, tpm2.TPMPTFirmwareVersion2)
+	if err != nil {
+		return "", "", err
 	}
 	manufacturer = tpmwire.Manufacturer(binary.BigEndian.AppendUint32(nil, values[tpm2.TPMPTManufacturer]))
 	high, low := values[tpm2.TPMPTFirmwareVersion1], values[tpm2.TPMPTFirmwareVersion2]

@@ -21,6 +21,7 @@ const lockPoll = 5 * time.Millisecond
 type chip struct {
 	*connection
 	runDir   string
+	pinnedEK string
 	password []byte
 	// loaded are the objects and sessions to flush when the call ends.
 	loaded []tpm2.TPMHandle
@@ -99,7 +100,7 @@ func (p *Prover) use(isSocket bool, deadline time.Time, work func(*chip) error) 
 	if err != nil {
 		return err
 	}
-	c := &chip{connection: conn, runDir: p.config.RunDir, password: password}
+	c := &chip{connection: conn, runDir: p.config.RunDir, pinnedEK: p.config.EKType, password: password}
 	defer c.release()
 	// Never on a device: there the kernel cleans up, and has sessions of its own.
 	if isSocket {
@@ -114,15 +115,11 @@ func (p *Prover) use(isSocket bool, deadline time.Time, work func(*chip) error) 
 func (c *chip) flushLeftovers() error {
 	for _, kind := range []tpm2.TPMHT{tpm2.TPMHTTransient, tpm2.TPMHTHMACSession} {
 		// Asked for HMAC sessions, a TPM lists its loaded policy sessions too.
-		data, err := c.capability(tpm2.TPMCapHandles, uint32(kind)<<24, 64)
+		handles, err := c.handles(tpm2.TPMHandle(kind) << 24)
 		if err != nil {
 			return err
 		}
-		handles, err := data.Handles()
-		if err != nil {
-			return err
-		}
-		for _, handle := range handles.Handle {
+		for _, handle := range handles {
 			if err := c.flush(handle); err != nil {
 				return fmt.Errorf("unloading the leftover handle %#x: %w", handle, err)
 			}

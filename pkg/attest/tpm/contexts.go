@@ -1,6 +1,7 @@
 package tpm
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"log/slog"
@@ -20,18 +21,25 @@ const contextVersion = 1
 type savedContext struct {
 	Version int `json:"version"`
 	// Context is a TPMS_CONTEXT.
-	Context []byte `json:"context"`
+	Context []byte `json:"context,omitempty"`
+	// Handle and Name are set instead for a key that the TPM itself stores.
+	Handle tpm2.TPMHandle `json:"handle,omitempty"`
+	Name   []byte         `json:"name,omitempty"`
 }
 
 func (c *chip) contextFile(name string) string { return filepath.Join(c.runDir, name+".json") }
 
-// restore loads a saved key. Why that fails does not matter: the caller
-// derives the key, and meets any lasting fault there.
-func (c *chip) restore(name string, template tpm2.TPMTPublic) (key, bool) {
+// restore loads a saved key that fits one of the templates. Why that fails does
+// not matter: the caller derives the key, and meets any lasting fault there.
+func (c *chip) restore(name string, templates []tpm2.TPMTPublic) (key, bool) {
 	var saved savedContext
 	data, err := os.ReadFile(c.contextFile(name))
 	if err != nil || json.Unmarshal(data, &saved) != nil || saved.Version != contextVersion {
 		return key{}, false
+	}
+	if saved.Handle != 0 {
+		stored, err := c.readKey(saved.Handle)
+		return stored, err == nil && bytes.Equal(stored.name.Buffer, saved.Name) && tpmwire.Fits(stored.public, templates...)
 	}
 	context, err := tpm2.Unmarshal[tpm2.TPMSContext](saved.Context)
 	if err != nil {
@@ -42,7 +50,7 @@ func (c *chip) restore(name string, template tpm2.TPMTPublic) (key, bool) {
 		return key{}, false
 	}
 	restored, err := c.readKey(loaded.LoadedHandle)
-	if err != nil || !tpmwire.Fits(restored.public, template) {
+	if err != nil || !tpmwire.Fits(restored.public, templates...) {
 		_ = c.flush(loaded.LoadedHandle) // at once, since the derived key needs the slot
 		return key{}, false
 	}
@@ -51,18 +59,24 @@ func (c *chip) restore(name string, template tpm2.TPMTPublic) (key, bool) {
 }
 
 // save only warns of a failure: a full /run must slow a node, not stop it.
-func (c *chip) save(name string, handle tpm2.TPMHandle) {
-	if err := c.writeContext(c.contextFile(name), handle); err != nil {
+func (c *chip) save(name string, k key) {
+	if err := c.writeContext(c.contextFile(name), k); err != nil {
 		slog.Warn("cannot save a TPM key's context, so the next attestation derives the key again", "key", name, "error", err)
 	}
 }
 
-func (c *chip) writeContext(path string, handle tpm2.TPMHandle) error {
-	saved, err := tpm2.ContextSave{SaveHandle: handle}.Execute(c)
-	if err != nil {
-		return err
+func (c *chip) writeContext(path string, k key) error {
+	saved := savedContext{Version: contextVersion}
+	if tpm2.TPMHT(k.handle>>24) == tpm2.TPMHTPersistent {
+		saved.Handle, saved.Name = k.handle, k.name.Buffer
+	} else {
+		response, err := tpm2.ContextSave{SaveHandle: k.handle}.Execute(c)
+		if err != nil {
+			return err
+		}
+		saved.Context = tpm2.Marshal(response.Context)
 	}
-	data, err := json.Marshal(savedContext{Version: contextVersion, Context: tpm2.Marshal(saved.Context)})
+	data, err := json.Marshal(saved)
 	if err != nil {
 		return err
 	}

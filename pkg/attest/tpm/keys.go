@@ -1,8 +1,6 @@
 package tpm
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 
 	"github.com/google/go-tpm/tpm2"
@@ -17,11 +15,6 @@ type key struct {
 	public        tpm2.TPMTPublic
 	name          tpm2.TPM2BName
 	qualifiedName tpm2.TPM2BName
-}
-
-type endorsementKey struct {
-	key
-	tpmwire.EKType
 }
 
 func (k key) with(auth tpm2.Session) tpm2.AuthHandle {
@@ -40,39 +33,22 @@ func (c *chip) keys() (ek endorsementKey, ak key, err error) {
 	return ek, ak, nil
 }
 
-func (c *chip) endorsementKey() (endorsementKey, error) {
-	ekTypes := tpmwire.EKTypes()
-	for _, ekType := range ekTypes {
-		if saved, ok := c.restore("ek-"+ekType.Name, ekType.Template); ok {
-			return endorsementKey{saved, ekType}, nil
-		}
-	}
-	for _, ekType := range ekTypes {
-		stored, err := c.readKey(ekType.Handle)
-		if err == nil && tpmwire.Fits(stored.public, ekType.Template) && stored.isEndorsementPrimary() {
-			return endorsementKey{stored, ekType}, nil
-		}
-		if err != nil && !errors.Is(err, tpm2.TPMRCHandle) {
-			return endorsementKey{}, err
-		}
-		// Another type is another identity, so no passing fault may lead to it.
-		if derived, err := c.derive("ek-"+ekType.Name, ekType.Template); !isUnsupported(err) {
-			return endorsementKey{derived, ekType}, err
-		}
-	}
-	return endorsementKey{}, errors.New("the chip supports none of RSA-2048, P-256, P-384 and RSA-3072")
-}
-
-func (c *chip) attestationKey() (key, error) {
-	template := tpmwire.AKTemplate()
-	if saved, ok := c.restore("ak", template); ok {
+// attestationKey is the first kind that the chip supports. It is no part of the
+// machine's identity.
+func (c *chip) attestationKey() (derived key, err error) {
+	templates := tpmwire.AKTemplates()
+	if saved, ok := c.restore("ak", templates); ok {
 		return saved, nil
 	}
-	derived, err := c.derive("ak", template)
-	if isUnsupported(err) {
-		return key{}, hint.Wrap(err, "spirelet needs a TPM that signs with ECDSA on P-256; a firmware update may add that")
+	for _, template := range templates {
+		if derived, err = c.derive(template); err == nil {
+			c.save("ak", derived)
+		}
+		if !isUnsupported(err) {
+			return derived, err
+		}
 	}
-	return derived, err
+	return key{}, hint.Wrap(err, "spirelet needs a TPM that signs with ECDSA on P-256 or with RSA-2048; a firmware update may add that")
 }
 
 // isUnsupported reports whether the TPM lacks an algorithm of a template.
@@ -81,8 +57,8 @@ func isUnsupported(err error) bool {
 		tpm2.TPMRCCurve, tpm2.TPMRCHash, tpm2.TPMRCSymmetric, tpm2.TPMRCScheme)
 }
 
-// derive creates a primary key, and saves its context under name.
-func (c *chip) derive(name string, template tpm2.TPMTPublic) (key, error) {
+// derive creates a primary key.
+func (c *chip) derive(template tpm2.TPMTPublic) (key, error) {
 	created, err := tpm2.CreatePrimary{PrimaryHandle: c.endorsement(), InPublic: tpm2.New2B(template)}.Execute(c)
 	if err != nil {
 		return key{}, err
@@ -92,7 +68,6 @@ func (c *chip) derive(name string, template tpm2.TPMTPublic) (key, error) {
 	if err != nil {
 		return key{}, err
 	}
-	c.save(name, created.ObjectHandle)
 	return key{handle: created.ObjectHandle, public: *public, name: created.Name}, nil
 }
 
@@ -107,17 +82,4 @@ func (c *chip) readKey(handle tpm2.TPMHandle) (key, error) {
 		found.public = *public
 	}
 	return found, nil
-}
-
-// isEndorsementPrimary tells an EK from a key that was made from the same
-// template in the owner's hierarchy, and would not outlive a clear of the TPM.
-func (k key) isEndorsementPrimary() bool {
-	algorithm, err := k.public.NameAlg.Hash()
-	if err != nil {
-		return false
-	}
-	digest := algorithm.New()
-	digest.Write(tpm2.PrimaryHandleName(tpm2.TPMRHEndorsement))
-	digest.Write(k.name.Buffer)
-	return bytes.HasSuffix(k.qualifiedName.Buffer, digest.Sum(nil))
 }

@@ -80,7 +80,7 @@ func TestDamagedContextsAreMadeAgain(t *testing.T) {
 	file := filepath.Join(p.config.RunDir, "ak.json")
 	ak, err := os.ReadFile(file)
 	check(t, err)
-	ek, err := os.ReadFile(filepath.Join(p.config.RunDir, "ek-rsa-2048.json"))
+	ek, err := os.ReadFile(filepath.Join(p.config.RunDir, "ek.json"))
 	check(t, err)
 
 	for name, content := range map[string]string{
@@ -105,16 +105,6 @@ func TestAContextThatCannotBeSavedStopsNoAttestation(t *testing.T) {
 	p := proverAt(t, swtpmtest.Start(t).Socket)
 	check(t, os.MkdirAll(filepath.Join(p.config.RunDir, "ak.json"), 0o700))
 	mustAttest(t, p)
-}
-
-func TestAStoredEKIsUsedAndNotDerived(t *testing.T) {
-	r := newRelay(t, swtpmtest.StartWith(t, swtpmtest.Options{StoredEKs: true}))
-	r.inject(refuse(tpm2.TPMRCFailure, tpm2.RSAEKTemplate))
-	p := proverAt(t, r.socket)
-	mustAttest(t, p)
-	if got := mustIdentity(t, p).EKType; got != "rsa-2048" {
-		t.Errorf("EK type = %s", got)
-	}
 }
 
 func TestAnotherKeyAtTheEKsHandleIsIgnoredAndKept(t *testing.T) {
@@ -201,10 +191,33 @@ func TestAPassingFaultNeverSelectsAnotherEK(t *testing.T) {
 	}
 }
 
-func TestAChipWithoutP256SaysSo(t *testing.T) {
+func TestAChipWithoutECCAttestsWithRSAKeysAndCreatesThemOnce(t *testing.T) {
 	r := newRelay(t, swtpmtest.Start(t))
-	r.inject(refuse(tpm2.TPMRCCurve+inPublic, tpmwire.AKTemplate()))
-	wantFault(t, proverAt(t, r.socket), "getting the attestation key", "P-256")
+	r.inject(refuse(tpm2.TPMRCType+inPublic, tpmwire.AKTemplate(), tpm2.ECCEKTemplate))
+	p := proverAt(t, r.socket)
+	mustAttest(t, p)
+	r.take()
+	mustAttest(t, p)
+	if n := r.take()[tpm2.TPMCCCreatePrimary]; n != 0 {
+		t.Errorf("the second attestation asked for %d keys", n)
+	}
+
+	r.inject(refuse(tpm2.TPMRCScheme+inPublic, tpmwire.AKTemplates()...))
+	wantFault(t, proverAt(t, r.socket), "getting the attestation key", "P-256 or with RSA-2048")
+}
+
+func wantOnlyReads(t *testing.T, sent map[tpm2.TPMCC]int) {
+	t.Helper()
+	harmless := []tpm2.TPMCC{
+		tpm2.TPMCCGetCapability, tpm2.TPMCCReadPublic, tpm2.TPMCCPCRRead, tpm2.TPMCCNVReadPublic, tpm2.TPMCCNVRead,
+		tpm2.TPMCCCreatePrimary, tpm2.TPMCCContextSave, tpm2.TPMCCContextLoad, tpm2.TPMCCFlushContext,
+		tpm2.TPMCCStartAuthSession, tpm2.TPMCCPolicySecret, tpm2.TPMCCPolicyOR, tpm2.TPMCCActivateCredential, tpm2.TPMCCQuote,
+	}
+	for code := range sent {
+		if !slices.Contains(harmless, code) {
+			t.Errorf("sent command %#x", code)
+		}
+	}
 }
 
 func TestNoCommandWritesToTheTPM(t *testing.T) {
@@ -213,16 +226,7 @@ func TestNoCommandWritesToTheTPM(t *testing.T) {
 	p := proverAt(t, r.socket)
 	mustAttest(t, p)
 	mustIdentity(t, p)
-	harmless := []tpm2.TPMCC{
-		tpm2.TPMCCGetCapability, tpm2.TPMCCReadPublic, tpm2.TPMCCPCRRead, tpm2.TPMCCCreatePrimary,
-		tpm2.TPMCCContextSave, tpm2.TPMCCContextLoad, tpm2.TPMCCFlushContext,
-		tpm2.TPMCCStartAuthSession, tpm2.TPMCCPolicySecret, tpm2.TPMCCActivateCredential, tpm2.TPMCCQuote,
-	}
-	for code := range r.take() {
-		if !slices.Contains(harmless, code) {
-			t.Errorf("sent command %#x", code)
-		}
-	}
+	wantOnlyReads(t, r.take())
 	if stored := handles(t, sw, tpm2.TPMHTPersistent, tpm2.TPMHTNVIndex); len(stored) > 0 {
 		t.Errorf("stored %#x", stored)
 	}

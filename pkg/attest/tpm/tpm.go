@@ -102,6 +102,14 @@ func (p *Prover) Prove(ctx context.Context, message json.RawMessage, binding att
 			return nil, err
 		}
 		proof.Secret = secret
+		if challenge.EKCertificate {
+			if proof.EKCertificate, err = c.certificate(ek.EKType, p.config.EKCertificateFile); err != nil {
+				return nil, err
+			}
+			if proof.EKIntermediates, err = c.intermediates(); err != nil {
+				return nil, err
+			}
+		}
 		if challenge.EventLog {
 			proof.EventLog = p.eventLog()
 		}

@@ -1,0 +1,5 @@
+//go:build e2e
+
+package tpm
+
+func init() { endurance = 10_000 }
