@@ -56,3 +56,14 @@ func (h Host) TPMHandles(ctx context.Context) (loaded, stored []string, err erro
 	stored, err = list("persistent nv-index")
 	return loaded, stored, err
 }
+
+// Processes returns the machine's numbers for the host's processes.
+func (h Host) Processes() (pids []int) {
+	cgroups, _ := h.cgroups() // without them the host is off
+	for _, root := range cgroups[:min(1, len(cgroups))] {
+		for _, cgroup := range cgroupTree(root) {
+			pids = append(pids, cgroupProcesses(cgroup)...)
+		}
+	}
+	return pids
+}

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/lab"
+	"github.com/spirelet/spirelet/internal/layout"
+)
+
+const tpmUnit = "swtpm.service"
+
+var (
+	killedUnits   = map[kind]string{killDaemon: layout.DaemonUnit, killAgent: layout.AgentUnit, killKubelet: layout.KubeletUnit, killServer: layout.ServerUnit}
+	killedPlugins = map[kind]program{killPlugin: agentPlugin, killAttestor: attestorPlugin, killComposer: composerPlugin}
+	cutPorts      = map[kind]int{cutSPIRE: lab.SPIREPort, cutAPI: lab.APIServerPort}
+)
+
+// begin causes the fault.
+func (f fault) begin(ctx context.Context) error {
+	switch f.kind {
+	case killDaemon, killAgent, killKubelet, killServer:
+		// It may be between two starts, as the kubelet often is.
+		err := lab.WaitFor(ctx, recoveryBound, func(ctx context.Context) error {
+			_, err := f.host.Run(ctx, "systemctl", "kill", "--kill-who=main", "--signal=KILL", killedUnits[f.kind])
+			return err
+		})
+		if err == nil && f.length > 0 {
+			_, err = f.host.Run(ctx, "systemctl", "stop", killedUnits[f.kind])
+		}
+		return err
+	case killPlugin, killAttestor, killComposer:
+		return lab.WaitFor(ctx, recoveryBound, func(context.Context) error { return killedPlugins[f.kind].kill(f.host) })
+	case powerCut:
+		return f.host.Stop(ctx)
+	case cutSPIRE, cutAPI:
+		return f.host.CutOff(ctx, cutPorts[f.kind])
+	case fullDisk:
+		return f.host.FillVolume()
+	case stallTPM:
+		return f.host.Freeze(ctx, tpmUnit)
+	}
+	return fmt.Errorf("%q is no fault", f.kind)
+}
+
+// end takes the cause away, and mends nothing else.
+func (f fault) end(ctx context.Context) error {
+	switch {
+	case f.length == 0:
+		return nil
+	case f.kind == powerCut:
+		if err := f.host.Start(ctx); err != nil || f.host != server {
+			return err
+		}
+		// How long Kubernetes takes to start is not ours to answer for.
+		return lab.WaitFor(ctx, 5*time.Minute, func(ctx context.Context) error {
+			_, err := lab.Kubectl(ctx, "get", "--raw=/readyz", "--request-timeout=10s")
+			return err
+		})
+	case f.kind == cutSPIRE || f.kind == cutAPI:
+		return f.host.Reconnect(ctx, cutPorts[f.kind])
+	case f.kind == fullDisk:
+		return f.host.MendVolume()
+	case f.kind == stallTPM:
+		return f.host.Thaw(ctx, tpmUnit)
+	}
+	_, err := f.host.Run(ctx, "systemctl", "start", killedUnits[f.kind])
+	return err
+}
