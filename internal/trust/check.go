@@ -30,14 +30,16 @@ func (s Server) Check(ctx context.Context, prover attest.Prover, keys string) (a
 	}
 	request.Keys = keys
 
-	conn, err := dial(s.Address, s.tlsConfig())
+	config := s.tlsConfig()
+	explain := s.watchClock(config)
+	conn, err := dial(s.Address, config)
 	if err != nil {
 		return attest.Grant{}, err
 	}
 	defer conn.Close()
 	call, err := agentv1.NewAgentClient(conn).AttestAgent(ctx)
 	if err != nil {
-		return attest.Grant{}, serverError(s.Address, err)
+		return attest.Grant{}, explain(serverError(s.Address, err))
 	}
 	stream := &attestStream{address: s.Address, call: call}
 	grant, err := attest.Run(ctx, stream, prover, request)

@@ -61,7 +61,10 @@ func Discover(ctx context.Context, address string, domain spiffeid.TrustDomain, 
 	}
 	// A pin covers the key and not the certificate around it, so ask again
 	// once the server is authenticated.
-	return fetchPinned(claimed.tlsConfig())
+	config := claimed.tlsConfig()
+	explain := claimed.watchClock(config)
+	server, err := fetchPinned(config)
+	return server, explain(err)
 }
 
 // Load returns the server with the roots that the node has stored.
