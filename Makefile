@@ -27,7 +27,7 @@ LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 # These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
 CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
-.PHONY: build product spire setup test unit e2e demo bench soak lint install packages debs clean help
+.PHONY: build product spire setup test unit e2e demo bench soak fuzz lint install packages debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/

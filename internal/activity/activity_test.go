@@ -61,3 +61,30 @@ func TestAFloodOfStrangersCostsNoWritesAndPushesOutNoNode(t *testing.T) {
 		}
 	})
 }
+
+func TestANodesLastEvidenceIsKnownAfterARestart(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	if err := os.MkdirAll(root.Path(layout.ServerStateDir), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	l := NewLog(root, nil)
+	for id, node := range []string{"n0", "n1", ""} {
+		refuse(l, id, node)
+		l.Recognise(machine(id), fmt.Sprint("former", id))
+		l.Recognise(machine(id), fmt.Sprint("last", id))
+		refuse(l, id, node)
+	}
+	l.Forget(machine(1))
+	if _, err := l.write(); err != nil {
+		t.Fatal(err)
+	}
+	records, err := Read(root)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, l := range []*Log{l, NewLog(root, records)} {
+		if !l.Knows("last0") || len(l.known) != 1 {
+			t.Errorf("it knows %v", l.known)
+		}
+	}
+}

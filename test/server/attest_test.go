@@ -226,24 +226,6 @@ func TestMalformedMessagesAreRefused(t *testing.T) {
 	m.granted()
 }
 
-func TestSilentCallersAreBoundedAndKeepNoNodeOut(t *testing.T) {
-	t.Parallel()
-	server := spiretest.Start(t)
-	m := enrolled(t, server, "n1", "10.0.0.1")
-	conn := dial(t, server)
-	honest := openStream(t, conn)
-	_, err := m.attestOn(honest)
-	must(t, err)
-	for range 1100 {
-		s := openStream(t, conn)
-		must(t, s.Send(honest.sent[0]))
-		_, err := s.Recv()
-		must(t, err)
-	}
-	contains(t, metrics(t, server), "spirelet_server_unproven_streams 1024\n")
-	m.granted()
-}
-
 func TestARackBehindOneAddressIsNotRateLimited(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)

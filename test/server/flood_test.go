@@ -1,0 +1,165 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	agentv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/agent/v1"
+	"google.golang.org/grpc"
+
+	"github.com/spirelet/spirelet/internal/fleet"
+	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+// stalledProver is a TPM that answers only when it is told to.
+type stalledProver struct {
+	attest.Prover
+	challenged func()
+	resume     <-chan struct{}
+}
+
+func (p stalledProver) Prove(ctx context.Context, challenge json.RawMessage, binding attest.Binding) (json.RawMessage, error) {
+	p.challenged()
+	<-p.resume
+	return p.Prover.Prove(ctx, challenge, binding)
+}
+
+// evidenceClaiming returns m's evidence with another's EK, which anyone may know.
+func (m *machine) evidenceClaiming(other *machine) json.RawMessage {
+	var evidence [2]tpmwire.Evidence
+	for i, of := range []*machine{m, other} {
+		text, err := of.prover.Identify(m.t.Context())
+		must(m.t, err)
+		must(m.t, json.Unmarshal(text, &evidence[i]))
+	}
+	evidence[0].EK = evidence[1].EK
+	text, err := json.Marshal(evidence[0])
+	must(m.t, err)
+	return text
+}
+
+func helloWith(t *testing.T, evidence json.RawMessage) []byte {
+	text, err := json.Marshal(wire.Hello{Version: wire.Version, Kind: tpmwire.Kind, Purpose: string(attest.Agent), Evidence: evidence})
+	must(t, err)
+	return text
+}
+
+// flood opens that many streams, sends the messages on each, and leaves them open.
+func flood(t *testing.T, conn *grpc.ClientConn, streams int, messages ...[]byte) {
+	const atOnce = 16
+	var callers sync.WaitGroup
+	for range atOnce {
+		callers.Go(func() {
+			for range streams / atOnce {
+				call, err := agentv1.NewAgentClient(conn).AttestAgent(t.Context())
+				s := &stream{call: call, csr: []byte("unread")}
+				for _, message := range messages {
+					if err == nil {
+						_ = s.Send(message) // Recv says why
+						_, err = s.Recv()
+					}
+				}
+				if err != nil {
+					t.Errorf("a stranger got no reply: %v", err)
+					return
+				}
+			}
+		})
+	}
+	callers.Wait()
+}
+
+// attestorPeakMB is the most memory that the attestor's process has had.
+func attestorPeakMB(t *testing.T, server *spiretest.Server) int {
+	lists, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", server.PID()))
+	must(t, err)
+	for _, list := range lists {
+		children, _ := os.ReadFile(list) // a thread may have ended
+		for _, pid := range words(string(children)) {
+			if command, _ := os.ReadFile("/proc/" + pid + "/cmdline"); bytes.Contains(command, []byte("attestor")) {
+				status, err := os.ReadFile("/proc/" + pid + "/status")
+				must(t, err)
+				return sum(t, `VmHWM:\s+(\d+)`, string(status)) >> 10
+			}
+		}
+	}
+	t.Fatal("SPIRE has no attestor")
+	return 0
+}
+
+// sum adds up the pattern's one group.
+func sum(t *testing.T, pattern, text string) (total int) {
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		n, err := strconv.Atoi(match[1])
+		must(t, err)
+		total += n
+	}
+	return total
+}
+
+func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
+	t.Parallel()
+	server := spiretest.Start(t)
+	old, fresh := enrolled(t, server, "old", "10.0.0.1"), enrolled(t, server, "fresh", "10.0.0.2")
+	old.granted()
+	awaitState(t, server, "old", fleet.Attested)
+	stranger := newMachine(t, server)
+	own, borrowed := helloWith(t, stranger.evidenceClaiming(stranger)), helloWith(t, stranger.evidenceClaiming(old))
+
+	conn := dial(t, server)
+	resume := make(chan struct{})
+	var challenged, nodes sync.WaitGroup
+	for _, m := range []*machine{old, fresh} {
+		challenged.Add(1)
+		done := sync.OnceFunc(challenged.Done)
+		m.prover = stalledProver{m.prover, done, resume}
+		s := openStream(t, conn)
+		nodes.Go(func() {
+			defer done()
+			if _, err := m.attestOn(s); err != nil {
+				t.Errorf("a node got: %v", err)
+			}
+		})
+	}
+	challenged.Wait()
+
+	huge := bytes.Repeat([]byte(" "), 3<<20)
+	flood(t, conn, 1040, borrowed)
+	flood(t, conn, 32, huge)
+	flood(t, conn, 32, own, huge)
+	flood(t, conn, 528, huge[:wire.MaxHello+1])
+	flood(t, conn, 528, own)
+	// The common line, the lane of the borrowed EK, and the two nodes.
+	if open := sum(t, `unproven_streams (\d+)`, metrics(t, server)); open != 1024+4+2 {
+		t.Errorf("%d streams are open", open)
+	}
+	close(resume)
+	nodes.Wait()
+	peak := attestorPeakMB(t, server)
+	if t.Logf("the attestor took %d MB", peak); peak > 400 {
+		t.Error("that is too much")
+	}
+
+	must(t, conn.Close())
+	const attestations = 3 + 1040 + 2*32 + 2*528
+	spiretest.Eventually(t, "one audit line for each attestation", func() bool {
+		counts := metrics(t, server)
+		return sum(t, `attestations_total\{.*\} (\d+)`, counts) == attestations &&
+			strings.Count(server.Log(), "msg=attestation ")+sum(t, `(?m)^\w+audit_lines_lost_total (\d+)`, counts) == attestations
+	})
+	if granted := strings.Count(server.Log(), "result=granted"); granted != 3 {
+		t.Errorf("%d grants are in the log", granted)
+	}
+}
