@@ -41,9 +41,10 @@ func TestAnHonestLogTellsOnFromOff(t *testing.T) {
 	wrongPCR0 := fake.Log{fake.Measure(0, fake.Action, []byte("never measured"))}
 	for want, log := range map[verify.SecureBootState]fake.Log{verify.SecureBootOn: on, verify.SecureBootOff: off} {
 		for name, got := range map[string]verify.SecureBoot{
-			"as measured":                  read(log, log),
-			"after systemd's os-separator": read(log, slices.Concat(log, systemd)),
-			"with another PCR wrong":       read(slices.Concat(wrongPCR0, log), log),
+			"as measured":                        read(log, log),
+			"after systemd's os-separator":       read(log, slices.Concat(log, systemd)),
+			"with a byte more than was measured": read(edited(log, func(_ int, e *fake.Event) { e.Data = append(slices.Clone(e.Data), 0) }), log),
+			"with another PCR wrong":             read(slices.Concat(wrongPCR0, log), log),
 		} {
 			if got.State != want {
 				t.Errorf("%s: got %v, want %s", name, got, want)
@@ -67,6 +68,7 @@ func TestNoLieOfRootTurnsSecureBootOn(t *testing.T) {
 			e.Type, e.Data = fake.Action, []byte("DMA Protection Disabled")
 		}), on), offThenOn},
 		"the firmware's events in another PCR": {slices.Concat(edited(off, func(_ int, e *fake.Event) { e.PCR = 6 }), on), offThenOn},
+		"a later change of the switch, hidden": {append(slices.Clone(on), fake.Event{PCR: 7, Type: fake.Authority, Data: on[6].Data, Digest: off[0].Digest}), append(slices.Clone(on), off[0])},
 		"variables after a lone separator":     {slices.Concat(off[5:6], on[:5], on[6:]), slices.Concat(off[5:6], on[:5], on[6:])},
 	} {
 		if got := read(c.sent, c.measured); got.State != verify.SecureBootUnknown || got.Reason == "" {
@@ -83,7 +85,12 @@ func TestOddFirmwareIsUnknownAndNeitherOnNorOff(t *testing.T) {
 		"no SecureBoot variable":           on[1:],
 		"no separator":                     slices.Concat(on[:5], on[6:]),
 		"no key was used":                  on[:6],
-		"no platform keys":                 slices.Concat(on[:1], on[2:]),
+		"PK holds no key":                  slices.Concat(on[:1], on[2:]),
+		"KEK holds no key":                 slices.Concat(on[:2], on[3:]),
+		"db holds no key":                  slices.Concat(on[:3], on[4:]),
+		"shim's checks are turned off":     append(slices.Clone(on), fake.Variable(fake.Authority, fake.ShimGUID, "MokSBState", []byte{1})),
+		"measured twice":                   slices.Concat(off[:1], on),
+		"of no known kind":                 append(slices.Clone(on), fake.Measure(7, fake.Separator, []byte{1, 0, 0, 0})),
 		"debugger":                         slices.Concat(fake.Log{fake.Measure(7, fake.Action, []byte("UEFI Debug Mode"))}, on),
 	} {
 		if got := read(log, log); got.State != verify.SecureBootUnknown || !strings.Contains(got.Reason, reason) {

@@ -2,12 +2,8 @@
 package eventlogtest
 
 import (
-	"bytes"
-	"crypto/ed25519"
 	"crypto/sha256"
-	"crypto/x509"
 	"encoding/binary"
-	"math/big"
 	"slices"
 	"unicode/utf16"
 )
@@ -26,7 +22,7 @@ const (
 const (
 	GlobalGUID   = "\x61\xdf\xe4\x8b\xca\x93\xd2\x11\xaa\x0d\x00\xe0\x98\x03\x2b\x8c"
 	DatabaseGUID = "\xcb\xb2\x19\xd7\x3a\x3d\x96\x45\xa3\xbc\xda\xd0\x0e\x67\x65\x6f"
-	x509GUID     = "\xa1\x59\xc0\xa5\xe4\x94\xa7\x4a\x87\xb5\xab\x15\x5c\x2b\xf0\x72"
+	ShimGUID     = "\x50\xab\x5d\x60\x46\xe0\x00\x43\xab\xb6\x3d\xd8\x10\xdd\x8b\x23"
 )
 
 var le = binary.LittleEndian
@@ -66,34 +62,16 @@ func Boot(on bool, revision byte) Log {
 	}
 	log := Log{
 		Variable(VariableConfig, GlobalGUID, "SecureBoot", state),
-		Variable(VariableConfig, GlobalGUID, "PK", signatureList(1)),
-		Variable(VariableConfig, GlobalGUID, "KEK", signatureList(2)),
-		Variable(VariableConfig, DatabaseGUID, "db", signatureList(3)),
-		Variable(VariableConfig, DatabaseGUID, "dbx", signatureList(4+revision)),
+		Variable(VariableConfig, GlobalGUID, "PK", []byte("platform key")),
+		Variable(VariableConfig, GlobalGUID, "KEK", []byte("exchange keys")),
+		Variable(VariableConfig, DatabaseGUID, "db", []byte("allowed keys")),
+		Variable(VariableConfig, DatabaseGUID, "dbx", []byte{revision}),
 		Measure(7, Separator, make([]byte, 4)),
 	}
 	if on {
-		log = append(log, Variable(Authority, DatabaseGUID, "db", signature(3)))
+		log = append(log, Variable(Authority, DatabaseGUID, "db", []byte("one allowed key")))
 	}
 	return log
-}
-
-// signature returns an owner's GUID and a certificate, the same for the same seed.
-func signature(seed byte) []byte {
-	key := ed25519.NewKeyFromSeed(bytes.Repeat([]byte{seed}, ed25519.SeedSize))
-	template := &x509.Certificate{SerialNumber: big.NewInt(1)}
-	der, err := x509.CreateCertificate(nil, template, template, key.Public(), key)
-	if err != nil {
-		panic(err)
-	}
-	return append(make([]byte, 16), der...)
-}
-
-func signatureList(seed byte) []byte {
-	const header = 28
-	entry := signature(seed)
-	list := le.AppendUint32([]byte(x509GUID), uint32(header+len(entry)))
-	return append(le.AppendUint32(le.AppendUint32(list, 0), uint32(len(entry))), entry...)
 }
 
 // Algorithm is an entry of a log's header.
