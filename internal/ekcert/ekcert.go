@@ -24,6 +24,8 @@ const MaxSize = 64 << 10
 var (
 	// ErrFormat means that the data is none of the things that Parse reads.
 	ErrFormat = errors.New("it is neither a certificate nor a public key")
+	// ErrCA is wrapped by the error for a CA's certificate.
+	ErrCA = errors.New("it is the certificate of a CA")
 	// ErrTPM12 is the error for a TPM 1.2's certificate.
 	ErrTPM12 = errors.New("it is the certificate of a TPM 1.2, and spirelet needs a TPM 2.0")
 )
@@ -64,7 +66,7 @@ func describeCertificate(cert *x509.Certificate) (EK, error) {
 		return EK{}, ErrTPM12
 	}
 	if cert.IsCA {
-		return EK{}, fmt.Errorf("it is the certificate of a CA, %.100q, not of an endorsement key", cert.Subject)
+		return EK{}, fmt.Errorf("%w, %.100q, not of an endorsement key", ErrCA, cert.Subject)
 	}
 	ek, err := describe(cert.PublicKey)
 	if err != nil {
