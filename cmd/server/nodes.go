@@ -62,13 +62,13 @@ func show[T any](w io.Writer, rows []T, err error, asJSON bool, asText func(io.W
 }
 
 func printNodes(w io.Writer, nodes []fleet.Node) error {
-	rows := [][]string{{"NAME", "STATE", "ADDRESSES", "LAST ATTESTATION", "LAST REFUSAL"}}
+	rows := [][]string{{"NAME", "STATE", "ADDRESSES", "BOOT", "LAST ATTESTATION", "LAST REFUSAL"}}
 	for _, node := range nodes {
 		var refusal string
 		if node.LastRefusal != nil {
 			refusal = ago(node.LastRefusal.Time) + ": " + node.LastRefusal.Code
 		}
-		rows = append(rows, []string{node.Name, string(node.State), strings.Join(node.Addresses, ","), ago(node.LastAttestation), refusal})
+		rows = append(rows, []string{node.Name, string(node.State), strings.Join(node.Addresses, ","), bootCell(node), ago(node.LastAttestation), refusal})
 	}
 	err := printTable(w, rows)
 	for _, node := range nodes {
@@ -76,6 +76,10 @@ func printNodes(w io.Writer, nodes []fleet.Node) error {
 			fmt.Fprintln(w)
 			lines(w, "")("%s: %s", node.Name, node.LastRefusal.Message)
 			lines(w, "hint: ")("%s", node.LastRefusal.Hint)
+		} else if node.BootMismatch != nil && node.State != fleet.Revoked {
+			fmt.Fprintln(w)
+			lines(w, "")("%s: %s", node.Name, node.BootMismatch.Message)
+			lines(w, "hint: ")("%s", node.BootMismatch.Hint)
 		}
 	}
 	return err

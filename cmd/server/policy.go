@@ -10,7 +10,7 @@ import (
 )
 
 func policyCommand() *cobra.Command {
-	return cli.Group("policy", "Check and apply the policy", policyCheckCommand(), policyApplyCommand(), acceptBootCommand())
+	return cli.Group("policy", "Check and apply the policy", policyCheckCommand(), policyApplyCommand(), learnBootCommand(), acceptBootCommand())
 }
 
 func policyCheckCommand() *cobra.Command {
@@ -66,28 +66,4 @@ policy are for "prune".`,
 	}
 	c.addYes(cmd)
 	return cmd
-}
-
-func acceptBootCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:   "accept-boot PROFILE PCR=VALUE...",
-		Short: "Add a set of PCR values to a boot profile",
-		Long: `  spirelet-server policy accept-boot r650 7=65caf8...
-
-Creates the profile if need be. The sets that it has stay accepted, so machines
-may take a firmware update one by one.`,
-		Args: cobra.MinimumNArgs(2),
-		RunE: func(cmd *cobra.Command, args []string) error {
-			set, err := policy.ParsePCRSet(args[1:])
-			if err != nil {
-				return err
-			}
-			p, err := policy.Edit(layout.RootFromEnv().Path(layout.PolicyFile), func(e *policy.Editor) error { return e.AcceptBoot(args[0], set) })
-			if err != nil {
-				return err
-			}
-			new(common).console(cmd).Report("boot profile %s accepts these values; sets: %d", args[0], len(p.BootProfiles[args[0]].Sets))
-			return nil
-		},
-	}
 }

@@ -27,7 +27,9 @@ func pluginCommand() *cobra.Command {
 		Short: "Serve as the NodeAttestor",
 		Args:  cobra.NoArgs,
 		Run: func(*cobra.Command, []string) {
-			verifiers := map[string]verify.Verifier{tpm.Kind: tpm.Verifier{}}
+			// Always, so that Secure Boot is known before a profile asks for it.
+			wantsEventLog := func() bool { return true }
+			verifiers := map[string]verify.Verifier{tpm.Kind: tpm.Verifier{WantsEventLog: wantsEventLog}}
 			serverplugin.ServeAttestor(layout.RootFromEnv(), verifiers, newClouds(), metricsAddress)
 		},
 	}

@@ -14,9 +14,12 @@ lifetimes:
 # A machine must match one whole set of its profile.
 bootProfiles:
   rack-server:
-    # Secure Boot, before and after a dbx update.
-    - 7: sha256:ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb
-    - 7: sha256:3e23e8160039594a33894f6564e1b1348bbd7a0088d42c4acb73eeaed59c009d
+    requireSecureBoot: true
+    reportOnly: false
+    pcrs:
+      # Before and after a dbx update.
+      - 7: sha256:ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb
+      - 7: sha256:3e23e8160039594a33894f6564e1b1348bbd7a0088d42c4acb73eeaed59c009d
 
 # Cloud VMs that may join with no step for each.
 pools:

@@ -6,7 +6,6 @@ package activity
 import (
 	"cmp"
 	"context"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -56,12 +55,6 @@ type Record struct {
 	Evidence string `json:"evidence,omitempty"`
 }
 
-// Boot holds verified PCR values, in hex.
-type Boot struct {
-	Bank string         `json:"bank"`
-	PCRs map[int]string `json:"pcrs"`
-}
-
 // Refusal is a refusal and its time.
 type Refusal struct {
 	Time time.Time `json:"time"`
@@ -78,26 +71,7 @@ func (r Record) Refused() bool { return r.Refusal != nil && !r.Refusal.Time.Befo
 
 // Candidate returns the machine as it last presented itself.
 func (r Record) Candidate() admit.Candidate {
-	c := admit.Candidate{Facts: verify.Facts{Machine: r.Machine()}, Hostname: r.Hostname, Addresses: r.Addresses}
-	if r.Boot != nil {
-		c.Boot = &verify.Boot{Bank: r.Boot.Bank, PCRs: map[int][]byte{}}
-		for i, value := range r.Boot.PCRs {
-			c.Boot.PCRs[i], _ = hex.DecodeString(value) // a damaged value matches no profile
-		}
-	}
-	return c
-}
-
-// NewBoot returns boot in the form that is stored and shown.
-func NewBoot(boot *verify.Boot) *Boot {
-	if boot == nil {
-		return nil
-	}
-	b := &Boot{Bank: boot.Bank, PCRs: map[int]string{}}
-	for i, value := range boot.PCRs {
-		b.PCRs[i] = hex.EncodeToString(value)
-	}
-	return b
+	return admit.Candidate{Facts: verify.Facts{Machine: r.Machine(), Boot: r.Boot.Facts()}, Hostname: r.Hostname, Addresses: r.Addresses}
 }
 
 type file struct {

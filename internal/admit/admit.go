@@ -31,6 +31,8 @@ type Decision struct {
 	Node string
 	// Refusal is nil if the machine is admitted.
 	Refusal *attest.Refusal
+	// Warnings are the refusals of rules that only report.
+	Warnings []attest.Refusal
 	// Evict is set if the machine's agent must stop fetching certificates now.
 	Evict bool
 
@@ -117,12 +119,9 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	}
 	refuse := func(refusal *attest.Refusal) Decision { return Decision{Node: node.Name, Refusal: refusal} }
 
-	var boot verify.Boot
-	if c.Boot != nil {
-		boot = *c.Boot
-	}
-	if err := p.Judge(node, boot.Bank, boot.PCRs); err != nil {
-		return Decision{Node: node.Name, Refusal: badBoot(err), Evict: true}
+	finding := JudgeBoot(p, node, c.Boot)
+	if finding != nil && !finding.ReportOnly {
+		return Decision{Node: node.Name, Refusal: &finding.Refusal, Evict: true}
 	}
 	if hold, ok := state.Holds[node.Name]; ok {
 		return refuse(nameHeld(hold))
@@ -136,7 +135,9 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	if len(p.GrantAddresses(node, c.Addresses)) == 0 {
 		return refuse(noAddress(node, c.Addresses))
 	}
-	return grant(p, state, node.Name, node.HasRange(), Entries(p, node, c.Addresses))
+	d := grant(p, state, node.Name, node.HasRange(), Entries(p, node, c.Addresses))
+	d.Warnings = finding.warnings()
+	return d
 }
 
 // grant describes the entries as they are stored, since those make the

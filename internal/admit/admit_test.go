@@ -17,7 +17,7 @@ import (
 func TestDecisions(t *testing.T) {
 	p, err := policy.Parse("policy", fmt.Appendf(nil, `version: 1
 cluster: {apiServer: "https://cp"}
-bootProfiles: {rack: [{7: "%064d"}]}
+bootProfiles: {rack: {pcrs: [{7: "%064d"}]}}
 nodes:
   - {name: fixed, ek: "%064d", addresses: [10.0.0.1]}
   - {name: dhcp, ek: "%064d", addresses: [10.0.0.0/24]}

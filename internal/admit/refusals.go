@@ -1,7 +1,6 @@
 package admit
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -41,15 +40,6 @@ func revoked(t registry.Tombstone) *attest.Refusal {
 		Message: fmt.Sprintf("this machine was revoked at %s", t.Time.Format(time.RFC3339)),
 		Hint:    "if it can be trusted again, " + onServer + "readmit " + t.Node,
 	}
-}
-
-func badBoot(err error) *attest.Refusal {
-	refusal := &attest.Refusal{Code: wire.CodeBootProfile, Message: err.Error(), Hint: "change that setting and reboot, or enrol the node without a boot profile"}
-	if mismatch, ok := errors.AsType[*policy.BootMismatch](err); ok {
-		refusal.Hint = fmt.Sprintf("if you changed its firmware or boot settings, "+onServer+"policy accept-boot %s %s",
-			mismatch.Profile, strings.Join(mismatch.Got.Pairs(), " "))
-	}
-	return refusal
 }
 
 func nameHeld(h registry.Hold) *attest.Refusal {

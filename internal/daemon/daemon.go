@@ -88,7 +88,8 @@ func Run(ctx context.Context, options Options) error {
 	loopConfig.Stepped = func() {
 		current := d.status()
 		systemd.NotifyStatus(summary(current))
-		if current.Ready {
+		// The kubelet does not wait for the verdict on this boot.
+		if current.Ready || len(current.Problems) == 1 && current.Problems[0].Code == status.CodeAttestationPending {
 			notifyReady()
 		}
 		if d.Once && current.Ready && d.loop.Report().Current {

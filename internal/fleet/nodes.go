@@ -41,6 +41,8 @@ type Node struct {
 	LastRefusal     *activity.Refusal `json:"lastRefusal,omitempty"`
 	HeldUntil       time.Time         `json:"heldUntil,omitzero"`
 	Boot            *activity.Boot    `json:"boot,omitempty"`
+	// BootMismatch is what the policy, as it is now, makes of Boot.
+	BootMismatch *admit.BootFinding `json:"bootMismatch,omitempty"`
 }
 
 // Stranger is a row of `nodes --pending`. Its JSON is stable.
@@ -107,6 +109,7 @@ func (s survey) nodes(p *policy.Policy) []Node {
 		node := Node{
 			Name: name, State: Unattested, EKHash: ekHash(machine), Addresses: row.AddressStrings(), BootProfile: row.BootProfile,
 			LastAttestation: record.Attested, LastRefusal: record.Refusal, Boot: record.Boot, HeldUntil: s.state.Holds[name].Until,
+			BootMismatch: record.Boot.Finding(p, row),
 		}
 		if isInstance(machine) {
 			enrolled, node.Instance, node.HostKey = covered(p, machine), machine.String(), machine.HostKeyHash()

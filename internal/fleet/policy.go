@@ -43,10 +43,13 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
 			instances = append(instances, record.Machine())
 			continue
 		}
-		switch refusal := admit.Decide(p, s.state, record.Candidate()).Refusal; {
+		d := admit.Decide(p, s.state, record.Candidate())
+		switch refusal := d.Refusal; {
+		case len(d.Warnings) > 0 || refusal != nil && refusal.Code == wire.CodeBootProfile:
+			if err := f.checkBoot(p, name, record); err != nil {
+				refused = append(refused, err)
+			}
 		case refusal == nil || refusal.Code == wire.CodeRevoked:
-		case refusal.Code == wire.CodeBootProfile && record.Boot == nil:
-			f.Warn("this server has not seen the PCRs of %s, so its boot was not judged", name)
 		case refusal.Code == wire.CodeNotEnrolled:
 			refused = append(refused, fmt.Errorf("%s: its TPM is not in the policy (%s)", name, refusal.Code))
 		default:

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"slices"
 	"strings"
 
@@ -198,33 +197,6 @@ func (e *Editor) setNodes(nodes []Node) error {
 		return err
 	}
 	e.policy = &next
-	return nil
-}
-
-// AcceptBoot adds a set of PCR values to a boot profile, which it creates if need be.
-func (e *Editor) AcceptBoot(profile string, set PCRSet) error {
-	if _, err := ParseProfileName(profile); err != nil {
-		return err
-	}
-	if len(set) == 0 {
-		return errEmptySet
-	}
-	var sets []PCRSet
-	if old := e.policy.BootProfiles[profile]; old != nil {
-		sets = old.Sets
-	}
-	if slices.ContainsFunc(sets, func(s PCRSet) bool { return maps.Equal(s, set) }) {
-		return nil
-	}
-	next := *e.policy
-	next.BootProfiles = maps.Clone(next.BootProfiles)
-	next.BootProfiles[profile] = &BootProfile{Name: profile, Sets: append(slices.Clone(sets), set)}
-	e.policy, e.changed = &next, true
-
-	row := e.root.Ensure("bootProfiles").Ensure(profile).AppendMapping()
-	for _, i := range slices.Sorted(maps.Keys(set)) {
-		row.SetKey(yamlfile.Int(i), yamlfile.String("sha256:"+set[i].String()))
-	}
 	return nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -139,10 +140,11 @@ func TestAcceptBootKeepsTheOldValuesToo(t *testing.T) {
 	path, _ := example(t)
 	updated := PCRSet{7: pcr("after the update")}
 	p := mustEdit(t, path, func(e *Editor) error {
-		return errors.Join(e.AcceptBoot("rack-server", updated), e.AcceptBoot("rack-server", updated), e.AcceptBoot("1e3", updated))
+		accept := func(profile string) error { return e.ChangeBoot(BootChange{Profile: profile, Set: updated}) }
+		return errors.Join(accept("rack-server"), accept("rack-server"), accept("1e3"))
 	})
 	for profile, sets := range map[string]int{"rack-server": 3, "1e3": 1} {
-		if b := p.BootProfiles[profile]; len(b.Sets) != sets || b.Judge(Bank, quote(updated)) != nil {
+		if b := p.BootProfiles[profile]; len(b.Sets) != sets || !maps.Equal(b.Sets[sets-1], updated) {
 			t.Errorf("%s: got %v", profile, b.Sets)
 		}
 	}

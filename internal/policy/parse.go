@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/cloud"
@@ -98,59 +97,8 @@ func (p *Policy) readNode(v yamlfile.Value) error {
 	return err
 }
 
-func (p *Policy) readBootProfile(key, sets yamlfile.Value) error {
-	profile := &BootProfile{}
-	if err := yamlfile.Scalar(&profile.Name, ParseProfileName)(key); err != nil {
-		return err
-	}
-	err := sets.Each(func(v yamlfile.Value) error {
-		set, err := readPCRSet(v)
-		profile.Sets = append(profile.Sets, set)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	if len(profile.Sets) == 0 {
-		return fmt.Errorf("%q has no set of PCR values", profile.Name)
-	}
-	p.BootProfiles[profile.Name] = profile
-	return nil
-}
-
-func readPCRSet(v yamlfile.Value) (PCRSet, error) {
-	set := PCRSet{}
-	err := v.Pairs(func(key, value yamlfile.Value) error {
-		index, err := key.Text()
-		if err != nil {
-			return err
-		}
-		digits, err := value.Text()
-		if err != nil {
-			return err
-		}
-		return set.add(index, digits)
-	})
-	if err == nil && len(set) == 0 {
-		return nil, errEmptySet
-	}
-	return set, err
-}
-
-var errEmptySet = errors.New("a set with no PCR would accept every boot")
-
 // ParseName reads a node's name. As in the kubelet, capitals are made small.
 func ParseName(s string) (string, error) {
 	name := strings.ToLower(s)
 	return name, identity.CheckName(name)
-}
-
-var profileName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)
-
-// ParseProfileName reads the name of a boot profile.
-func ParseProfileName(s string) (string, error) {
-	if !profileName.MatchString(s) {
-		return "", fmt.Errorf("%.80q is not the name of a boot profile: use up to 63 letters, digits, dots, dashes and underscores", s)
-	}
-	return s, nil
 }

@@ -93,12 +93,15 @@ func TestMistakesNameTheLineAndTheCause(t *testing.T) {
 		{head + "  reservedNames: [A]\nnodes:\n" + row("a", "a", "10.0.0.1"), `6: the name a is in cluster.reservedNames`},
 
 		{profile, `5: bootProfiles: "p" has no set of PCR values`},
-		{profile + "  - {}\n", `6: p: a set with no PCR would accept every boot`},
-		{profile + "  - 10: " + value, `6: p: PCR 10 changes while the machine runs`},
-		{profile + "  - 16: " + value, `6: p: PCR 16 can be reset`},
-		{profile + "  - 7: " + strings.Repeat("0", 64), `6: p: PCR 7 is all zero`},
-		{profile + "  - 7: " + value[:40], `6: p: the value of PCR 7 must be the 64 hex digits`},
-		{profile + "  - 7: " + value + "\n    07: " + value, `7: p: PCR 7 is given twice`},
+		{profile + "    reportOnly: true\n", `5: bootProfiles: "p" has no set of PCR values`},
+		{profile + "    requireSecureBoot: true\n    pcrs:\n", `5: bootProfiles: "p" has no set of PCR values`},
+		{profile + "    secureBoot: true\n", `6: p: unknown key "secureBoot"`},
+		{profile + "    pcrs:\n    - {}\n", `7: pcrs: a set with no PCR would accept every boot`},
+		{profile + "    pcrs:\n    - 10: " + value, `7: pcrs: PCR 10 changes while the machine runs`},
+		{profile + "    pcrs:\n    - 16: " + value, `7: pcrs: PCR 16 can be reset`},
+		{profile + "    pcrs:\n    - 7: " + strings.Repeat("0", 64), `7: pcrs: PCR 7 is all zero`},
+		{profile + "    pcrs:\n    - 7: " + value[:40], `7: pcrs: the value of PCR 7 must be the 64 hex digits`},
+		{profile + "    pcrs:\n    - 7: " + value + "\n      07: " + value, `8: pcrs: PCR 7 is given twice`},
 	} {
 		if _, err := Parse("policy.yaml", []byte(c.text)); err == nil || !strings.HasPrefix(err.Error(), "policy.yaml:"+c.want) {
 			t.Errorf("%s\n got %v\nwant %s", c.text, err, c.want)

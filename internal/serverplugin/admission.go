@@ -39,12 +39,13 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTimeout)
 	defer cancel()
 	p := e.policy.current()
+	readEventLog(p, e.candidate)
 	settle := e.settle
 	if e.candidate.Machine.HostKey != "" {
 		settle = e.settleInstance
 	}
 	decision, err := settle(ctx, p)
-	e.node = decision.Node
+	e.node, e.warnings = decision.Node, decision.Warnings
 	if err != nil {
 		return attest.Grant{}, err
 	}
@@ -61,6 +62,7 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 		Node:       decision.Node,
 		Addresses:  decision.Addresses,
 		Roles:      decision.Roles,
+		Warnings:   decision.Warnings,
 		ProviderID: decision.ProviderID,
 		APIServer:  p.Cluster.APIServer,
 		ClusterCA:  string(serverhost.EncodeCertificates(clusterCA...)),

@@ -53,9 +53,16 @@ func (e *exchange) audit(err error, took time.Duration) {
 			values = append(values, fmt.Sprintf("%d=%x", i, boot.PCRs[i]))
 		}
 		fields = append(fields, "bank", boot.Bank, "pcrs", strings.Join(values, ","))
+		if boot.SecureBoot.State != "" {
+			fields = append(fields, "secureBoot", string(boot.SecureBoot.State))
+		}
 	}
 	if err != nil {
 		e.log.Warn("attestation", append(fields, "reason", fmt.Sprintf("%.4000s", err))...)
+		return
+	}
+	if len(e.warnings) > 0 {
+		e.log.Warn("attestation", append(fields, "reason", e.warnings[0].Message, "warning", e.warnings[0].Code)...)
 		return
 	}
 	e.log.Info("attestation", append(fields, "reason", "")...)

@@ -52,6 +52,7 @@ type exchange struct {
 	kind, purpose, keys string
 	candidate           admit.Candidate
 	node                string
+	warnings            []attest.Refusal
 }
 
 // Attest implements SPIRE's NodeAttestor.

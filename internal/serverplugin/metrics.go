@@ -55,6 +55,7 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 	}
 	collected := prometheus.NewRegistry()
 	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
+		a.bootMismatches("enforced", false), a.bootMismatches("report-only", true),
 		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.gate.size()) }),
 		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.current().Nodes)) }),
 		gauge("policy_valid", "1 if the policy file is the policy in force, else 0.", func() float64 {

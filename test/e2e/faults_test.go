@@ -23,9 +23,9 @@ func pinPCR7(t *testing.T, node lab.Host) {
 	must(t, err)
 	hash, err := node.EKHash(t.Context())
 	must(t, err)
-	sh(t, cp, fmt.Sprintf(`printf 'bootProfiles:\n  lab:\n    - 7: sha256:%s\n' >>%s
+	sh(t, cp, fmt.Sprintf(`spirelet-server policy accept-boot lab 7=%s
 		spirelet-server enroll %s --ek %s --address %s --boot-profile lab --replace`,
-		value, layout.PolicyFile, node, hash, node.Address()))
+		value, node, hash, node.Address()))
 }
 
 func testTPMFault(t *testing.T, node lab.Host, fault func(context.Context) error, code, cause string) {
