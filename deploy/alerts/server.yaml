@@ -20,6 +20,15 @@ groups:
           summary: The policy on {{ $labels.instance }} is broken
           description: The last good one is in force. Run `spirelet-server policy check` there.
 
+      - alert: SpireletServerFlooded
+        expr: spirelet_server_unproven_streams >= 1000
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Something floods the SPIRE server {{ $labels.instance }} with attestations
+          description: New machines may wait to join. Open its port to the nodes' networks alone.
+
       - alert: SpireletRootExpiring
         expr: spirelet_server_root_expiry_timestamp_seconds - time() < 180 * 86400
         for: 5m
