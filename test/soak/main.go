@@ -83,7 +83,7 @@ func soak(ctx context.Context, out io.Writer, seed uint64, total time.Duration) 
 	return hint.Wrap(errors.Join(err, saveJournals(ctx, dir)), "the journals are in %s; repeat the schedule with: make soak SEED=%d SOAK_TIME=%s", dir, seed, total)
 }
 
-// buildCluster returns the SPIRE roots, once every node has all its credentials.
+// buildCluster returns the SPIRE roots, once every node has all its credentials and a Lease.
 func buildCluster(ctx context.Context, l *lab.Lab) (*x509bundle.Bundle, error) {
 	if err := l.Up(ctx, lab.Cluster{Nodes: len(nodes), TTL: certLifetime, ServingTTL: certLifetime, NoJoin: true}); err != nil {
 		return nil, err
@@ -96,8 +96,9 @@ func buildCluster(ctx context.Context, l *lab.Lab) (*x509bundle.Bundle, error) {
 	}
 	err := lab.Each(ctx, nodes, func(ctx context.Context, h lab.Host) error {
 		return lab.WaitFor(ctx, time.Minute, func(ctx context.Context) error {
-			_, err := h.Run(ctx, "spirelet", "status")
-			return err
+			_, notReady := h.Run(ctx, "spirelet", "status")
+			_, noLease := leaseRenewed(ctx, h)
+			return errors.Join(notReady, noLease)
 		})
 	})
 	if err != nil {
