@@ -57,8 +57,7 @@ func helloWith(t *testing.T, evidence json.RawMessage) []byte {
 }
 
 // flood opens that many streams, sends the messages on each, and leaves them open.
-func flood(t *testing.T, conn *grpc.ClientConn, streams int, messages ...[]byte) {
-	const atOnce = 16
+func flood(t *testing.T, conn *grpc.ClientConn, streams, atOnce int, messages ...[]byte) {
 	var callers sync.WaitGroup
 	for range atOnce {
 		callers.Go(func() {
@@ -134,26 +133,45 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 		})
 	}
 	challenged.Wait()
+	var probes []*stream
+	for _, claimed := range []*machine{fresh, stranger} {
+		s := openStream(t, conn)
+		must(t, s.Send(helloWith(t, stranger.evidenceClaiming(claimed))))
+		_, err := s.Recv()
+		must(t, err)
+		probes = append(probes, s)
+	}
 
 	huge := bytes.Repeat([]byte(" "), 3<<20)
-	flood(t, conn, 1040, borrowed)
-	flood(t, conn, 32, huge)
-	flood(t, conn, 32, own, huge)
-	flood(t, conn, 528, huge[:wire.MaxHello+1])
-	flood(t, conn, 528, own)
-	// The common line, the lane of the borrowed EK, and the two nodes.
-	if open := sum(t, `unproven_streams (\d+)`, metrics(t, server)); open != 1024+4+2 {
+	flood(t, conn, 1040, 16, borrowed)
+	// Few at once, because a message of any size is read whole on its way to being refused.
+	flood(t, conn, 48, 4, huge)
+	flood(t, conn, 48, 4, own, huge)
+	flood(t, conn, 528, 16, huge[:wire.MaxHello+1])
+	flood(t, conn, 528, 16, own)
+	// The common line, the lane of the borrowed EK, the two nodes and the first probe.
+	if open := sum(t, `unproven_streams (\d+)`, metrics(t, server)); open != 1024+4+2+1 {
 		t.Errorf("%d streams are open", open)
+	}
+	var endings []string
+	for _, s := range probes {
+		must(t, s.Send([]byte(`{"proof":{}}`)))
+		reply, err := s.Recv()
+		endings = append(endings, fmt.Sprint(string(reply), err))
+	}
+	if endings[0] != endings[1] {
+		t.Errorf("a stranger can tell an enrolled EK from another: %q", endings)
 	}
 	close(resume)
 	nodes.Wait()
+	// The huge messages alone are 288 MB.
 	peak := attestorPeakMB(t, server)
-	if t.Logf("the attestor took %d MB", peak); peak > 400 {
+	if t.Logf("the attestor took %d MB", peak); peak > 288 {
 		t.Error("that is too much")
 	}
 
 	must(t, conn.Close())
-	const attestations = 3 + 1040 + 2*32 + 2*528
+	const attestations = 5 + 1040 + 2*48 + 2*528
 	spiretest.Eventually(t, "one audit line for each attestation", func() bool {
 		counts := metrics(t, server)
 		return sum(t, `attestations_total\{.*\} (\d+)`, counts) == attestations &&

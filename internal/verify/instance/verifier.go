@@ -36,9 +36,9 @@ func (v Verifier) Challenge(_ context.Context, text json.RawMessage) (json.RawMe
 	if err := json.Unmarshal(text, &evidence); err != nil {
 		return nil, nil, refuse(wire.CodeBadEvidence, "the evidence cannot be read")
 	}
-	parsed, _ := x509.ParsePKIXPublicKey(evidence.HostKey)
+	parsed, err := x509.ParsePKIXPublicKey(evidence.HostKey)
 	key, ok := parsed.(*ecdsa.PublicKey)
-	if !ok || key.Curve != elliptic.P256() {
+	if err != nil || !ok || key.Curve != elliptic.P256() {
 		return nil, nil, refuse(wire.CodeBadEvidence, "the host key is not an ECDSA key on P-256")
 	}
 	digest, err := identity.KeyDigest(key)

@@ -16,6 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/cloud"
 	"github.com/spirelet/spirelet/internal/hostkey"
 	"github.com/spirelet/spirelet/internal/verify"
+	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -76,6 +77,16 @@ func TestStrangersStayWithinTheQuotaAndHoldUpNoNode(t *testing.T) {
 func TestALongProofIsRefusedBeforeItWaits(t *testing.T) {
 	provider, prove := metered(t)
 	if err := prove(t.Context(), strings.Repeat("x", maxProof)); err == nil || provider.asked.Load() > 0 {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestAHostKeyThatIsNotOnItsCurveIsRefused(t *testing.T) {
+	key, _ := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	public, _ := x509.MarshalPKIXPublicKey(key.Public())
+	public[len(public)-1] ^= 1
+	evidence, _ := json.Marshal(hostkey.Evidence{HostKey: public})
+	if _, _, err := (Verifier{}).Challenge(t.Context(), evidence); err == nil || !strings.Contains(err.Error(), wire.CodeBadEvidence) {
 		t.Errorf("got %v", err)
 	}
 }
