@@ -2,25 +2,36 @@ package main
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/spirelet/spirelet/internal/cli"
 	"github.com/spirelet/spirelet/internal/config"
+	"github.com/spirelet/spirelet/internal/join"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/output"
+	"github.com/spirelet/spirelet/internal/state"
 )
 
 func configCommand() *cobra.Command {
-	return cli.Group("config", "Work with the node's configuration", &cobra.Command{
+	return cli.Group("config", "Work with the node's configuration", configCheckCommand(), configApplyCommand(), makeFoldersCommand())
+}
+
+func configCheckCommand() *cobra.Command {
+	return &cobra.Command{
 		Use:   "check [FILE]",
 		Short: "Check a configuration file",
 		Long: `  spirelet config check
   spirelet config check new-config.yaml
 
-Read FILE (by default ` + layout.ConfigFile + `) as the daemon would, and change nothing.`,
+Read FILE (by default ` + layout.ConfigFile + `) as the daemon would, and change nothing.
+As root on a node that has joined, also check each output's identity, folder,
+owner and rights to its Secret.`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			path := layout.RootFromEnv().Path(layout.ConfigFile)
+			root := layout.RootFromEnv()
+			path := root.Path(layout.ConfigFile)
 			if len(args) > 0 {
 				path = args[0]
 			}
@@ -28,9 +39,55 @@ Read FILE (by default ` + layout.ConfigFile + `) as the daemon would, and change
 			if err != nil {
 				return err
 			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "valid: trust domain %s, server %s, evidence %s, credential mode %s\n",
-				cfg.TrustDomain.Name(), cfg.Server, cfg.Evidence, cfg.CredentialMode)
+			granted, stateErr := state.Load(root)
+			if err = cfg.OutputErrors(); stateErr == nil {
+				err = output.Check(cmd.Context(), root, cfg.Outputs, granted)
+			}
+			if err != nil {
+				return err
+			}
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "valid: trust domain %s, server %s, evidence %s, credential mode %s, outputs %d\n",
+				cfg.TrustDomain.Name(), cfg.Server, cfg.Evidence, cfg.CredentialMode, len(cfg.Outputs))
+			if stateErr != nil && len(cfg.Outputs) > 0 {
+				fmt.Fprintln(cmd.OutOrStdout(), "not checked: the outputs' identities, folders and rights, which takes root on a node that has joined")
+			}
 			return err
 		},
-	})
+	}
+}
+
+func configApplyCommand() *cobra.Command {
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "apply",
+		Short: "Put a changed configuration in force",
+		Long: `  spirelet config apply
+
+Check ` + layout.ConfigFile + `, make the outputs' folders, let the daemon write
+there and nowhere else, restart it, and wait until every output is written and
+reloaded. The kubelet is not restarted. A mistake in the file changes nothing.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return join.Apply(cmd.Context(), layout.RootFromEnv(), cmd.OutOrStdout(), timeout)
+		},
+	}
+	cmd.Flags().DurationVar(&timeout, "timeout", 30*time.Second, "how long to wait for the outputs")
+	return cmd
+}
+
+func makeFoldersCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:    "make-folders",
+		Short:  "Make the outputs' folders (spirelet.service runs this)",
+		Hidden: true,
+		Args:   cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			root := layout.RootFromEnv()
+			cfg, err := config.Load(root.Path(layout.ConfigFile))
+			if err == nil {
+				_, err = output.MakeFolders(root, cfg.Outputs)
+			}
+			return err
+		},
+	}
 }

@@ -44,8 +44,9 @@ type Config struct {
 	CredentialMode CredentialMode
 	Kubelet        Kubelet
 	// Listen is the HOST:PORT of the health and metrics endpoints, or empty if they are off.
-	Listen string
-	Log    Log
+	Listen  string
+	Log     Log
+	Outputs []Output
 }
 
 // TPM says how to reach the TPM.
@@ -180,7 +181,8 @@ func parse(name string, data []byte, required ...string) (Config, error) {
 		"kubelet": yamlfile.Mapping(yamlfile.Fields{
 			"restart": yamlfile.Scalar(&c.Kubelet.Restart, yamlfile.ParseBool),
 		}),
-		"listen": yamlfile.Scalar(&c.Listen, parseListen),
+		"outputs": readOutputs(&c.Outputs),
+		"listen":  yamlfile.Scalar(&c.Listen, parseListen),
 		"log": yamlfile.Mapping(yamlfile.Fields{
 			"level":  yamlfile.Scalar(&c.Log.Level, parseLevel),
 			"format": yamlfile.Scalar(&c.Log.Format, yamlfile.OneOf(LogText, LogJSON)),

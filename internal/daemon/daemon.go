@@ -22,6 +22,7 @@ import (
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/metrics"
+	"github.com/spirelet/spirelet/internal/output"
 	"github.com/spirelet/spirelet/internal/rotate"
 	"github.com/spirelet/spirelet/internal/spireagent"
 	"github.com/spirelet/spirelet/internal/state"
@@ -43,7 +44,7 @@ type Options struct {
 	Root   layout.Root
 	Config config.Config
 	Log    *slog.Logger
-	// Once makes Run return as soon as the node is ready with all that SPIRE offers.
+	// Once makes Run return as soon as the node is ready with all that SPIRE offers, and every output is written.
 	Once bool
 }
 
@@ -52,6 +53,7 @@ type daemon struct {
 	loop    *rotate.Loop
 	kubelet *kubelet.Watcher
 	metrics *metrics.Metrics
+	outputs *output.Keeper
 }
 
 // Run keeps the node's credentials fresh until ctx ends.
@@ -86,23 +88,26 @@ func Run(ctx context.Context, options Options) error {
 
 	errDone := errors.New("done")
 	loopConfig.Stepped = func() {
+		d.outputs.Wake()
 		current := d.status()
 		systemd.NotifyStatus(summary(current))
 		// The kubelet does not wait for the verdict on this boot.
 		if current.Ready || len(current.Problems) == 1 && current.Problems[0].Code == status.CodeAttestationPending {
 			notifyReady()
 		}
-		if d.Once && current.Ready && d.loop.Report().Current {
+		if d.Once && current.Ready && d.loop.Report().Current && d.outputs.Settled() {
 			stop(errDone)
 		}
 	}
 	d.kubelet = d.kubeletWatcher()
 	d.loop = rotate.New(loopConfig)
+	d.outputs = d.outputKeeper()
 
 	var tasks sync.WaitGroup
 	updates := make(chan workload.Update)
 	tasks.Go(func() { stop(d.watch(ctx, updates)) })
 	tasks.Go(func() { stop(status.Serve(statusSocket, d.status)) })
+	tasks.Go(func() { d.outputs.Run(ctx) })
 	if !d.Once {
 		tasks.Go(func() { d.kubelet.Run(ctx) })
 		tasks.Go(func() { d.serveMetrics(ctx) })
@@ -204,6 +209,7 @@ func (d *daemon) kubeletWatcher() *kubelet.Watcher {
 
 func (d *daemon) status() status.Status {
 	current := status.Assess(d.Root, d.loop.Report(), time.Now())
+	current.AddOutputs(d.outputs.Status())
 	if reason := d.kubelet.Stale(); reason != "" {
 		current.Warnings = append(current.Warnings, status.Problem{
 			Code:    status.CodeKubeletStale,

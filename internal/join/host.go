@@ -151,7 +151,7 @@ func (h *host) uninstall(ctx context.Context) error {
 	if err := h.removeLeftovers(); err != nil {
 		return err
 	}
-	if err := dropin.Remove(h.root); err != nil {
+	if err := errors.Join(dropin.Remove(h.root), h.releaseOutputs()); err != nil {
 		return err
 	}
 	for _, unit := range []string{layout.DaemonUnit, layout.AgentUnit} {

@@ -58,6 +58,9 @@ func (j *joining) install(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := j.prepareOutputs(); err != nil {
+		return err
+	}
 	if err := j.units.Enable(ctx, ourUnits...); err != nil {
 		return err
 	}
@@ -79,9 +82,9 @@ func (j *joining) install(ctx context.Context) error {
 }
 
 // credentialsError is nil once the daemon, since its start, has installed every
-// certificate. Older files say nothing about the server that was just pinned.
+// built-in certificate. Older files say nothing about the server that was just pinned.
 func credentialsError(s status.Status) error {
-	if s.Ready && !slices.ContainsFunc(s.Credentials, func(c status.Credential) bool { return c.Rotations == 0 }) {
+	if s.Ready && !slices.ContainsFunc(s.Credentials, func(c status.Credential) bool { return c.Name.IsBuiltIn() && c.Rotations == 0 }) {
 		return nil
 	}
 	const seeLogs = "see `spirelet status` and `journalctl -u " + layout.DaemonUnit + " -u " + layout.AgentUnit + "`"

@@ -16,6 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/dropin"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/kubeletcert"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -184,7 +185,7 @@ func TestWaitOutlastsAnOutageAndAMissingEnrolmentOnly(t *testing.T) {
 }
 
 func TestOnlyCertificatesFromThisStartCount(t *testing.T) {
-	old := status.Status{Ready: true, Credentials: []status.Credential{{Rotations: 1}, {}}}
+	old := status.Status{Ready: true, Credentials: []status.Credential{{Name: identity.KubeletClient, Rotations: 1}, {Name: identity.KubeletServing}, {Name: "backup"}}}
 	if credentialsError(old) == nil {
 		t.Error("a certificate from before the restart was accepted")
 	}

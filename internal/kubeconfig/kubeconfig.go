@@ -3,10 +3,16 @@
 // client-go, which the node's binary does not link.
 package kubeconfig
 
-import "go.yaml.in/yaml/v3"
+import (
+	"encoding/base64"
 
-// Config describes a kubeconfig. It names files and embeds nothing, so it stays
-// the same through every rotation.
+	"go.yaml.in/yaml/v3"
+)
+
+const pluginVerb = "credential"
+
+// Config describes a kubeconfig. One that names files stays the same through
+// every rotation.
 type Config struct {
 	// Server is the API server's URL.
 	Server string
@@ -18,6 +24,8 @@ type Config struct {
 	// plugin. Without it the client reads CredentialFile itself, but only every
 	// five minutes, which is too seldom for lifetimes under fifteen.
 	Command string
+	// CA, Certificate and Key are PEM to embed, in place of the files.
+	CA, Certificate, Key []byte
 }
 
 type document struct {
@@ -38,13 +46,18 @@ type entry struct {
 
 type cluster struct {
 	Server string `yaml:"server"`
-	CAFile string `yaml:"certificate-authority"`
+	CAFile string `yaml:"certificate-authority,omitempty"`
+	CAData string `yaml:"certificate-authority-data,omitempty"`
 }
 
 type user struct {
-	CertFile string     `yaml:"client-certificate,omitempty"`
-	KeyFile  string     `yaml:"client-key,omitempty"`
-	Exec     execPlugin `yaml:"exec,omitempty"`
+	CertFile  string     `yaml:"client-certificate,omitempty"`
+	KeyFile   string     `yaml:"client-key,omitempty"`
+	CertData  string     `yaml:"client-certificate-data,omitempty"`
+	KeyData   string     `yaml:"client-key-data,omitempty"`
+	Token     string     `yaml:"token,omitempty"`
+	TokenFile string     `yaml:"tokenFile,omitempty"`
+	Exec      execPlugin `yaml:"exec,omitempty"`
 }
 
 type execPlugin struct {
@@ -61,17 +74,18 @@ type userCluster struct {
 
 // Marshal returns the kubeconfig as YAML.
 func (c Config) Marshal() []byte {
+	embed := base64.StdEncoding.EncodeToString
 	// Never both: client-go silently ignores a plugin beside a certificate.
-	auth := user{CertFile: c.CredentialFile, KeyFile: c.CredentialFile}
+	auth := user{CertFile: c.CredentialFile, KeyFile: c.CredentialFile, CertData: embed(c.Certificate), KeyData: embed(c.Key)}
 	if c.Command != "" {
-		auth = user{Exec: execPlugin{execAPIVersion, c.Command, []string{"credential", c.CredentialFile}, "Never"}}
+		auth = user{Exec: execPlugin{execAPIVersion, c.Command, []string{pluginVerb, c.CredentialFile}, "Never"}}
 	}
 	const name = "spirelet"
 	// Structs of strings always encode.
 	data, _ := yaml.Marshal(document{
 		APIVersion:     "v1",
 		Kind:           "Config",
-		Clusters:       []entry{{Name: name, Cluster: cluster{c.Server, c.CAFile}}},
+		Clusters:       []entry{{Name: name, Cluster: cluster{c.Server, c.CAFile, embed(c.CA)}}},
 		Users:          []entry{{Name: name, User: auth}},
 		Contexts:       []entry{{Name: name, Context: userCluster{name, name}}},
 		CurrentContext: name,

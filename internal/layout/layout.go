@@ -49,6 +49,9 @@ const (
 	KubeProxyClientFile = KubeProxyDir + "/client.pem"
 	KubeProxyCAFile     = KubeProxyDir + "/ca.crt"
 	KubeProxyKubeconfig = KubeProxyDir + "/kubeconfig"
+
+	// IdentityDir holds the identities that the policy names.
+	IdentityDir = StateDir + "/identities"
 )
 
 // DMIDir is where the firmware describes the machine.
@@ -98,6 +101,8 @@ const (
 	ClusterCAFile     = "/etc/kubernetes/pki/ca.crt"
 	ClusterCAKeyFile  = "/etc/kubernetes/pki/ca.key"
 	APIServerManifest = "/etc/kubernetes/manifests/kube-apiserver.yaml"
+	PKIDir            = "/etc/kubernetes/pki"
+	ManifestDir       = "/etc/kubernetes/manifests"
 	BootstrapConfig   = "/etc/kubernetes/bootstrap-kubelet.conf"
 	// KubeletCertDir is where a kubelet keeps the certificates that it rotates itself.
 	KubeletCertDir = "/var/lib/kubelet/pki"
@@ -115,7 +120,15 @@ const (
 	AgentUnit   = "spirelet-spire.service"
 	ServerUnit  = "spirelet-server.service"
 	KubeletUnit = "kubelet.service"
+	// OutputsDropIn opens the daemon's sandbox as far as its outputs need.
+	OutputsDropIn = UnitDir + "/" + DaemonUnit + ".d/50-outputs.conf"
 )
+
+// ReloadUnit returns the transient unit that runs an output's reload command.
+func ReloadUnit(output string) string { return "spirelet-reload-" + output + ".service" }
+
+// ReloadRecord returns the file that says what an output's program was last told of.
+func ReloadRecord(output string) string { return StateDir + "/outputs/" + output + ".json" }
 
 // Objects in the cluster that nodes know of.
 const (
@@ -139,7 +152,7 @@ func CredentialFile(role identity.Role) string {
 	case identity.KubeProxy:
 		return KubeProxyClientFile
 	}
-	return ""
+	return IdentityDir + "/" + string(role) + ".pem"
 }
 
 // Root is the folder that stands for "/". Only tests set it.

@@ -32,6 +32,9 @@ var (
 	lifetimeDesc  = describe("credential_lifetime_seconds", "The whole lifetime of the certificate on disk; 0 if there is none.", "role")
 	rotationsDesc = describe("rotations_total", "Certificates installed.", "role")
 	restartsDesc  = describe("kubelet_restarts_total", "Restarts of the kubelet by spirelet.")
+	outputDesc    = describe("output_healthy", "1 if the output is written and reloaded without a fault, else 0.", "output")
+	writesDesc    = describe("output_writes_total", "Writes of an output.", "output")
+	reloadsDesc   = describe("output_reloads_total", "Reload actions of an output that succeeded.", "output")
 	buildDesc     = describe("build_info", "Always 1.", "version")
 )
 
@@ -110,15 +113,16 @@ func collect(out chan<- prometheus.Metric, s status.Status) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 	}
 	gauge(buildDesc, 1, version.Version)
-	ready := 0.0
-	if s.Ready {
-		ready = 1
-	}
-	gauge(readyDesc, ready)
+	gauge(readyDesc, oneIf(s.Ready))
 	for _, c := range s.Credentials {
 		gauge(expiryDesc, float64(max(c.NotAfter.Unix(), 0)), string(c.Name))
 		gauge(lifetimeDesc, c.NotAfter.Sub(c.NotBefore).Seconds(), string(c.Name))
 		out <- prometheus.MustNewConstMetric(rotationsDesc, prometheus.CounterValue, float64(c.Rotations), string(c.Name))
+	}
+	for _, o := range s.Outputs {
+		gauge(outputDesc, oneIf(o.Problem == nil), o.Name)
+		out <- prometheus.MustNewConstMetric(writesDesc, prometheus.CounterValue, float64(o.Writes), o.Name)
+		out <- prometheus.MustNewConstMetric(reloadsDesc, prometheus.CounterValue, float64(o.Reloads), o.Name)
 	}
 	for severity, problems := range map[string][]status.Problem{"problem": s.Problems, "warning": s.Warnings} {
 		seen := map[string]bool{}
@@ -129,4 +133,11 @@ func collect(out chan<- prometheus.Metric, s status.Status) {
 			}
 		}
 	}
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
 }

@@ -39,9 +39,7 @@ func (l *Loop) install(ctx context.Context, credential *workload.Credential) {
 		return
 	}
 	l.installed[role] = credential
-	l.rotations[role]++
-	l.cfg.Log.Info("credential installed", "role", role, "serial", credential.Leaf().SerialNumber.Text(16),
-		"notAfter", credential.Leaf().NotAfter, "keys", l.lastKeys)
+	l.countInstall(credential, l.lastKeys)
 
 	l.refused[role] = errors.Is(answer, kubeapi.ErrRefused)
 	if l.refused[role] {
@@ -49,6 +47,13 @@ func (l *Loop) install(ctx context.Context, credential *workload.Credential) {
 	} else {
 		l.clear(subject(role))
 	}
+}
+
+// countInstall logs the hash of the keys that the credential's check was bound to.
+func (l *Loop) countInstall(credential *workload.Credential, keys string) {
+	l.rotations[roleOf(credential)]++
+	l.cfg.Log.Info("credential installed", "role", roleOf(credential), "serial", credential.Leaf().SerialNumber.Text(16),
+		"notAfter", credential.Leaf().NotAfter, "keys", keys)
 }
 
 // mayReplace decides, from the API server's answer about next, whether next

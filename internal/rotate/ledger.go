@@ -34,6 +34,8 @@ var remedies = map[string]string{
 	status.CodeAPIUnreachable:     "the old certificate stays until the API server answers or it expires",
 	status.CodeWriteFailed:        "free some space or make the disk writable; the write is retried by itself",
 	status.CodeAgentUnavailable:   "see `journalctl -u " + layout.AgentUnit + "`",
+	status.CodeIdentityFailed:     "see `journalctl -u " + layout.DaemonUnit + "`; it is tried again by itself",
+	status.CodeIdentityWithdrawn:  "grant it again in the policy, or take its outputs out of " + layout.ConfigFile + " and delete its file in " + layout.IdentityDir,
 	status.CodeClusterUnconfirmed: "check the cluster section of the policy; the node keeps the old values until the new ones work",
 }
 
@@ -94,9 +96,11 @@ func (l *Loop) publish() {
 		silent = fmt.Errorf("the node's SPIRE agent offers no certificates: %w", l.streamError)
 	}
 	l.warn(agent, status.CodeAgentUnavailable, silent)
+	l.warnOfNamed(time.Now())
+	l.publishHoldings()
 	l.report.Store(l.verdicts(&status.Report{
 		State:           l.state,
-		Current:         !slices.ContainsFunc(l.state.Needed(), func(role identity.Role) bool { return !same(l.offer(role), l.installed[role]) }),
+		Current:         l.current(),
 		Attestations:    l.attestations,
 		LastAttestation: l.lastAttestation,
 		Rotations:       maps.Clone(l.rotations),

@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -42,7 +44,7 @@ type Config struct {
 	Stepped func()
 }
 
-// Loop rotates one node's credentials. Only Report may be called while it runs.
+// Loop rotates one node's credentials. Only Report and Holdings may be called while it runs.
 type Loop struct {
 	cfg     Config
 	files   *sink.Files
@@ -61,6 +63,11 @@ type Loop struct {
 	installed map[identity.Role]*workload.Credential
 	// refused holds roles whose certificate replaced an expired one although the API server said no.
 	refused map[identity.Role]bool
+	// named holds the other identities, and trials brings the API server's answers about them.
+	named      map[identity.Role]*named
+	namedFiles *sink.Files
+	trials     chan trial
+	asking     sync.WaitGroup
 	// silentSince is when the Workload API stream broke, or zero while it works.
 	silentSince time.Time
 	// trustUntil is how long a passed check settles a doubt that outlasts it.
@@ -70,8 +77,9 @@ type Loop struct {
 	recheck recheck
 
 	ledger
-	retry  backoff
-	report atomic.Pointer[status.Report]
+	retry    backoff
+	report   atomic.Pointer[status.Report]
+	holdings atomic.Pointer[Holdings]
 }
 
 // New returns a loop that starts from the credentials on disk.
@@ -88,6 +96,9 @@ func New(cfg Config) *Loop {
 		offered:     map[identity.Node]*workload.Credential{},
 		installed:   map[identity.Role]*workload.Credential{},
 		refused:     map[identity.Role]bool{},
+		named:       map[identity.Role]*named{},
+		namedFiles:  sink.New(cfg.Root),
+		trials:      make(chan trial),
 		ledger:      newLedger(cfg.Log),
 	}
 	l.silentSince, l.streamError = time.Now(), errors.New("it has not answered yet")
@@ -98,12 +109,14 @@ func New(cfg Config) *Loop {
 		}
 	}
 	l.recheck.plan(time.Now(), cfg.State.Grant)
+	l.loadNamed()
 	l.publish()
 	return l
 }
 
 // Run rotates until ctx ends.
 func (l *Loop) Run(ctx context.Context, updates <-chan workload.Update) {
+	defer l.asking.Wait()
 	for ctx.Err() == nil {
 		l.step(ctx)
 		l.publish()
@@ -112,6 +125,8 @@ func (l *Loop) Run(ctx context.Context, updates <-chan workload.Update) {
 		case <-ctx.Done():
 		case update := <-updates:
 			l.receive(update, time.Now())
+		case answered := <-l.trials:
+			l.installNamed(answered)
 		case <-time.After(l.retry.wait(time.Now())):
 		}
 	}
@@ -121,11 +136,14 @@ func (l *Loop) Run(ctx context.Context, updates <-chan workload.Update) {
 // tried again by a later round.
 func (l *Loop) step(ctx context.Context) {
 	l.keepFiles()
+	l.takeNamed()
 	if !l.retry.due(time.Now()) {
 		return
 	}
 	fresh := l.validOffers(time.Now())
-	passed := (len(fresh) > 0 || l.inDoubt(time.Now())) && l.check(ctx, fresh)
+	needed := len(fresh) > 0 || l.inDoubt(time.Now())
+	others := l.dueNamed(time.Now(), needed)
+	passed := (needed || len(others) > 0) && l.check(ctx, slices.Concat(fresh, others))
 	if passed || l.unconfirmed() {
 		l.followCluster(ctx, fresh)
 		l.keepFiles()
@@ -133,6 +151,9 @@ func (l *Loop) step(ctx context.Context) {
 	if passed {
 		for _, credential := range fresh {
 			l.install(ctx, credential)
+		}
+		for _, credential := range others {
+			l.tryNamed(ctx, credential)
 		}
 	}
 	l.askAgain(ctx)

@@ -1,6 +1,8 @@
 package rotate
 
 import (
+	"crypto/x509"
+	"crypto/x509/pkix"
 	"fmt"
 	"slices"
 	"time"
@@ -49,13 +51,20 @@ func validate(offer *workload.Credential, node identity.Node, roots *x509bundle.
 		return err
 	}
 	const composerHint = "check that the SPIRE server loads spirelet's CredentialComposer"
-	leaf, want := offer.Leaf(), node.Subject()
-	sorted := func(groups []string) []string { return slices.Sorted(slices.Values(groups)) }
-	if leaf.Subject.CommonName != want.CommonName || !slices.Equal(sorted(leaf.Subject.Organization), sorted(want.Organization)) {
-		return hint.Wrap(fmt.Errorf("its subject is %q, and should be %q", leaf.Subject, want), composerHint)
+	leaf := offer.Leaf()
+	if err := checkSubject(leaf, node.Subject()); err != nil {
+		return hint.Wrap(err, composerHint)
 	}
 	if node.Role == identity.KubeletServing && !slices.Contains(leaf.DNSNames, node.Name) {
 		return hint.Wrap(fmt.Errorf("it lacks the name %s", node.Name), composerHint)
+	}
+	return nil
+}
+
+func checkSubject(leaf *x509.Certificate, want pkix.Name) error {
+	sorted := func(groups []string) []string { return slices.Sorted(slices.Values(groups)) }
+	if leaf.Subject.CommonName != want.CommonName || !slices.Equal(sorted(leaf.Subject.Organization), sorted(want.Organization)) {
+		return fmt.Errorf("its subject is %q, and should be %q", leaf.Subject, want)
 	}
 	return nil
 }

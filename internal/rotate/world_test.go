@@ -45,6 +45,8 @@ type world struct {
 	stop func()
 
 	updates chan workload.Update
+	// silentAbout is a user about whom the API server never answers.
+	silentAbout string
 
 	mu        sync.Mutex
 	grant     attest.Grant
@@ -91,7 +93,10 @@ func (w *world) start() {
 			w.checks = append(w.checks, keys)
 			return w.grant, w.attestErr
 		},
-		Confirm: func(_ context.Context, cluster state.State, _ *workload.Credential, _ string) error {
+		Confirm: func(ctx context.Context, cluster state.State, _ *workload.Credential, user string) error {
+			if user == w.silentAbout {
+				<-ctx.Done()
+			}
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			return w.answer(cluster)

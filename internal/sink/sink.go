@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/google/renameio/v2"
 
@@ -88,6 +89,17 @@ func Read(root layout.Root, role identity.Role) (*workload.Credential, error) {
 		return nil, fmt.Errorf("%s holds %s, which is no %s certificate", path, credential.ID(), role)
 	}
 	return credential, nil
+}
+
+// Named lists the named identities that have a file.
+func Named(root layout.Root) (roles []identity.Role) {
+	entries, _ := os.ReadDir(root.Path(layout.IdentityDir)) // what cannot be read is issued again
+	for _, entry := range entries {
+		if role, err := identity.ParseNamed(strings.TrimSuffix(entry.Name(), ".pem")); err == nil {
+			roles = append(roles, role)
+		}
+	}
+	return roles
 }
 
 // LinkBinary points layout.BinaryLink at this program.

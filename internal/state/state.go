@@ -3,6 +3,7 @@
 package state
 
 import (
+	"crypto/x509/pkix"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -66,23 +67,42 @@ func (s State) Save(root layout.Root) error {
 
 // Lifetime returns the granted lifetime of a role, or 0 if the node lacks the role.
 func (s State) Lifetime(role identity.Role) time.Duration {
+	return time.Duration(s.role(role).LifetimeSeconds) * time.Second
+}
+
+func (s State) role(name identity.Role) attest.Role {
 	for _, granted := range s.Roles {
-		if granted.Name == string(role) {
-			return time.Duration(granted.LifetimeSeconds) * time.Second
+		if granted.Name == string(name) {
+			return granted
 		}
 	}
-	return 0
+	return attest.Role{}
+}
+
+// Subject returns the granted subject of a named identity.
+func (s State) Subject(role identity.Role) pkix.Name {
+	return identity.Node{Name: s.Node, Role: role}.NamedSubject(s.role(role).User, s.role(role).Groups)
 }
 
 // Has reports whether the node needs a credential for the role. The kubelet's
 // two are needed even before the first grant.
 func (s State) Has(role identity.Role) bool {
-	return role != identity.KubeProxy || s.Lifetime(role) > 0
+	return role == identity.KubeletClient || role == identity.KubeletServing || s.Lifetime(role) > 0 && !s.role(role).Direct
 }
 
-// Needed lists the roles that the node Has.
+// Needed lists the built-in roles that the node Has.
 func (s State) Needed() []identity.Role {
 	return slices.DeleteFunc(identity.Roles(), func(role identity.Role) bool { return !s.Has(role) })
+}
+
+// Named lists the named identities that the node Has.
+func (s State) Named() (roles []identity.Role) {
+	for _, granted := range s.Roles {
+		if role := identity.Role(granted.Name); !role.IsBuiltIn() && s.Has(role) {
+			roles = append(roles, role)
+		}
+	}
+	return roles
 }
 
 // AvailabilityTarget returns the setting of the node's SPIRE agent, or 0 for none.

@@ -35,6 +35,7 @@ func (s Status) Print(w io.Writer, now time.Time) error {
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\t%d\n", c.Name, serial, left, c.Rotations)
 	}
+	printOutputs(table, s.Outputs)
 	printProblems(table, "problem", s.Problems)
 	printProblems(table, "warning", s.Warnings)
 	return table.Flush()

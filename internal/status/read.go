@@ -48,7 +48,7 @@ func Read(ctx context.Context, root layout.Root) Status {
 	default:
 		return Assess(root, Report{State: granted, Problems: []Problem{problem}}, time.Now())
 	}
-	return Status{Credentials: []Credential{}, Problems: []Problem{problem}, Warnings: []Problem{}}
+	return Status{Credentials: []Credential{}, Outputs: []Output{}, Problems: []Problem{problem}, Warnings: []Problem{}}
 }
 
 func ask(ctx context.Context, root layout.Root) (Status, error) {

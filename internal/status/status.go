@@ -34,6 +34,11 @@ const (
 	CodeAgentUnavailable   = "agent-unavailable"
 	CodeClusterUnconfirmed = "cluster-unconfirmed"
 	CodeFileMode           = "file-mode"
+	CodeIdentityFailed     = "identity-failed"
+	CodeIdentityWithdrawn  = "identity-withdrawn"
+	CodeOutputInvalid      = "output-invalid"
+	CodeOutputFailed       = "output-failed"
+	CodeReloadFailed       = "reload-failed"
 	CodeKubeletStale       = "kubelet-stale"
 	CodeRestartPending     = "restart-pending"
 	CodeUnknownCA          = "unknown-ca"
@@ -47,6 +52,7 @@ type Status struct {
 	Attestations    int          `json:"attestations"`
 	LastAttestation time.Time    `json:"lastAttestation,omitzero"`
 	Credentials     []Credential `json:"credentials"`
+	Outputs         []Output     `json:"outputs"`
 	// Problems make the node not ready; warnings do not.
 	Problems []Problem `json:"problems"`
 	Warnings []Problem `json:"warnings"`
@@ -102,13 +108,14 @@ func Assess(root layout.Root, report Report, now time.Time) Status {
 		Node:            report.State.Node,
 		Attestations:    report.Attestations,
 		LastAttestation: report.LastAttestation,
+		Outputs:         []Output{},
 		Problems:        append([]Problem{}, report.Problems...),
 		Warnings:        append([]Problem{}, report.Warnings...),
 	}
-	for _, role := range report.State.Needed() {
+	for _, role := range append(report.State.Needed(), report.State.Named()...) {
 		entry := Credential{Name: role, Path: root.Path(layout.CredentialFile(role)), Rotations: report.Rotations[role]}
 		if credential, err := sink.Read(root, role); err != nil {
-			status.Problems = append(status.Problems, missing(role, err))
+			status.add(role, missing(role, err))
 		} else {
 			leaf := credential.Leaf()
 			entry.Serial, entry.NotBefore, entry.NotAfter = leaf.SerialNumber.Text(16), leaf.NotBefore, leaf.NotAfter
@@ -118,6 +125,15 @@ func Assess(root layout.Root, report Report, now time.Time) Status {
 	}
 	status.Ready = len(status.Problems) == 0
 	return status
+}
+
+// add records a credential's problem. The node is ready without its named identities.
+func (s *Status) add(role identity.Role, problem Problem) {
+	if role.IsBuiltIn() {
+		s.Problems = append(s.Problems, problem)
+	} else {
+		s.Warnings = append(s.Warnings, problem)
+	}
 }
 
 func missing(role identity.Role, err error) Problem {
@@ -133,9 +149,9 @@ func (s *Status) judge(c Credential, granted state.State, now time.Time) {
 	switch {
 	case left <= 0:
 		message := fmt.Sprintf("the %s certificate expired %s ago", c.Name, (-left).Round(time.Second))
-		s.Problems = append(s.Problems, Problem{CodeCredentialExpired, message, seeLogs})
+		s.add(c.Name, Problem{CodeCredentialExpired, message, seeLogs})
 	case left < lifetime.Critical(whole):
-		s.Problems = append(s.Problems, Problem{CodeCredentialExpiring, late, seeLogs})
+		s.add(c.Name, Problem{CodeCredentialExpiring, late, seeLogs})
 	case left < lifetime.Overdue(whole, granted.AvailabilityTarget()):
 		s.Warnings = append(s.Warnings, Problem{CodeRenewalOverdue, late, seeLogs})
 	}
