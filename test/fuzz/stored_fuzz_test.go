@@ -27,7 +27,8 @@ import (
 )
 
 // FuzzStored gives the input to the readers of what our programs write for each
-// other: the server's replies, the state files, and files of certificates.
+// other: the server's replies, the state files, and files of certificates. The
+// server's environment file is here too.
 func FuzzStored(f *testing.F) {
 	ca := svidtest.NewCA(f)
 	grant := encode(f, attest.Grant{Node: "n1", Addresses: []netip.Addr{netip.MustParseAddr("10.0.0.1")}, ProviderID: "gce://p/z/n1",
@@ -36,10 +37,11 @@ func FuzzStored(f *testing.F) {
 	f.Add([]byte(`{"refusal":{"code":"revoked","message":"m","hint":"h"}}`))
 	f.Add([]byte(`{"version":1,"machines":[{"kind":"tpm","id":"ab","node":"n1","boot":{"bank":"sha256","pcrs":{"7":"00"}},"refusal":{"code":"c"}}]}`))
 	f.Add(ca.Node("n1", identity.KubeletClient, time.Hour).PEM())
+	f.Add([]byte("# keys\nAWS_REGION = 'eu-west-1'\n;\nB=\"$A\"\r\n"))
 
 	root := layout.Root(f.TempDir())
 	path := root.Path("input")
-	for _, file := range []string{layout.StateFile, layout.ActivityFile} {
+	for _, file := range []string{layout.StateFile, layout.ActivityFile, serverhost.EnvironmentFile} {
 		must(f, os.MkdirAll(filepath.Dir(root.Path(file)), 0o700))
 		must(f, os.Symlink(path, root.Path(file)))
 	}
@@ -47,6 +49,7 @@ func FuzzStored(f *testing.F) {
 		must(t, os.WriteFile(path, data, 0o600))
 		checkReplies(t, data)
 		checkPEM(t, path, data)
+		checkEnvironment(t, root, data)
 		if s, err := state.Load(root); err == nil {
 			must(t, identity.CheckName(s.Node))
 			_ = s.AvailabilityTarget()
@@ -109,5 +112,26 @@ func checkPEM(t *testing.T, path string, data []byte) {
 	}
 	if _, err := kubeconfig.ExecCredential(credential.PEM(), time.Now()); err != nil {
 		t.Fatalf("%s would be installed, and no client could use it: %v", credential, err)
+	}
+}
+
+// checkEnvironment wants nothing expanded, and no secret in an error.
+func checkEnvironment(t *testing.T, root layout.Root, data []byte) {
+	before := os.Environ()
+	os.Clearenv()
+	err := serverhost.LoadEnvironment(root)
+	loaded := os.Environ()
+	os.Clearenv()
+	for _, variable := range before {
+		name, value, _ := strings.Cut(variable, "=")
+		must(t, os.Setenv(name, value))
+	}
+	if err != nil && !strings.HasSuffix(err.Error(), "the line is not NAME=VALUE") {
+		t.Fatalf("got %v", err)
+	}
+	for _, variable := range loaded {
+		if name, value, _ := strings.Cut(variable, "="); !bytes.Contains(data, []byte(name)) || !bytes.Contains(data, []byte(value)) {
+			t.Fatalf("%q is not in the file", variable)
+		}
 	}
 }

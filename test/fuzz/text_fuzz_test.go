@@ -67,6 +67,7 @@ func FuzzText(f *testing.F) {
 		for _, printed := range []string{
 			roundTrip(t, text, policy.ParseName, same),
 			roundTrip(t, text, policy.ParseProfileName, same),
+			roundTrip(t, text, identity.ParseNamed, func(r identity.Role) string { return string(r) }),
 			roundTrip(t, text, gcpwire.Parse, gcpwire.Instance.String),
 			roundTrip(t, text, azurewire.ParseID, azurewire.VM.ID),
 		} {
