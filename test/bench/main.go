@@ -32,7 +32,7 @@ func main() {
 			return report(cmd.OutOrStdout(), "build/bench.json", append(results, calls))
 		},
 	}
-	root.AddCommand(cloudDayCommand())
+	root.AddCommand(cloudDayCommand(), nodeCommand("count-keygens", countKeygens), nodeCommand("time-rotations", timeRotations))
 	os.Exit(cli.Main(root))
 }
 
@@ -46,7 +46,7 @@ func measure(ctx context.Context) (results []result, err error) {
 		return nil, err
 	}
 	// The timed ones go first, while the machine is quiet.
-	for _, benchmark := range []func(context.Context, *lab.Lab) (result, error){joinToReady, credentialExec, daemonRSS} {
+	for _, benchmark := range []func(context.Context, *lab.Lab) (result, error){joinToReady, credentialExec, rotationLatency, keygensPerRotation, daemonRSS} {
 		r, err := benchmark(ctx, l)
 		if err != nil {
 			return nil, err
