@@ -7,8 +7,6 @@ import (
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/serverhost"
 	"github.com/spirelet/spirelet/internal/serverplugin"
-	"github.com/spirelet/spirelet/internal/verify"
-	"github.com/spirelet/spirelet/internal/verify/tpm"
 )
 
 func runCommand() *cobra.Command {
@@ -27,10 +25,7 @@ func pluginCommand() *cobra.Command {
 		Short: "Serve as the NodeAttestor",
 		Args:  cobra.NoArgs,
 		Run: func(*cobra.Command, []string) {
-			// Always, so that Secure Boot is known before a profile asks for it.
-			wantsEventLog := func() bool { return true }
-			verifiers := map[string]verify.Verifier{tpm.Kind: tpm.Verifier{WantsEventLog: wantsEventLog}}
-			serverplugin.ServeAttestor(layout.RootFromEnv(), verifiers, newClouds(), metricsAddress)
+			serverplugin.ServeAttestor(layout.RootFromEnv(), newClouds(), metricsAddress)
 		},
 	}
 	addMetricsAddress(attestor, &metricsAddress)

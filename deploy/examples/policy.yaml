@@ -21,6 +21,12 @@ bootProfiles:
       - 7: sha256:ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb
       - 7: sha256:3e23e8160039594a33894f6564e1b1348bbd7a0088d42c4acb73eeaed59c009d
 
+# Enrolled TPMs must also be certified by one of these manufacturers.
+ekCertificates:
+  trustedCAs: /etc/spirelet/tpm-cas # a file or a folder
+  reportOnly: true # until `spirelet-server policy check` names no node
+  except: [edge-01]
+
 # Cloud VMs that may join with no step for each.
 pools:
   - name: workers

@@ -49,8 +49,10 @@ type Record struct {
 	Hostname  string       `json:"hostname,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 	Boot      *Boot        `json:"boot,omitempty"`
-	Attested  time.Time    `json:"attested,omitzero"`
-	Refusal   *Refusal     `json:"refusal,omitempty"`
+	// Endorsement is nil for a stranger, and while the policy asks for none.
+	Endorsement *Endorsement `json:"endorsement,omitempty"`
+	Attested    time.Time    `json:"attested,omitzero"`
+	Refusal     *Refusal     `json:"refusal,omitempty"`
 	// Evidence is the hash of the evidence with which the node last attested.
 	Evidence string `json:"evidence,omitempty"`
 }
@@ -136,6 +138,9 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	r := l.named[c.Machine]
 	r.Kind, r.ID, r.HostKey, r.Node, r.Seen = c.Machine.Kind, c.Machine.ID, c.Machine.HostKey, d.Node, now
 	r.Hostname, r.Addresses, r.Boot = c.Hostname, c.Addresses, NewBoot(c.Boot)
+	if r.Endorsement = nil; d.Node != "" {
+		r.Endorsement = (*Endorsement)(c.Endorsement)
+	}
 	if d.Refusal != nil {
 		r.Refusal = &Refusal{now, *d.Refusal}
 	} else {

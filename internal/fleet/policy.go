@@ -21,6 +21,11 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
 	if err := f.clouds.Check(p.Cloud); err != nil {
 		return err
 	}
+	certificates, err := f.newCertificateCheck(p)
+	if err != nil {
+		return err
+	}
+	defer certificates.warnOfUnseen()
 	s, err := f.survey(ctx)
 	if errors.Is(err, registry.ErrDown) {
 		f.Warn("SPIRE is not running, so the policy was not compared with the nodes")
@@ -41,6 +46,10 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
 		}
 		if isInstance(record.Machine()) {
 			instances = append(instances, record.Machine())
+			continue
+		}
+		if refusal := certificates.judge(record); refusal != nil {
+			refused = append(refused, fmt.Errorf("%s: %w", name, refusal))
 			continue
 		}
 		d := admit.Decide(p, s.state, record.Candidate())

@@ -59,11 +59,12 @@ func parse(name string, data []byte) (*Policy, *yamlfile.File, error) {
 			"client":  yamlfile.Scalar(&p.Lifetimes.Client, ParseLifetime),
 			"serving": yamlfile.Scalar(&p.Lifetimes.Serving, ParseLifetime),
 		}),
-		"bootProfiles": func(v yamlfile.Value) error { return v.Pairs(p.readBootProfile) },
-		"identities":   func(v yamlfile.Value) error { return v.Each(p.readIdentity) },
-		"nodes":        func(v yamlfile.Value) error { return v.Each(p.readNode) },
-		"clouds":       func(v yamlfile.Value) error { return v.Pairs(p.readCloud) },
-		"pools":        func(v yamlfile.Value) error { return v.Each(p.readPool) },
+		"bootProfiles":   func(v yamlfile.Value) error { return v.Pairs(p.readBootProfile) },
+		"ekCertificates": p.EKCertificates.read,
+		"identities":     func(v yamlfile.Value) error { return v.Each(p.readIdentity) },
+		"nodes":          func(v yamlfile.Value) error { return v.Each(p.readNode) },
+		"clouds":         func(v yamlfile.Value) error { return v.Pairs(p.readCloud) },
+		"pools":          func(v yamlfile.Value) error { return v.Each(p.readPool) },
 	}, "version", "cluster")
 	if err != nil {
 		return nil, nil, err

@@ -27,13 +27,14 @@ const (
 
 // Policy is a valid policy file. It is shared between goroutines: do not change it.
 type Policy struct {
-	Cluster      Cluster
-	Lifetimes    Lifetimes
-	BootProfiles map[string]*BootProfile
-	Identities   map[identity.Role]Identity
-	Nodes        []Node // in the file's order
-	Clouds       map[string]cloud.Settings
-	Pools        []Pool // in the file's order
+	Cluster        Cluster
+	Lifetimes      Lifetimes
+	BootProfiles   map[string]*BootProfile
+	EKCertificates EKCertificates
+	Identities     map[identity.Role]Identity
+	Nodes          []Node // in the file's order
+	Clouds         map[string]cloud.Settings
+	Pools          []Pool // in the file's order
 
 	// Hash is the SHA-256 of the file, for comparing servers.
 	Hash [sha256.Size]byte

@@ -75,12 +75,16 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 func (e *exchange) settle(ctx context.Context, p *policy.Policy) (admit.Decision, error) {
 	machine := e.candidate.Machine
 	enrolled, _ := admit.Enrolled(p, machine)
+	uncertified, err := e.judgeCertificate(p)
+	if err != nil {
+		return admit.Decision{Node: enrolled.Name}, err
+	}
 	for range maxRounds {
 		state, err := e.registry.ReadAbout(ctx, machine, enrolled.Name, enrolled.Identities...)
 		if err != nil {
 			return admit.Decision{Node: enrolled.Name}, err
 		}
-		d := admit.Decide(p, state, e.candidate)
+		d := admit.Decide(p, state, e.candidate).WithCertificate(p, uncertified)
 		if err := e.write(ctx, d); err != nil || d.Settled() {
 			return d, err
 		}

@@ -18,11 +18,13 @@ import (
 
 	"github.com/spirelet/spirelet/internal/activity"
 	"github.com/spirelet/spirelet/internal/cloud"
+	"github.com/spirelet/spirelet/internal/ekcert"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/verify/instance"
+	"github.com/spirelet/spirelet/internal/verify/tpm"
 )
 
 // ServeComposer serves the CredentialComposer until SPIRE ends it. It needs the
@@ -38,13 +40,17 @@ func ServeComposer(root layout.Root, clouds *instance.Clouds) error {
 	return nil
 }
 
-// ServeAttestor serves the NodeAttestor until SPIRE ends it. The verifiers are
-// keyed by their kind of evidence, and each cloud adds its own. An empty
+// ServeAttestor serves the NodeAttestor until SPIRE ends it. An empty
 // metricsAddress serves no metrics.
-func ServeAttestor(root layout.Root, verifiers map[string]verify.Verifier, clouds *instance.Clouds, metricsAddress string) {
+func ServeAttestor(root layout.Root, clouds *instance.Clouds, metricsAddress string) {
 	ctx, stop := context.WithCancel(context.Background())
 	var background sync.WaitGroup
+	verifiers := map[string]verify.Verifier{}
 	a := newAttestor(root, verifiers, metricsAddress)
+	verifiers[tpm.Kind] = tpm.Verifier{
+		WantsEventLog:      func() bool { return true }, // so that Secure Boot is known before a profile asks for it
+		WantsEKCertificate: a.wantsEKCertificate,
+	}
 	a.clouds, clouds.Enrolled = clouds, func(kind string) ([]cloud.ID, error) { return a.enrolledInstances(ctx, kind) }
 	for _, kind := range clouds.Kinds() {
 		verifiers[kind] = instance.Verifier{Kind: kind, Cloud: func() (*instance.Cloud, error) { return a.cloud(a.policy.current(), kind) }}
@@ -67,6 +73,7 @@ type attestor struct {
 	clouds           *instance.Clouds
 	nameLocks        [nameLocks]sync.Mutex
 	metricsAddress   string
+	ekCAs            ekcert.Source
 	gate             *gate
 	lookups, logging turnstile
 	metrics          metrics

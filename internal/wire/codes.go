@@ -12,6 +12,7 @@ const (
 	CodeNameTaken          = "name-taken"
 	CodeNoAddress          = "no-address"
 	CodeBootProfile        = "boot-profile"
+	CodeEKCertificate      = "ek-certificate"
 	CodeNoPool             = "no-pool"
 	CodeNeedsApproval      = "needs-approval"
 	CodeInstanceGone       = "instance-gone"
