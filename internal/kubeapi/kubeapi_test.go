@@ -6,10 +6,13 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubeapi"
+	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/svidtest"
 )
 
@@ -46,6 +49,9 @@ func TestOnlyAClearNoCountsAsARefusal(t *testing.T) {
 		err = client.Confirm(t.Context(), "system:node:node1")
 		if (err == nil) != tc.ok || errors.Is(err, kubeapi.ErrRefused) != tc.refused {
 			t.Errorf("%s: %v", name, err)
+		}
+		if tc.code == http.StatusUnauthorized && !strings.Contains(hint.Of(err), layout.APIServerCAFile) {
+			t.Errorf("%s: the hint does not name the client CA file: %s", name, hint.Of(err))
 		}
 	}
 }

@@ -38,7 +38,7 @@ type Config struct {
 	// Confirm asks the granted API server whether it takes credential for user.
 	// Its error is kubeapi.ErrRefused if the answer was no.
 	Confirm func(ctx context.Context, cluster state.State, credential *workload.Credential, user string) error
-	// RestartAgent restarts the node's SPIRE agent, which reads the lifetimes only at its start.
+	// RestartAgent restarts the node's SPIRE agent, for a new lifetime or after an outage.
 	RestartAgent func(ctx context.Context) error
 	// Stepped is called after each round of the loop.
 	Stepped func()
@@ -143,6 +143,7 @@ func (l *Loop) step(ctx context.Context) {
 	fresh := l.validOffers(time.Now())
 	needed := len(fresh) > 0 || l.inDoubt(time.Now())
 	others := l.dueNamed(time.Now(), needed)
+	_, wasOut := l.problems[attestation]
 	passed := (needed || len(others) > 0) && l.check(ctx, slices.Concat(fresh, others))
 	if passed || l.unconfirmed() {
 		l.followCluster(ctx, fresh)
@@ -155,6 +156,9 @@ func (l *Loop) step(ctx context.Context) {
 		for _, credential := range others {
 			l.tryNamed(ctx, credential)
 		}
+	}
+	if passed && wasOut {
+		l.wakeAgent(ctx)
 	}
 	l.askAgain(ctx)
 	l.retuneAgent(ctx)
