@@ -29,7 +29,7 @@ func FuzzSettings(f *testing.F) {
 	ek := strings.Repeat("ab", 32)
 	f.Add([]byte("\ufeffversion: 1\r\ncluster: {apiServer: 'https://cp:6443'}\r\nbootProfiles: {p: {pcrs: [{7: " + ek + "}]}}\r\nnodes:\r\n# one\r\n- &n {name: 007, ek: " + ek + ", addresses: [10.0.0.0/24, 'fd00::1'], bootProfile: p}\r\n"))
 	f.Add([]byte("version: 1\ncluster:\n  apiServer: https://cp\npools:\n- {name: a, cloud: aws, account: '123456789012', region: eu-west-1, memberOf: autoscaling-group/a, namePattern: 'i-*', maxAge: 2h}\nclouds: {aws: {apiEndpoint: 'https://ec2.invalid'}}\n"))
-	f.Add([]byte("version: 1\ncluster: {apiServer: 'https://cp'}\nidentities:\n  backup: {user: backup, groups: [readers], selectors: ['unix:uid:7']}\nnodes:\n- {name: n, ek: " + ek + ", addresses: 10.0.0.1, identities: [backup]}\n"))
+	f.Add([]byte("version: 1\ncluster: {apiServer: 'https://cp'}\nidentities:\n- {name: backup, user: backup, groups: [readers], selectors: ['unix:uid:7']}\nnodes:\n- {name: n, ek: " + ek + ", addresses: 10.0.0.1, identities: [backup]}\n"))
 	f.Add([]byte("---\nversion: 1\nserver: &s a:1\nlisten: *s\ntpm: {}\nlog:\n  level: debug\n\n# end\n"))
 	path := filepath.Join(f.TempDir(), "file.yaml")
 	f.Setenv(config.TPMEnv, "")
