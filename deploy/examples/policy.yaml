@@ -27,6 +27,19 @@ ekCertificates:
   reportOnly: true # until `spirelet-server policy check` names no node
   except: [edge-01]
 
+# Further certificates, which a node's row or a pool grants by name.
+identities:
+  - name: backup
+    user: backup:{node}
+    groups: [backup-agents]
+    ttl: 12h
+    privileged: false # true allows system:masters and the like
+    etcdClient: false
+  # For a program that calls the Workload API itself.
+  - name: exporter
+    user: exporter
+    selectors: ["systemd:id:exporter.service", "unix:user:exporter"]
+
 # Cloud VMs that may join with no step for each.
 pools:
   - name: workers
@@ -37,6 +50,7 @@ pools:
     namePattern: i-*
     nodeName: instance-id # or private-dns-name
     maxAge: 1h # an older instance needs `spirelet-server approve`
+    identities: [exporter]
 
 # Only for another partition, or for private endpoints.
 clouds:
@@ -52,6 +66,7 @@ nodes:
   - name: rack1-08
     ek: sha256:18ac3e7343f016890c510e93f935261169d9e3f565436429830faf0934f4f8e4
     addresses: [10.0.1.8]
+    identities: [backup, exporter]
     bootProfile: rack-server
 
   # On DHCP, and with its boot unchecked.
