@@ -16,7 +16,7 @@ const restartAPIServer = "A running API server applies this to clients at once, 
 
 func controlPlaneCommand() *cobra.Command {
 	return cli.Group("control-plane", "Make this host's API server trust the SPIRE root, or stop trusting it",
-		prepareCommand(), unprepareCommand())
+		prepareCommand(), prepareEtcdCommand(), unprepareCommand())
 }
 
 func prepareCommand() *cobra.Command {

@@ -25,8 +25,8 @@ const clusterTimeout = 10 * time.Second
 type kubeadmConfigFlags struct {
 	common
 	kubeadmconfig.Options
-	running, offline bool
-	except           []string
+	running, offline, check bool
+	except, identities      []string
 }
 
 func kubeadmConfigCommand() *cobra.Command {
@@ -36,10 +36,16 @@ func kubeadmConfigCommand() *cobra.Command {
 		Short: "Print a kubeadm configuration with spirelet's settings",
 		Long: `  spirelet-server kubeadm-config kubeadm.yaml > kubeadm-spirelet.yaml
   spirelet-server kubeadm-config --running --verify-kubelets=false > cluster.yaml
+  spirelet-server kubeadm-config --running --identities all --check > cluster.yaml
   spirelet-server kubeadm-config --running --undo > cluster.yaml
 
-Makes the API server trust the SPIRE root and verify kubelets, and turns
-kubeadm's kube-proxy off. It only prints: no file and no cluster is changed.
+Makes the API server trust the SPIRE root and verify kubelets, turns kubeadm's
+kube-proxy off, and names the files that an external etcd on https lacks. It only
+prints: no file and no cluster is changed.
+
+--identities puts the control plane's own clients on SVIDs: controller-manager,
+scheduler, apiserver-kubelet-client and apiserver-etcd-client. They do not start
+without their outputs, so set those up first, and pass --check.
 
 Verification breaks "kubectl logs" and "exec" on nodes that are not adopted. So
 on a running cluster, apply --verify-kubelets=false first, adopt every node, and
@@ -56,16 +62,24 @@ then run this again: it dials each kubelet, and refuses while one would fail.`,
 	flags.BoolVar(&f.running, "running", false, "read the cluster's kubeadm-config ConfigMap instead of a file")
 	flags.BoolVar(&f.VerifyKubelets, "verify-kubelets", true, "make the API server verify kubelets' certificates")
 	flags.BoolVar(&f.KubeProxy, "kube-proxy", true, "spirelet provides kube-proxy; if not given, the policy's cluster.kubeProxy decides")
+	flags.StringSliceVar(&f.identities, "identities", nil, "`names` of all the control plane's clients that run on SVIDs, or all, or none; if not given, each stays as it is")
+	flags.BoolVar(&f.check, "check", false, "print nothing unless, on this host, the files for etcd and for --identities exist, match and complete a handshake")
 	flags.BoolVar(&f.Undo, "undo", false, "take spirelet's settings out")
 	flags.StringSliceVar(&f.except, "except", nil, "go ahead even if that harms the node of this `name`")
 	flags.BoolVar(&f.offline, "offline", false, "look at no cluster, because FILE is for another")
 	f.addKubeconfig(cmd)
 	cmd.MarkFlagsMutuallyExclusive("running", "offline")
 	cmd.MarkFlagsMutuallyExclusive("undo", "verify-kubelets")
+	cmd.MarkFlagsMutuallyExclusive("undo", "identities")
 	return cmd
 }
 
-func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) error {
+func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
+	if cmd.Flags().Changed("identities") {
+		if f.Identities, err = kubeadmconfig.ParseIdentities(f.identities); err != nil {
+			return fmt.Errorf("--identities: %w", err)
+		}
+	}
 	if err := kubeProxyFromPolicy(cmd, &f.KubeProxy); err != nil {
 		return err
 	}
@@ -84,6 +98,14 @@ func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) error {
 	data, notes, err := config.Edit(f.Options)
 	if err != nil {
 		return err
+	}
+	if f.check {
+		report := func(format string, args ...any) {
+			fmt.Fprintln(cmd.ErrOrStderr(), "checked", cli.Printable(fmt.Sprintf(format, args...)))
+		}
+		if err := config.CheckFiles(cmd.Context(), layout.RootFromEnv(), report); err != nil {
+			return err
+		}
 	}
 	if _, err := cmd.OutOrStdout().Write(data); err != nil {
 		return err

@@ -26,6 +26,7 @@ contents:
   - {src: LICENSE, dst: /usr/share/doc/spirelet-server/copyright, packager: deb}
   - {dst: /usr/share/doc/spirelet-server, type: dir}
   - {src: examples/policy.yaml, dst: /usr/share/doc/spirelet-server/policy.yaml}
+  - {src: examples/control-plane/policy.yaml, dst: /usr/share/doc/spirelet-server/control-plane/policy.yaml}
   - {src: examples/inventory.csv, dst: /usr/share/doc/spirelet-server/inventory.csv}
 scripts:
   postinstall: packaging/spirelet-server.postinstall

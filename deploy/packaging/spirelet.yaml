@@ -29,6 +29,7 @@ contents:
   - {src: LICENSE, dst: /usr/share/doc/spirelet/copyright, packager: deb}
   - {dst: /usr/share/doc/spirelet, type: dir}
   - {src: examples/config.yaml, dst: /usr/share/doc/spirelet/config.yaml}
+  - {src: examples/control-plane/config.yaml, dst: /usr/share/doc/spirelet/control-plane/config.yaml}
 scripts:
   postinstall: packaging/spirelet.postinstall
   preremove: packaging/spirelet.preremove

@@ -3,20 +3,18 @@
 package kubeadmconfig
 
 import (
+	"cmp"
 	"fmt"
 	"path"
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
 const (
-	group   = "kubeadm.k8s.io/"
-	v1beta3 = group + "v1beta3"
-	v1beta4 = group + "v1beta4"
-
 	clientCAFlag     = "client-ca-file"
 	kubeletCAFlag    = "kubelet-certificate-authority"
 	addressTypesFlag = "kubelet-preferred-address-types"
@@ -32,6 +30,9 @@ type Options struct {
 	// KubeProxy is whether spirelet provides kube-proxy. If not, the addon's
 	// setting is the operator's, and is left alone.
 	KubeProxy bool
+	// Identities are exactly the control plane's clients that run on SVIDs. If
+	// it is nil, each stays as it is.
+	Identities []identity.Role
 	// Undo takes our settings out.
 	Undo bool
 }
@@ -44,7 +45,6 @@ type Config struct {
 	cluster yamlfile.Value // the ClusterConfiguration
 	init    yamlfile.Value // the InitConfiguration, which may be absent
 	version string
-	args    extraArgs
 	notes   []string
 	changed bool
 }
@@ -69,12 +69,11 @@ func Parse(name string, data []byte) (*Config, error) {
 		c.cluster = c.newDocument(text(c.init.Get("apiVersion")), "ClusterConfiguration")
 	}
 	c.version = text(c.cluster.Get("apiVersion"))
-	c.args = extraArgs{apiServer: c.cluster.Get("apiServer"), isList: c.version == v1beta4}
 	return c, c.checkShape()
 }
 
 func (c *Config) addDocument(doc yamlfile.Value) error {
-	if err := doc.Pairs(anyKey); err != nil {
+	if err := cmp.Or(doc.Pairs(anyKey), checkAge(doc)); err != nil {
 		return err
 	}
 	version, kind := text(doc.Get("apiVersion")), text(doc.Get("kind"))
@@ -91,7 +90,7 @@ func (c *Config) addDocument(doc yamlfile.Value) error {
 	}
 	if version != v1beta3 && version != v1beta4 {
 		return hint.Wrap(doc.Errorf("%s has apiVersion %q, and only %s and %s can be edited", kind, version, v1beta3, v1beta4),
-			"`kubeadm config migrate` converts an older one")
+			"a newer one needs a newer spirelet")
 	}
 	if !slot.IsNull() {
 		return doc.Errorf("a second %s starts here, after the one on line %d", kind, slot.Line())
@@ -109,28 +108,21 @@ func (c *Config) newDocument(version, kind string) yamlfile.Value {
 
 // checkShape makes sure that what Edit changes is what it expects. The rest is kubeadm's to judge.
 func (c *Config) checkShape() error {
-	apiServer := c.cluster.Get("apiServer")
-	for _, err := range []error{
-		apiServer.Pairs(anyKey),
-		c.args.check(),
-		apiServer.Get("extraVolumes").Each(func(v yamlfile.Value) error { return v.Pairs(anyKey) }),
+	return cmp.Or(
+		c.apiServer().check(clientCAFlag, kubeletCAFlag),
+		c.checkClientShapes(),
+		c.checkEtcdShape(),
 		c.cluster.Get("proxy").Pairs(anyKey),
-		c.init.Get("skipPhases").Each(yamlfile.Skip),
-	} {
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+		c.init.Get("skipPhases").Each(yamlfile.Skip))
 }
 
 // verifiesKubelets reports whether the API server verifies kubelets against any CA.
-func (c *Config) verifiesKubelets() bool { return !c.args.get(kubeletCAFlag).IsNull() }
+func (c *Config) verifiesKubelets() bool { return !c.apiServer().get(kubeletCAFlag).IsNull() }
 
 // addressTypes returns the kinds of a Node's address by which the API server
 // dials its kubelet, in order of preference.
 func (c *Config) addressTypes() []string {
-	if types := text(c.args.get(addressTypesFlag)); types != "" {
+	if types := text(c.apiServer().get(addressTypesFlag)); types != "" {
 		return strings.Split(types, ",")
 	}
 	return []string{"InternalIP", "ExternalIP", "Hostname"}
@@ -139,14 +131,11 @@ func (c *Config) addressTypes() []string {
 // Edit returns the edited file, and notes for the operator. Call it once. A
 // file that needs no change comes back byte for byte.
 func (c *Config) Edit(o Options) (data []byte, notes []string, err error) {
+	edit := c.apply
 	if o.Undo {
-		c.unsetCA(clientCAFlag)
-		c.unsetCA(kubeletCAFlag)
-		c.unmountCA()
-		if o.KubeProxy {
-			c.turnAddonOn()
-		}
-	} else if err := c.apply(o); err != nil {
+		edit = c.undo
+	}
+	if err := edit(o); err != nil {
 		return nil, nil, err
 	}
 	if !c.changed {
@@ -159,12 +148,23 @@ func (c *Config) Edit(o Options) (data []byte, notes []string, err error) {
 	return data, c.notes, err
 }
 
+// undo leaves the files that were filled in for an external etcd: the API server needs those without spirelet too.
+func (c *Config) undo(o Options) error {
+	c.unsetCA(clientCAFlag)
+	c.unsetCA(kubeletCAFlag)
+	c.apiServer().unmount(volumeName)
+	if o.KubeProxy {
+		c.turnAddonOn()
+	}
+	return c.setIdentities(nil)
+}
+
 func (c *Config) apply(o Options) error {
-	firstEdit := text(c.args.get(clientCAFlag)) != layout.APIServerCAFile
+	firstEdit := text(c.apiServer().get(clientCAFlag)) != layout.APIServerCAFile
 	if err := c.setCA(clientCAFlag); err != nil {
 		return err
 	}
-	old := c.args.get(kubeletCAFlag)
+	old := c.apiServer().get(kubeletCAFlag)
 	theirs := !old.IsNull() && text(old) != layout.APIServerCAFile
 	switch {
 	case o.VerifyKubelets:
@@ -184,7 +184,12 @@ func (c *Config) apply(o Options) error {
 	if o.KubeProxy && !c.turnAddonOff() && firstEdit {
 		c.note("kubeadm's kube-proxy was off already: if the cluster runs without one, set cluster.kubeProxy to false in %s", layout.PolicyFile)
 	}
-	return nil
+	if o.Identities != nil {
+		if err := c.setIdentities(o.Identities); err != nil {
+			return err
+		}
+	}
+	return c.fillExternalEtcd(defaultEtcdFiles.cert, defaultEtcdFiles.key)
 }
 
 func (c *Config) certificatesDir() string {
@@ -196,7 +201,7 @@ func (c *Config) certificatesDir() string {
 
 // setCA replaces only the cluster CA, which our file holds too.
 func (c *Config) setCA(flag string) error {
-	old := c.args.get(flag)
+	old := c.apiServer().get(flag)
 	switch {
 	case text(old) == layout.APIServerCAFile:
 		return nil
@@ -205,42 +210,16 @@ func (c *Config) setCA(flag string) error {
 			"put those CAs and the cluster CA in one file, and always pass it as --cluster-ca to `spirelet control-plane prepare` and `unprepare`; then set %s to %s, and run this again",
 			flag, layout.APIServerCAFile)
 	}
-	c.args.apiServer = c.cluster.Ensure("apiServer")
-	c.args.set(flag, layout.APIServerCAFile)
-	c.changed = true
+	c.apiServer().set(flag, layout.APIServerCAFile)
 	return nil
 }
 
-func (c *Config) unsetCA(flag string) {
-	if text(c.args.get(flag)) == layout.APIServerCAFile {
-		c.args.delete(flag)
-		deleteIfEmpty(c.cluster, "apiServer")
-		c.changed = true
-	}
-}
+func (c *Config) unsetCA(flag string) { c.apiServer().unset(flag, layout.APIServerCAFile) }
 
-// mountCA shows our CA file to the API server's pod, which gets only certificatesDir.
+// mountCA shows our folder to the API server's pod, which gets only certificatesDir.
 func (c *Config) mountCA() {
-	dir := path.Dir(layout.APIServerCAFile)
-	if strings.HasPrefix(dir, c.certificatesDir()+"/") || len(named(c.args.apiServer.Get("extraVolumes"), volumeName)) > 0 {
-		return
-	}
-	volume := c.args.apiServer.Ensure("extraVolumes").AppendMapping()
-	volume.Set("name", yamlfile.String(volumeName))
-	volume.Set("hostPath", yamlfile.String(dir))
-	volume.Set("mountPath", yamlfile.String(dir))
-	volume.Set("readOnly", yamlfile.Bool(true))
-	volume.Set("pathType", yamlfile.String("Directory"))
-	c.changed = true
-}
-
-func (c *Config) unmountCA() {
-	volumes := c.args.apiServer.Get("extraVolumes")
-	if ours := named(volumes, volumeName); len(ours) > 0 {
-		volumes.DeleteItems(ours)
-		deleteIfEmpty(c.args.apiServer, "extraVolumes")
-		deleteIfEmpty(c.cluster, "apiServer")
-		c.changed = true
+	if dir := path.Dir(layout.APIServerCAFile); !strings.HasPrefix(dir, c.certificatesDir()+"/") {
+		c.apiServer().mount(volume{volumeName, dir, "Directory"})
 	}
 }
 

@@ -145,7 +145,7 @@ func TestAFileThatCannotBeEditedSaysWhy(t *testing.T) {
 		"":                          " has no ClusterConfiguration",
 		"kind: JoinConfiguration\n": " has no ClusterConfiguration",
 		"just words\n":              `:1: expected "key: value" lines`,
-		strings.Replace(cluster3, "beta3", "beta2", 1):                 `:1: ClusterConfiguration has apiVersion "kubeadm.k8s.io/v1beta2"`,
+		strings.Replace(cluster3, "beta3", "beta9", 1):                 `:1: ClusterConfiguration has apiVersion "kubeadm.k8s.io/v1beta9"`,
 		cluster4 + "---\n" + cluster4:                                  ":4: a second ClusterConfiguration",
 		cluster4 + "apiServer: {}\napiServer: {}\n":                    `:4: "apiServer" is given twice`,
 		cluster4 + "apiServer:\n  extraArgs:\n    v: \"2\"\n":          ":5: extraArgs: expected a list",

@@ -1,0 +1,25 @@
+package layout
+
+// Where `kubeadm-config --identities` expects a control plane's outputs. They
+// lie in the folder of APIServerCAFile, which the API server's pod mounts.
+const (
+	controlPlaneDir             = "/etc/kubernetes/pki/spirelet"
+	ControllerManagerKubeconfig = controlPlaneDir + "/controller-manager/kubeconfig"
+	SchedulerKubeconfig         = controlPlaneDir + "/scheduler/kubeconfig"
+	APIServerKubeletClientFile  = controlPlaneDir + "/apiserver-kubelet-client.pem"
+	APIServerEtcdClientFile     = controlPlaneDir + "/apiserver-etcd-client.pem"
+)
+
+// Files of etcd, in kubeadm's certificatesDir.
+const (
+	EtcdCAName    = "etcd/ca.crt"
+	EtcdCAKeyName = "etcd/ca.key"
+	// EtcdTrustName is ours: etcd's CA and the SPIRE roots. etcd's pod mounts no other folder.
+	EtcdTrustName = "etcd/spirelet-trust.crt"
+)
+
+// EtcdClientNames are the certificates with which kubeadm, and an API server on
+// kubeadm's certificates, call etcd.
+func EtcdClientNames() []string {
+	return []string{"etcd/healthcheck-client.crt", "apiserver-etcd-client.crt"}
+}
