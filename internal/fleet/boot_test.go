@@ -1,0 +1,45 @@
+package fleet
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/activity"
+	"github.com/spirelet/spirelet/internal/admit"
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/registry"
+)
+
+func TestOnlyARecentQuoteOfTheEnrolledTPMIsLearntFrom(t *testing.T) {
+	p, err := policy.Parse("policy", fmt.Appendf(nil, `{version: 1, cluster: {apiServer: "https://cp"}, nodes: [{name: n1, ek: "%064d", addresses: [10.0.0.1]}]}`, 1))
+	if err != nil {
+		t.Fatal(err)
+	}
+	now, enrolled, former := time.Now(), admit.Machine(p.Nodes[0]), admit.Machine(policy.Node{})
+	for name, c := range map[string]struct {
+		machine identity.Machine
+		node    string
+		age     time.Duration
+		revoked bool
+		want    string
+	}{
+		"recent":                {enrolled, "n1", 59 * time.Minute, false, "<nil>"},
+		"old":                   {enrolled, "n1", 61 * time.Minute, false, "may have booted since"},
+		"of a former TPM":       {former, "n1", 0, false, "has not attested"},
+		"from before enrolment": {enrolled, "", 0, false, "has not attested"},
+		"of a revoked machine":  {enrolled, "n1", 0, true, "is revoked"},
+	} {
+		s := survey{now: now, state: &registry.State{}, records: map[identity.Machine]activity.Record{
+			c.machine: {Node: c.node, Hostname: "n1", Seen: now.Add(-c.age), Boot: &activity.Boot{}},
+		}}
+		if c.revoked {
+			s.state.Tombstones = map[identity.Machine]registry.Tombstone{enrolled: {}}
+		}
+		if _, err := s.freshRecord(p, "n1"); !strings.Contains(fmt.Sprint(err), c.want) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
