@@ -6,6 +6,7 @@ import (
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/verify"
+	"github.com/spirelet/spirelet/internal/wire"
 )
 
 // Boot holds verified PCR values, in hex.
@@ -62,9 +63,10 @@ func (l *Log) BootMismatches(p *policy.Policy, reportOnly bool) (count int) {
 			continue
 		}
 		l.mu.Lock()
-		boot := l.named[admit.Machine(node)].Boot
+		record := l.named[admit.Machine(node)]
 		l.mu.Unlock()
-		if boot.Finding(p, node) != nil {
+		revoked := record.Refused() && record.Refusal.Code == wire.CodeRevoked
+		if !revoked && record.Boot.Finding(p, node) != nil {
 			count++
 		}
 	}

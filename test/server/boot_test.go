@@ -177,6 +177,10 @@ func TestAReportOnlyProfileAdmitsAndShowsTheMismatchEverywhere(t *testing.T) {
 	server.Must(words("policy learn-boot rack --from n1 --report-only=false --yes")...)
 	m.boot(insecureBoot)
 	contains(t, m.refused(wire.CodeBootProfile).Message, "Secure Boot is off")
+	awaitMetric(t, server, `boot_mismatch_nodes{mode="enforced"} 1`)
+	server.MustFail(words("revoke n1 --yes"), "left:") // there is no cluster
+	m.refused(wire.CodeRevoked)
+	awaitMetric(t, server, `boot_mismatch_nodes{mode="enforced"} 0`)
 }
 
 func TestAWrongPCRValueIsFoundByCheckAndDeletesNothing(t *testing.T) {
