@@ -29,6 +29,15 @@ groups:
           summary: Something floods the SPIRE server {{ $labels.instance }} with attestations
           description: New machines may wait to join. Open its port to the nodes' networks alone.
 
+      - alert: SpireletBootMismatch
+        expr: spirelet_server_boot_mismatch_nodes > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} nodes do not fit their {{ $labels.mode }} boot profile"
+          description: Run `spirelet-server nodes` on {{ $labels.instance }} for the values, and the command that accepts them.
+
       - alert: SpireletRootExpiring
         expr: spirelet_server_root_expiry_timestamp_seconds - time() < 180 * 86400
         for: 5m
