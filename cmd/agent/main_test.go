@@ -1,12 +1,14 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"net/http/httptest"
 	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -48,8 +50,9 @@ func TestScripts(t *testing.T) {
 				}
 				ts.Setenv("SPIRELET_TPM", swtpmtest.Start(t).Socket)
 			},
-			"vm":           vm,
-			"await-daemon": awaitDaemon,
+			"vm":            vm,
+			"await-daemon":  awaitDaemon,
+			"await-outputs": awaitOutputs,
 		},
 	})
 }
@@ -91,6 +94,16 @@ func awaitDaemon(ts *testscript.TestScript, _ bool, _ []string) {
 		}
 	}
 	ts.Fatalf("still %s", status.CodeDaemonDown)
+}
+
+func awaitOutputs(ts *testscript.TestScript, _ bool, _ []string) {
+	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(20 * time.Millisecond) {
+		outputs := status.Read(context.Background(), layout.Root(ts.MkAbs("."))).Outputs
+		if len(outputs) > 0 && !slices.ContainsFunc(outputs, func(o status.Output) bool { return o.Pending }) {
+			return
+		}
+	}
+	ts.Fatalf("an output is still pending")
 }
 
 func TestTheNodesBinaryLinksNoVerifierAndNoHeavyClient(t *testing.T) {

@@ -64,6 +64,8 @@ var checks = []check{
 	{"api-server", checkAPIServer, "check the network, and the API server's URL in the server's policy"},
 	{"admission-policy", checkAdmission, "on the server, run `spirelet-server cluster apply`"},
 	{"kube-proxy", checkKubeProxy, "on the server, run `spirelet-server cluster apply`, as after every upgrade of the control plane"},
+	{"outputs", checkOutputs, "mend the output in " + layout.ConfigFile + ", then run `spirelet config apply`"},
+	{"manifests", checkManifests, "see `spirelet status` for an output's file; for one of kubeadm's, run `kubeadm certs renew` or `kubeadm init phase certs`"},
 }
 
 // graded is an error that is less than a failure.
@@ -77,19 +79,43 @@ func (g graded) Unwrap() error { return g.error }
 func warning(err error) error { return graded{err, Warning} }
 func skipped(err error) error { return graded{err, Skipped} }
 
+// findings are the faults of one check. Each gets a Result of its own.
+type findings []error
+
+func (f findings) Error() string { return errors.Join(f...).Error() }
+
+func (f findings) orNil() error {
+	if len(f) == 0 {
+		return nil
+	}
+	return f
+}
+
 // Run makes every check.
 func Run(ctx context.Context, root layout.Root) Report {
 	n := newNode(ctx, root)
-	results := make([]Result, len(checks))
+	byCheck := make([][]Result, len(checks))
 	var running sync.WaitGroup
 	for i, c := range checks {
-		running.Go(func() { results[i] = c.result(c.run(ctx, n)) })
+		running.Go(func() { byCheck[i] = c.results(c.run(ctx, n)) })
 	}
 	running.Wait()
+	results := slices.Concat(byCheck...)
 	return Report{
 		OK:     !slices.ContainsFunc(results, func(r Result) bool { return r.Verdict == Failed }),
 		Checks: results,
 	}
+}
+
+func (c check) results(seen string, err error) (results []Result) {
+	faults, several := errors.AsType[findings](err)
+	if !several {
+		faults = findings{err}
+	}
+	for _, fault := range faults {
+		results = append(results, c.result(seen, fault))
+	}
+	return results
 }
 
 func (c check) result(seen string, err error) Result {

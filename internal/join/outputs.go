@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/output"
+	"github.com/spirelet/spirelet/internal/staticpod"
 	"github.com/spirelet/spirelet/internal/status"
 )
 
@@ -87,6 +89,22 @@ func (j *joining) prepareOutputs() error {
 		}
 	}
 	return output.OpenSandbox(j.root, j.settings.Outputs, folders)
+}
+
+// checkNoPodNeedsOutputs keeps a control plane from losing the renewal of its credentials.
+func (h *host) checkNoPodNeedsOutputs() error {
+	// What cannot be read must not bar the way back.
+	settings, _ := config.LoadPartial(h.root.Path(layout.ConfigFile))
+	files, _ := staticpod.Files(h.root)
+	for _, file := range files {
+		for _, o := range settings.Outputs {
+			if len(o.Identities()) > 0 && slices.Contains(o.Paths(), file.HostPath) {
+				return hint.Wrap(fmt.Errorf("%s uses %s, which output %s would no longer renew", file.Manifest, file.HostPath, o.Name),
+					"put that pod back on kubeadm's files first, or take the output out of %s", layout.ConfigFile)
+			}
+		}
+	}
+	return nil
 }
 
 // releaseOutputs leaves their files, which programs may still be using.

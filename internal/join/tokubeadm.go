@@ -100,6 +100,8 @@ func (r *returning) check(bootstrap Bootstrap) (err error) {
 	case r.needsCertificate() && bootstrap == Bootstrap{} && !r.exists(layout.ClusterCAKeyFile):
 		return hint.Wrap(errors.New("a node without the cluster CA's key needs a token to get a certificate"),
 			"run `kubeadm token create` on a control-plane host, and pass what it prints to --token")
+	default:
+		return r.checkNoPodNeedsOutputs()
 	}
 	return nil
 }
