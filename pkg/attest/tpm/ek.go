@@ -40,7 +40,7 @@ func (c *chip) endorsementKey() (endorsementKey, error) {
 	}
 	for _, ekType := range candidates {
 		found, err := c.findEK(ekType)
-		if isUnsupported(err) {
+		if errors.Is(err, errUnsupported) {
 			continue
 		} else if err != nil {
 			// Another type is another identity, so no passing fault may lead to it.

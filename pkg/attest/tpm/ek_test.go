@@ -179,6 +179,11 @@ func TestNVIsReadWithoutTheOwnerAndWithoutRiskingALockout(t *testing.T) {
 	sw.WriteNV(p256.CertificateIndex, []byte("anyone's"))
 	want("anyone's")
 
+	wantNoWrongGuess(t, p)
+}
+
+func wantNoWrongGuess(t *testing.T, p *Prover) {
+	t.Helper()
 	guesses, err := withChip(t.Context(), p, func(c *chip) (map[tpm2.TPMPT]uint32, error) {
 		return c.properties(tpm2.TPMPTLockoutCounter, tpm2.TPMPTLockoutCounter)
 	})
@@ -187,7 +192,30 @@ func TestNVIsReadWithoutTheOwnerAndWithoutRiskingALockout(t *testing.T) {
 	}
 }
 
-func TestAPassingFaultOfNVIsNeitherAnotherEKNorAMissingCertificate(t *testing.T) {
+func TestAPowerCutAfterAnAttestationCountsAsNoWrongGuess(t *testing.T) {
+	sw := swtpmtest.Start(t)
+	p := proverAt(t, sw.Socket)
+	for _, ekType := range []tpmwire.EKType{p256, tpmwire.EKTypes()[2]} { // one of each range
+		sw.WriteNV(ekType.CertificateIndex, []byte("certificate"))
+		attestWithCertificate(t, pinned(p, ekType))
+		sw.Restart()
+		wantNoWrongGuess(t, p)
+	}
+}
+
+func TestTheEKOutlivesAClearOfTheTPM(t *testing.T) {
+	sw := swtpmtest.Start(t)
+	ca, key := swtpmtest.NewCA(t, "maker"), sw.Store(p256.Handle, tpm2.TPMRHEndorsement, p256.Template)
+	sw.WriteNV(p256.CertificateIndex, ca.Certify(key))
+	p := proverAt(t, sw.Socket)
+	wantEK(t, p, key)
+	_, err := tpm2.Clear{AuthHandle: tpm2.AuthHandle{Handle: tpm2.TPMRHPlatform, Auth: tpm2.PasswordAuth(nil)}}.Execute(sw)
+	check(t, err)
+	wantEK(t, p, key)
+	check(t, certification(t, p, ca.PEM()))
+}
+
+func TestAFaultOfNVIsNeitherAnotherEKNorAMissingCertificate(t *testing.T) {
 	sw := swtpmtest.Start(t)
 	sw.WriteNV(p256.CertificateIndex, []byte("certificate"))
 	sw.WriteNV(p256.NonceIndex, []byte("nonce"))
@@ -197,12 +225,12 @@ func TestAPassingFaultOfNVIsNeitherAnotherEKNorAMissingCertificate(t *testing.T)
 	for _, failing := range []tpm2.TPMCC{tpm2.TPMCCNVReadPublic, tpm2.TPMCCNVRead} {
 		r.inject(func(code tpm2.TPMCC, _ []byte) []byte {
 			if code == failing {
-				return failure(tpm2.TPMRCNVUnavailable)
+				return failure(tpm2.TPMRCValue) // from CreatePrimary, this would mean another type
 			}
 			return nil
 		})
-		wantFault(t, proverAt(t, r.socket), "NV index", "", tpm2.TPMRCNVUnavailable)
-		if _, err := exchangeWith(t.Context(), settled, verifier.Verifier{WantsEKCertificate: yes}); !isAny(err, tpm2.TPMRCNVUnavailable) {
+		wantFault(t, proverAt(t, r.socket), "NV index", "", tpm2.TPMRCValue)
+		if _, err := exchangeWith(t.Context(), settled, verifier.Verifier{WantsEKCertificate: yes}); !isAny(err, tpm2.TPMRCValue) {
 			t.Errorf("got %v", err)
 		}
 	}

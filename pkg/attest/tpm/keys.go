@@ -1,6 +1,7 @@
 package tpm
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/google/go-tpm/tpm2"
@@ -44,23 +45,22 @@ func (c *chip) attestationKey() (derived key, err error) {
 		if derived, err = c.derive(template); err == nil {
 			c.save("ak", derived)
 		}
-		if !isUnsupported(err) {
+		if !errors.Is(err, errUnsupported) {
 			return derived, err
 		}
 	}
 	return key{}, hint.Wrap(err, "spirelet needs a TPM that signs with ECDSA on P-256 or with RSA-2048; a firmware update may add that")
 }
 
-// isUnsupported reports whether the TPM lacks an algorithm of a template.
-func isUnsupported(err error) bool {
-	return isAny(err, tpm2.TPMRCType, tpm2.TPMRCAsymmetric, tpm2.TPMRCKeySize, tpm2.TPMRCValue,
-		tpm2.TPMRCCurve, tpm2.TPMRCHash, tpm2.TPMRCSymmetric, tpm2.TPMRCScheme)
-}
+var errUnsupported = errors.New("the chip lacks an algorithm of this key")
 
 // derive creates a primary key.
 func (c *chip) derive(template tpm2.TPMTPublic) (key, error) {
 	created, err := tpm2.CreatePrimary{PrimaryHandle: c.endorsement(), InPublic: tpm2.New2B(template)}.Execute(c)
-	if err != nil {
+	if isAny(err, tpm2.TPMRCType, tpm2.TPMRCAsymmetric, tpm2.TPMRCKeySize, tpm2.TPMRCValue,
+		tpm2.TPMRCCurve, tpm2.TPMRCHash, tpm2.TPMRCSymmetric, tpm2.TPMRCScheme) {
+		return key{}, fmt.Errorf("%w: %w", errUnsupported, err)
+	} else if err != nil {
 		return key{}, err
 	}
 	c.loaded = append(c.loaded, created.ObjectHandle)

@@ -167,6 +167,11 @@ func TestEveryEKTypeAttestsDuringALockoutAndLeavesIt(t *testing.T) {
 	r.inject(refuse(tpm2.TPMRCKeySize+inPublic, lacking...))
 	wantFault(t, proverAt(t, r.socket), "supports none of", "")
 
+	sw.WriteNV(p256.CertificateIndex, []byte("certificate"))
+	if got := attestWithCertificate(t, proverAt(t, sw.Socket)).Endorsement.Certificate; string(got) != "certificate" {
+		t.Errorf("got the certificate %q", got)
+	}
+
 	if err := guessPassword(); !errors.Is(err, tpm2.TPMRCLockout) {
 		t.Errorf("the lockout ended: %v", err)
 	}
