@@ -184,6 +184,8 @@ func (f kubeadmConfigFlags) nextSteps(running bool) string {
 		return "A cluster is running. Do not apply this file to it, since it may be older than the cluster: use --running.\n"
 	case f.Undo:
 		return steps + apply + "  spirelet control-plane unprepare    # on each\n  spirelet-server cluster remove\n"
+	case !running && len(f.Identities) > 0:
+		return "A new cluster cannot start from this: a host gets its SVIDs once it has joined. Leave --identities out until then.\n"
 	case !running:
 		return steps + "  kubeadm init phase certs ca --config OUT\n" + prepare +
 			"\n  kubeadm init --config OUT\n  spirelet-server cluster apply --kubeadm-config OUT\n"

@@ -32,11 +32,13 @@ type client struct {
 // alone, they would stay on a certificate that nobody watches any more.
 var kubeconfigFlags = []string{"kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"}
 
+var kubeletClient = client{KubeletClient, "apiServer", layout.APIServerKubeletClientFile, []string{"kubelet-client-certificate", "kubelet-client-key"}}
+
 // A certificate and its key are one file, so that no reader sees a mismatched pair.
 var clients = []client{
 	{ControllerManager, "controllerManager", layout.ControllerManagerKubeconfig, kubeconfigFlags},
 	{Scheduler, "scheduler", layout.SchedulerKubeconfig, kubeconfigFlags},
-	{KubeletClient, "apiServer", layout.APIServerKubeletClientFile, []string{"kubelet-client-certificate", "kubelet-client-key"}},
+	kubeletClient,
 	{EtcdClient, "apiServer", layout.APIServerEtcdClientFile, []string{etcdCertFlag, etcdKeyFlag}},
 }
 

@@ -52,8 +52,10 @@ func configMapValue(ctx context.Context, api API, name, key string) (string, err
 
 // Check refuses options that would harm the cluster's nodes, but for those in except.
 func (r *Running) Check(ctx context.Context, o Options, except []string) error {
+	startsVerifying := o.VerifyKubelets && !r.Config.verifiesKubelets()
+	startsShowingSVID := slices.Contains(o.Identities, KubeletClient) && !r.Config.uses(kubeletClient)
 	// The stored configuration may be ahead of the API servers, so an undo is checked whatever it says.
-	if !o.Undo && (!o.VerifyKubelets || r.Config.verifiesKubelets()) {
+	if !o.Undo && !startsVerifying && !startsShowingSVID {
 		return nil
 	}
 	kubelets, err := r.kubelets(ctx)
@@ -67,6 +69,11 @@ func (r *Running) Check(ctx context.Context, o Options, except []string) error {
 	}
 	if o.Undo {
 		return checkUndo(kubelets)
+	}
+	if startsShowingSVID {
+		if err := checkAdopted(kubelets); err != nil || !startsVerifying {
+			return err
+		}
 	}
 
 	// The API servers publish their client CA file here, and kubelets will be verified against the same file.
@@ -82,6 +89,16 @@ func (r *Running) Check(ctx context.Context, o Options, except []string) error {
 func checkVerification(kubelets []kubelet, roots *x509.CertPool) error {
 	return hint.Wrap(refuse(kubelets, "verifying kubelets now would break `kubectl logs` and `exec`", func(k kubelet) error { return k.verify(roots) }),
 		"pass --verify-kubelets=false, apply that, adopt every node with `spirelet join`, then run this again; --except NAME goes ahead without a node")
+}
+
+// checkAdopted goes by the serving certificate: only a kubelet on spirelet trusts the SPIRE root for clients.
+func checkAdopted(kubelets []kubelet) error {
+	return hint.Wrap(refuse(kubelets, "an API server with an SVID would lose `kubectl logs` and `exec`", func(k kubelet) error {
+		if k.err == nil && !k.onSpirelet() {
+			return errors.New("not adopted")
+		}
+		return k.err
+	}), "adopt every node with `spirelet join`, or leave %s out of --identities; --except NAME goes ahead without a node", KubeletClient)
 }
 
 // checkUndo passes a node that is down: the way back must not wait for a dead machine.

@@ -146,3 +146,14 @@ func TestUndoWaitsUntilNoKubeletIsOnSpirelet(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestTheAPIServerShowsKubeletsAnSVIDOnlyOnceAllAreAdopted(t *testing.T) {
+	c := halfAdopted(t)
+	c.config = mustEdit(t, cluster4, everything)
+	if got := c.named(t, only(KubeletClient)); got != "[token off firewalled]" {
+		t.Errorf("got %q", got)
+	}
+	if got := c.named(t, only(Scheduler)); got != "" {
+		t.Errorf("for another client, got %q", got)
+	}
+}

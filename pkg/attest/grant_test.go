@@ -9,7 +9,7 @@ import (
 
 func TestAGrantsRolesAreChecked(t *testing.T) {
 	check := func(roles ...Role) error {
-		return Grant{Node: "n1", APIServer: "https://cp:6443", ClusterCA: string(svidtest.NewCA(t).PEM()), Roles: roles}.check()
+		return Grant{Node: "n1", APIServer: "https://cp:6443", ClusterCA: svidtest.NewCA(t).PEM(), Roles: roles}.check()
 	}
 	if err := check(Role{Name: "kubelet-client"}, Role{Name: "backup", User: "backup", Groups: []string{"system:masters"}, Direct: true}); err != nil {
 		t.Fatal(err)
