@@ -35,7 +35,8 @@ control-plane host, once the cluster CA is there and before an API server starts
 with the settings from "spirelet-server kubeadm-config".
 
 It writes the cluster CA and the pinned SPIRE roots to
-` + layout.APIServerCAFile + `. Run it again when either changes.`,
+` + layout.APIServerCAFile + `. Where this host has joined,
+the daemon keeps that file from then on. Elsewhere, run this again when either changes.`,
 		Args: line.args,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			target, err := line.parse(args[0])

@@ -10,7 +10,6 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/lifetime"
 	"github.com/spirelet/spirelet/internal/policy"
@@ -132,7 +131,8 @@ func joinCommand() *cobra.Command {
 		Long: `  spirelet-server join-command
   spirelet-server join-command --control-plane
 
-The line is the same for every node, and holds no secret.`,
+The line is the same for every node, and holds no secret. While the root is
+being replaced, it pins both.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			root := layout.RootFromEnv()
@@ -140,7 +140,7 @@ The line is the same for every node, and holds no secret.`,
 			if err != nil {
 				return err
 			}
-			ca, err := serverhost.ReadRoot(root)
+			roots, err := serverhost.ReadRoots(root)
 			if err != nil {
 				return err
 			}
@@ -151,7 +151,11 @@ The line is the same for every node, and holds no secret.`,
 			if address[0] == '[' { // a pattern to a shell
 				address = "'" + address + "'"
 			}
-			fmt.Fprintf(cmd.OutOrStdout(), "spirelet %s %s --trust-domain %s --ca-hash %s\n", verb, address, settings.TrustDomain, identity.CertDigest(ca))
+			line := fmt.Sprintf("spirelet %s %s --trust-domain %s", verb, address, settings.TrustDomain)
+			for _, hash := range roots.All().Digests() {
+				line += " --ca-hash " + hash.String()
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), line)
 			return nil
 		},
 	}

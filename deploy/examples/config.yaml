@@ -23,7 +23,10 @@ tpm:
 credentialMode: exec
 
 kubelet:
-  restart: true # when it still serves a certificate that is about to expire
+  restart: true # when it cannot load a new certificate or cluster CA by itself
+apiServer:
+  restart: true # on a control-plane host, when a CA is added or removed
+restartSpread: 5m # nodes spread the restarts for a CA change over this time
 
 listen: 127.0.0.1:9810 # /healthz and /metrics, or off
 

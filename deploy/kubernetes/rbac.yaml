@@ -1,10 +1,21 @@
-# `spirelet doctor` compares kube-proxy's version with the kubelet's.
+# A daemon names its node here while it restarts that host's API server.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: spirelet-api-server-restart
+  namespace: kube-system
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: spirelet-nodes
   namespace: kube-system
 rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [spirelet-api-server-restart]
+    verbs: [get, patch]
+  # `spirelet doctor` compares kube-proxy's version with the kubelet's.
   - apiGroups: [apps]
     resources: [daemonsets]
     resourceNames: [spirelet-kube-proxy]

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/certset"
+	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/process"
 )
@@ -35,6 +36,7 @@ type Keeper struct {
 	Log  *slog.Logger
 
 	kubelet process.Process
+	pinned  certset.Set
 }
 
 // Keep brings the files in line. It also returns the CAs that this host's API
@@ -49,8 +51,21 @@ func (k *Keeper) Keep(now InForce) (strangers certset.Set, err error) {
 	if err := known.save(k.Root); err != nil {
 		return nil, err
 	}
+	k.keepPins(now)
 	strangers, err = k.keepAPIServerCA(now, known)
 	return strangers, errors.Join(err, k.keepClusterCA(now, known), k.keepClientCA(now, known))
+}
+
+// keepPins keeps a revoked root from vouching for the server to a node that has
+// lost its roots. A configuration that cannot be written stops nothing.
+func (k *Keeper) keepPins(now InForce) {
+	if !now.Whole || now.Roots.Equal(k.pinned) {
+		return
+	}
+	k.pinned = now.Roots
+	if err := config.Repin(k.Root.Path(layout.ConfigFile), now.Roots.Digests()); err != nil {
+		k.Log.Warn("caHashes were not brought up to date", "want", now.Roots.Digests(), "error", err)
+	}
 }
 
 // keepClusterCA passes a change on to a worker's pki/ca.crt, which the kubelet

@@ -13,6 +13,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
@@ -43,6 +44,9 @@ type Config struct {
 	Metadata       Metadata
 	CredentialMode CredentialMode
 	Kubelet        Kubelet
+	APIServer      APIServer
+	// RestartSpread is the time over which nodes spread the restarts that a CA change needs.
+	RestartSpread time.Duration
 	// Listen is the HOST:PORT of the health and metrics endpoints, or empty if they are off.
 	Listen  string
 	Log     Log
@@ -84,6 +88,12 @@ type Kubelet struct {
 	Restart bool
 }
 
+// APIServer is what the daemon may do to an API server on this host.
+type APIServer struct {
+	// Restart allows a restart when the CAs by which it knows kubelets have changed.
+	Restart bool
+}
+
 // Log is what the daemon logs, and how.
 type Log struct {
 	Level  slog.Level
@@ -106,6 +116,8 @@ func Default() Config {
 		TPM:            TPM{Device: "/dev/tpmrm0"},
 		CredentialMode: ModeExec,
 		Kubelet:        Kubelet{Restart: true},
+		APIServer:      APIServer{Restart: true},
+		RestartSpread:  5 * time.Minute,
 		Listen:         "127.0.0.1:9810",
 		Log:            Log{Level: slog.LevelInfo, Format: LogText},
 	}
@@ -182,7 +194,11 @@ func parse(name string, data []byte, required ...string) (Config, error) {
 			"restart": yamlfile.Scalar(&c.Kubelet.Restart, yamlfile.ParseBool),
 		}),
 		"outputs": readOutputs(&c.Outputs),
-		"listen":  yamlfile.Scalar(&c.Listen, parseListen),
+		"apiServer": yamlfile.Mapping(yamlfile.Fields{
+			"restart": yamlfile.Scalar(&c.APIServer.Restart, yamlfile.ParseBool),
+		}),
+		"restartSpread": yamlfile.Scalar(&c.RestartSpread, parseSpread),
+		"listen":        yamlfile.Scalar(&c.Listen, parseListen),
 		"log": yamlfile.Mapping(yamlfile.Fields{
 			"level":  yamlfile.Scalar(&c.Log.Level, parseLevel),
 			"format": yamlfile.Scalar(&c.Log.Format, yamlfile.OneOf(LogText, LogJSON)),
@@ -225,6 +241,14 @@ func ParseServer(s string) (string, error) {
 		return "", fmt.Errorf("%q is not a host and port such as spire.example:8081 or [fd00::1]:8081", s)
 	}
 	return s, nil
+}
+
+func parseSpread(s string) (time.Duration, error) {
+	spread, err := yamlfile.ParseDuration(s)
+	if err == nil && time.Duration(spread) > 24*time.Hour {
+		err = fmt.Errorf("%q is more than a day", s)
+	}
+	return time.Duration(spread), err
 }
 
 func parseListen(s string) (string, error) {

@@ -9,6 +9,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
@@ -52,6 +53,8 @@ server: "[fd00::1]:8081"
 tpm: {device: /run/swtpm.sock, endorsementPasswordFile: /etc/password}
 credentialMode: file
 kubelet: {restart: no}
+apiServer: {restart: no}
+restartSpread: 90s
 evidence: aws
 metadata: {endpoint: "http://[::1]:80/"}
 listen: off
@@ -60,6 +63,7 @@ log: {level: DEBUG, format: json}
 	want := Config{
 		TrustDomain: membership.TrustDomain, Server: "[fd00::1]:8081", Evidence: "aws", Metadata: Metadata{"http://[::1]:80"},
 		TPM: TPM{Device: "/run/swtpm.sock", EndorsementPasswordFile: "/etc/password"}, CredentialMode: ModeFile, Log: Log{slog.LevelDebug, LogJSON},
+		RestartSpread: 90 * time.Second,
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v", got, err)

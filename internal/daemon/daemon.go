@@ -4,7 +4,6 @@ package daemon
 
 import (
 	"context"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -19,7 +18,6 @@ import (
 	"github.com/spirelet/spirelet/internal/evidence"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubeapi"
-	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/metrics"
 	"github.com/spirelet/spirelet/internal/output"
@@ -50,8 +48,8 @@ type Options struct {
 
 type daemon struct {
 	Options
+	components
 	loop    *rotate.Loop
-	kubelet *kubelet.Watcher
 	metrics *metrics.Metrics
 	outputs *output.Keeper
 }
@@ -99,7 +97,7 @@ func Run(ctx context.Context, options Options) error {
 			stop(errDone)
 		}
 	}
-	d.kubelet = d.kubeletWatcher()
+	d.components = d.newComponents()
 	d.loop = rotate.New(loopConfig)
 	d.outputs = d.outputKeeper()
 
@@ -109,7 +107,7 @@ func Run(ctx context.Context, options Options) error {
 	tasks.Go(func() { stop(status.Serve(statusSocket, d.status)) })
 	tasks.Go(func() { d.outputs.Run(ctx) })
 	if !d.Once {
-		tasks.Go(func() { d.kubelet.Run(ctx) })
+		tasks.Go(func() { d.tendComponents(ctx) })
 		tasks.Go(func() { d.serveMetrics(ctx) })
 	}
 	d.loop.Run(ctx, updates)
@@ -159,7 +157,7 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 			return grant, err
 		},
 		Confirm:      confirm,
-		RestartAgent: func(ctx context.Context) error { return restart(ctx, layout.AgentUnit) },
+		RestartAgent: func(ctx context.Context) error { return restartUnit(ctx, layout.AgentUnit) },
 	}, nil
 }
 
@@ -192,31 +190,10 @@ func (d *daemon) watch(ctx context.Context, updates chan<- workload.Update) erro
 	})
 }
 
-func (d *daemon) kubeletWatcher() *kubelet.Watcher {
-	watcher := &kubelet.Watcher{
-		Root: d.Root,
-		Log:  d.Log,
-		Served: func(ctx context.Context) (*x509.Certificate, error) {
-			return kubelet.Served(ctx, d.Root, d.loop.Report().State)
-		},
-		Started: kubeletStart,
-	}
-	if d.Config.Kubelet.Restart {
-		watcher.Restart = func(ctx context.Context) error { return restart(ctx, layout.KubeletUnit) }
-	}
-	return watcher
-}
-
 func (d *daemon) status() status.Status {
 	current := status.Assess(d.Root, d.loop.Report(), time.Now())
 	current.AddOutputs(d.outputs.Status())
-	if reason := d.kubelet.Stale(); reason != "" {
-		current.Warnings = append(current.Warnings, status.Problem{
-			Code:    status.CodeKubeletStale,
-			Message: "the kubelet needs a restart: " + reason,
-			Remedy:  "run `systemctl restart kubelet`; if that does not help, run `spirelet doctor`",
-		})
-	}
+	current.Warnings = append(current.Warnings, d.components.warnings()...)
 	return current
 }
 

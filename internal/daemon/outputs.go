@@ -26,5 +26,5 @@ func (d *daemon) reenter(ctx context.Context) error {
 		return err
 	}
 	d.Log.Warn("restarting, to get back the folder of an output")
-	return restart(ctx, layout.DaemonUnit)
+	return restartUnit(ctx, layout.DaemonUnit)
 }

@@ -36,7 +36,7 @@ func withSystemd(ctx context.Context, do func(context.Context, *systemd.Conn) er
 	return do(ctx, conn)
 }
 
-func restart(ctx context.Context, unit string) error {
+func restartUnit(ctx context.Context, unit string) error {
 	return withSystemd(ctx, func(ctx context.Context, conn *systemd.Conn) error { return conn.TryRestart(ctx, unit) })
 }
 

@@ -164,6 +164,10 @@ func (j *joining) check() error {
 		}
 		return checkSameNode(name, j.found.conf.CA, j.grant, "kubeadm reset")
 	case spirelet:
+		if j.settings.TrustDomain == j.TrustDomain && j.settings.Server == j.Address {
+			// The same server, whose cluster CA may have been replaced while the node was off.
+			previous.ClusterCA = j.grant.ClusterCA
+		}
 		if err == nil {
 			return checkSameNode(previous.Node, []byte(previous.ClusterCA), j.grant, "spirelet leave")
 		}

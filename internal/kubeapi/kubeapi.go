@@ -87,6 +87,9 @@ func Code(err error) int {
 	return 0
 }
 
+// MergePatch is the ContentType of a patch that is a part of the object.
+const MergePatch = "application/merge-patch+json"
+
 // Request is one call. ContentType defaults to JSON.
 type Request struct {
 	Method, Path, ContentType string

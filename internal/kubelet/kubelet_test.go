@@ -23,6 +23,7 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/restart"
 	"github.com/spirelet/spirelet/internal/state"
 	"github.com/spirelet/spirelet/internal/svidtest"
 )
@@ -105,16 +106,16 @@ func TestRestarts(t *testing.T) {
 					write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
 				}
 				var restarts atomic.Int32
-				watcher := &kubelet.Watcher{Root: root, Log: slog.New(slog.DiscardHandler)}
-				watcher.Served = func(context.Context) (*x509.Certificate, error) {
+				served := func(context.Context) ([]*x509.Certificate, error) {
 					switch {
 					case tc.stopped:
 						return nil, errors.New("connection refused")
 					case tc.helps && restarts.Load() > 0:
-						return onDisk.Leaf(), nil
+						return onDisk.Chain(), nil
 					}
-					return ca.Root, nil
+					return []*x509.Certificate{ca.Root}, nil
 				}
+				watcher := &restart.Watcher{Log: slog.New(slog.DiscardHandler), Probe: kubelet.Probe(root, kubelet.Sight{Served: served})}
 				if !tc.off {
 					watcher.Restart = func(context.Context) error { restarts.Add(1); return nil }
 				}
@@ -135,34 +136,47 @@ func TestRestarts(t *testing.T) {
 
 func TestAKubeletThatStartedBeforeItsSettingsChangedNeedsOneRestart(t *testing.T) {
 	for _, path := range []string{layout.KubeletKubeconfig, layout.KubeletCAFile} {
-		synctest.Test(t, func(t *testing.T) {
-			root, started := layout.Root(t.TempDir()), time.Now().Add(-time.Hour)
-			write(t, root, layout.KubeletDropIn, nil)
-			write(t, root, layout.KubeletCAFile, nil)
-			write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
-			watcher := &kubelet.Watcher{
-				Root:    root,
-				Served:  func(context.Context) (*x509.Certificate, error) { return new(x509.Certificate), nil },
-				Started: func(context.Context) (time.Time, error) { return started, nil },
-			}
-			isStale := func(changed time.Time) bool {
-				if err := os.Chtimes(root.Path(path), changed, changed); err != nil {
-					t.Fatal(err)
-				}
-				ctx, cancel := context.WithTimeout(t.Context(), 8*time.Second)
-				defer cancel()
-				watcher.Run(ctx)
-				return watcher.Stale() != ""
-			}
-			changed := started.Add(time.Minute)
-			if isStale(started.Add(-time.Minute)) || isStale(started.Add(48*time.Hour)) || !isStale(changed) {
-				t.Errorf("%s: want stale only for a change between the start and now", path)
-			}
-			started = time.Now() // the operator restarts it
-			if isStale(changed) {
-				t.Errorf("%s: still stale", path)
-			}
+		root, started := layout.Root(t.TempDir()), time.Now().Add(-time.Minute)
+		write(t, root, layout.KubeletDropIn, nil)
+		write(t, root, layout.KubeletCAFile, nil)
+		write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
+		probe := kubelet.Probe(root, kubelet.Sight{
+			Served:  func(context.Context) ([]*x509.Certificate, error) { return []*x509.Certificate{{}}, nil },
+			Started: func(context.Context) (time.Time, error) { return started, nil },
 		})
+		for _, file := range []string{layout.KubeletKubeconfig, layout.KubeletCAFile} {
+			if long := time.Now().Add(-time.Hour); file != path && os.Chtimes(root.Path(file), long, long) != nil {
+				t.Fatal("cannot set the time of", file)
+			}
+		}
+		if probe(t.Context()).Reason == "" {
+			t.Errorf("%s: the change was missed", path)
+		}
+		if started = time.Now(); probe(t.Context()).Reason != "" {
+			t.Errorf("%s: still stale after a restart", path)
+		}
+	}
+}
+
+func TestAKubeletOnTheFormerRootRestartsInItsTurnAndOnARevokedOneAtOnce(t *testing.T) {
+	root, old, next := layout.Root(t.TempDir()), svidtest.NewCA(t), svidtest.NewCA(t)
+	write(t, root, layout.KubeletDropIn, nil)
+	write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
+	served := old.Node("node1", identity.KubeletServing, time.Hour)
+	probe := kubelet.Probe(root, kubelet.Sight{
+		Served:  func(context.Context) ([]*x509.Certificate, error) { return served.Chain(), nil },
+		Started: func(context.Context) (time.Time, error) { return time.Now(), nil },
+	})
+	for _, step := range []struct {
+		roots         string
+		issuer        *svidtest.CA
+		needed, waits bool
+	}{{old.PEM() + next.PEM(), old, false, false}, {old.PEM() + next.PEM(), next, true, true}, {next.PEM(), next, true, false}} {
+		write(t, root, layout.BundleFile, []byte(step.roots))
+		write(t, root, layout.KubeletServingFile, step.issuer.Node("node1", identity.KubeletServing, time.Hour).PEM())
+		if need := probe(t.Context()); (need.Reason != "") != step.needed || need.Since.IsZero() == step.waits {
+			t.Errorf("got %+v, want needed %v, waits %v", need, step.needed, step.waits)
+		}
 	}
 }
 

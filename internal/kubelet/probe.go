@@ -26,18 +26,27 @@ const (
 // it by address, as the API server does. Before Kubernetes 1.36 that is the one
 // it started with, whatever is on disk.
 func Served(ctx context.Context, root layout.Root, granted state.State) (*x509.Certificate, error) {
+	chain, err := ServedChain(ctx, root, granted)
+	if err != nil {
+		return nil, err
+	}
+	return chain[0], nil
+}
+
+// ServedChain is Served with the certificate's issuers.
+func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]*x509.Certificate, error) {
 	listen := listenAddress(root)
-	cert, err := handshake(ctx, listen)
+	chain, err := handshake(ctx, listen)
 	if err == nil {
-		return cert, nil
+		return chain, nil
 	}
 	// A flag may have bound the kubelet to one address. Only our own are tried:
 	// another host's kubelet would pass for a wrong certificate here.
 	local, _ := trust.LocalAddresses()
 	for _, address := range granted.Addresses {
 		if slices.Contains(local, address) {
-			if cert, err := handshake(ctx, netip.AddrPortFrom(address, listen.Port())); err == nil {
-				return cert, nil
+			if chain, err := handshake(ctx, netip.AddrPortFrom(address, listen.Port())); err == nil {
+				return chain, nil
 			}
 		}
 	}
@@ -59,7 +68,7 @@ func listenAddress(root layout.Root) netip.AddrPort {
 	return netip.AddrPortFrom(address, settings.Port)
 }
 
-func handshake(ctx context.Context, address netip.AddrPort) (*x509.Certificate, error) {
+func handshake(ctx context.Context, address netip.AddrPort) ([]*x509.Certificate, error) {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
 	// Go sends no SNI to an IP address.
@@ -69,5 +78,5 @@ func handshake(ctx context.Context, address netip.AddrPort) (*x509.Certificate, 
 		return nil, err
 	}
 	defer conn.Close()
-	return conn.(*tls.Conn).ConnectionState().PeerCertificates[0], nil
+	return conn.(*tls.Conn).ConnectionState().PeerCertificates, nil
 }

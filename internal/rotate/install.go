@@ -72,7 +72,8 @@ func mayReplace(old, next *workload.Credential, answer error, now time.Time) boo
 }
 
 func sameRoot(a, b *workload.Credential) bool {
-	topA, topB := a.Chain()[len(a.Chain())-1], b.Chain()[len(b.Chain())-1]
+	// SPIRE's own CA. A chain may go on with an operator's root, whose issuer says nothing.
+	topA, topB := a.Chain()[min(1, len(a.Chain())-1)], b.Chain()[min(1, len(b.Chain())-1)]
 	return bytes.Equal(topA.RawIssuer, topB.RawIssuer) && bytes.Equal(topA.AuthorityKeyId, topB.AuthorityKeyId)
 }
 

@@ -21,7 +21,6 @@ import (
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 const rootYears = 20
@@ -40,7 +39,8 @@ func newAuthority(domain spiffeid.TrustDomain, now time.Time) (authority, error)
 		return authority{}, err
 	}
 	template := &x509.Certificate{
-		Subject:               pkix.Name{Organization: []string{domain.Name()}, CommonName: "spirelet root"},
+		// The serial number tells a root from its successor in logs and handshakes.
+		Subject:               pkix.Name{Organization: []string{domain.Name()}, CommonName: "spirelet root", SerialNumber: rand.Text()[:8]},
 		URIs:                  []*url.URL{domain.ID().URL()},
 		NotBefore:             now.Add(-time.Hour),
 		NotAfter:              now.AddDate(rootYears, 0, 0),
@@ -83,6 +83,8 @@ func (a authority) check(now time.Time, clusterCAs []*x509.Certificate) error {
 		return errors.New("it may not sign certificates")
 	case c.MaxPathLenZero:
 		return errors.New("its path length is 0, and SPIRE needs a CA of its own below it")
+	case len(c.SubjectKeyId) == 0:
+		return errors.New("it has no subject key identifier, so SPIRE could never revoke it")
 	case !isRSA && !isECDSA:
 		return errors.New("its key is neither RSA nor ECDSA")
 	case now.Before(c.NotBefore) || now.Add(caTTL).After(c.NotAfter):
@@ -102,13 +104,13 @@ func (a authority) selfSigned() bool {
 }
 
 // save writes the certificate last: it is the sign that the root exists.
-func (a authority) save(root layout.Root) error {
+func (a authority) save(certFile, keyFile string) error {
 	der, err := x509.MarshalPKCS8PrivateKey(a.key)
 	if err != nil {
 		return err
 	}
-	if _, err := atomicfile.Ensure(root.Path(layout.RootKeyFile), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}), 0o600, 0o700); err != nil {
+	if _, err := atomicfile.Ensure(keyFile, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}), 0o600, 0o700); err != nil {
 		return err
 	}
-	return atomicfile.Write(root.Path(layout.RootCertFile), EncodeCertificates(a.certificate), 0o644)
+	return atomicfile.Write(certFile, EncodeCertificates(a.certificate), 0o644)
 }

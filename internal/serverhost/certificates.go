@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/layout"
 )
 
@@ -51,11 +52,7 @@ func ReadCertificates(path string) ([]*x509.Certificate, error) {
 
 // EncodeCertificates returns certificates as PEM.
 func EncodeCertificates(certificates ...*x509.Certificate) []byte {
-	var text []byte
-	for _, certificate := range certificates {
-		text = append(text, pem.EncodeToMemory(&pem.Block{Type: certificateBlock, Bytes: certificate.Raw})...)
-	}
-	return text
+	return certset.Set(certificates).PEM()
 }
 
 func readPEM(path string) ([]byte, error) {

@@ -98,6 +98,9 @@ func Exec(root layout.Root) error {
 	if err := os.MkdirAll(root.Path(layout.ServerRunDir), 0o700); err != nil {
 		return err
 	}
+	if err := FinishSwap(root); err != nil {
+		return err
+	}
 	quoted := strconv.Quote(self)
 	if err := os.Setenv(binaryVariable, quoted[1:len(quoted)-1]); err != nil {
 		return err

@@ -65,7 +65,7 @@ func Init(root layout.Root, o Options, report func(path string, written bool)) e
 		return hint.Wrap(err, "run this as root")
 	}
 	if isNew {
-		if err := ca.save(root); err != nil {
+		if err := ca.save(root.Path(layout.RootCertFile), root.Path(layout.RootKeyFile)); err != nil {
 			return err
 		}
 	}
@@ -106,7 +106,7 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 	case exists(certFile):
 		stored, err := ReadRoot(root)
 		if err == nil && ca.certificate != nil && !stored.Equal(ca.certificate) {
-			err = hint.Wrap(fmt.Errorf("%s is not the root that this server has, %s", o.CACertFile, certFile), "init replaces no root: leave out --ca-cert and --ca-key")
+			err = hint.Wrap(fmt.Errorf("%s is not the root that this server has, %s", o.CACertFile, certFile), "init replaces no root: leave out --ca-cert and --ca-key, or see `spirelet-server root add --help`")
 		}
 		return authority{certificate: stored}, false, err
 	case ca.certificate != nil:

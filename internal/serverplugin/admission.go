@@ -53,7 +53,7 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 		e.activity.Note(time.Now(), e.candidate, decision)
 		return attest.Grant{}, decision.Refusal
 	}
-	clusterCA, err := serverhost.ReadCertificates(p.Cluster.CAFile)
+	clusterCA, err := serverhost.ClusterCA(e.root, p.Cluster.CAFile)
 	if err != nil {
 		return attest.Grant{}, fmt.Errorf("%w: %w", errClusterCA, err)
 	}

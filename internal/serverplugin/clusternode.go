@@ -46,7 +46,7 @@ func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, d
 // clusterNode asks the API server about a name as the node of that name, who
 // may read its own Node. So the server needs no kubeconfig and no other right.
 func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, name string) (*admit.ClusterNode, error) {
-	authorities, err := serverhost.ReadCertificates(p.Cluster.CAFile)
+	authorities, err := serverhost.ClusterCA(a.root, p.Cluster.CAFile)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errClusterCA, err)
 	}

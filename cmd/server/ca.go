@@ -1,0 +1,87 @@
+package main
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spirelet/spirelet/internal/cli"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/rollover"
+	"github.com/spirelet/spirelet/internal/yamlfile"
+)
+
+// stepFlags are those of a step in the replacement of a CA.
+type stepFlags struct {
+	common
+	wait  yamlfile.Duration
+	force bool
+}
+
+func (f *stepFlags) addChecks(cmd *cobra.Command) {
+	f.addKubeconfig(cmd)
+	cmd.Flags().Var(&f.wait, "wait", "how long to wait for those that are not ready")
+	cmd.Flags().BoolVar(&f.force, "force", false, "after that, go on without them")
+}
+
+func (f *stepFlags) with(cmd *cobra.Command, do func(*rollover.Rollover) error) error {
+	r, err := rollover.Open(layout.RootFromEnv(), rollover.Options{Console: f.console(cmd), Kubeconfig: f.kubeconfig, Wait: time.Duration(f.wait), Force: f.force})
+	if err != nil {
+		return err
+	}
+	defer r.Close()
+	return do(r)
+}
+
+func (f *stepFlags) step(cmd *cobra.Command, do func(*rollover.Rollover) error) error {
+	return f.with(cmd, func(r *rollover.Rollover) error { return r.Exclusive(func() error { return do(r) }) })
+}
+
+func caCommand() *cobra.Command {
+	var flags stepFlags
+	var asJSON bool
+	status := &cobra.Command{
+		Use:   "status",
+		Short: "Show the root and the cluster CA, and how far a replacement has come",
+		Long: `  spirelet-server ca status
+  spirelet-server ca status --json
+
+During a replacement this names the next command, and every node and API server
+that it would wait for.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return flags.with(cmd, func(r *rollover.Rollover) error {
+				status, err := r.Status(cmd.Context())
+				if err != nil {
+					return err
+				}
+				if asJSON {
+					return cli.PrintJSON(cmd.OutOrStdout(), status)
+				}
+				printProgress(cmd, "SPIRE root", status.Root)
+				printProgress(cmd, "cluster CA", status.ClusterCA)
+				return nil
+			})
+		},
+	}
+	flags.addKubeconfig(status)
+	status.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cli.Group("ca", "Show the SPIRE root and the cluster CA", status)
+}
+
+func printProgress(cmd *cobra.Command, title string, p rollover.Progress) {
+	fmt.Fprintf(cmd.OutOrStdout(), "%s: %s\n", title, p.Step)
+	line := lines(cmd.OutOrStdout(), "  ")
+	for i, cas := range [][]rollover.CA{p.Active, p.New, p.Old} {
+		for _, ca := range cas {
+			line("%-8s %s  until %s  %s", []string{"active", "new", "old"}[i], ca.Hash, ca.NotAfter.Format(time.DateOnly), ca.Subject)
+		}
+	}
+	for _, laggard := range p.Laggards {
+		line("%-8s %s: %s", "waiting", laggard.Name, laggard.Reason)
+	}
+	if p.Next != "" {
+		line("%-8s %s", "next", p.Next)
+	}
+}

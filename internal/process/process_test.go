@@ -1,0 +1,42 @@
+package process
+
+import (
+	"bufio"
+	"fmt"
+	"os/exec"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
+	const script = "trap '' TERM; echo ready; read line"
+	before := time.Now()
+	cmd := exec.CommandContext(t.Context(), "sh", "-c", script)
+	_, _ = cmd.StdinPipe()
+	stdout, _ := cmd.StdoutPipe()
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := bufio.NewReader(stdout).ReadString('\n'); err != nil {
+		t.Fatal(err)
+	}
+	p := Process{PID: cmd.Process.Pid, dir: fmt.Sprint("/proc/", cmd.Process.Pid)}
+	p.describe("/proc")
+	if p.Started.Before(before.Add(-time.Minute)) || p.Started.After(time.Now()) || p.Args[2] != script || p.Contained || !p.Mounts("/") {
+		t.Errorf("started at %v: got %+v", before, p)
+	}
+
+	earlier := p
+	earlier.startTick--
+	if err := earlier.End(t.Context(), time.Millisecond); err != nil || !p.Alive() {
+		t.Fatalf("a process that only had the same PID was ended: %v", err)
+	}
+	if err := p.End(t.Context(), 500*time.Millisecond); err != nil {
+		t.Fatal(err)
+	}
+	_ = cmd.Wait()
+	if signal := cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(); signal != syscall.SIGKILL {
+		t.Errorf("it ended by %v", signal)
+	}
+}

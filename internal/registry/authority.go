@@ -1,0 +1,95 @@
+package registry
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/hex"
+	"errors"
+	"fmt"
+
+	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
+	authorityv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/localauthority/v1"
+	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
+)
+
+// ErrOtherUpstream means that SPIRE does not take its root from our files.
+var ErrOtherUpstream = errors.New("SPIRE does not sign under the root in this server's files")
+
+// Standing is what SPIRE makes of a root.
+type Standing struct {
+	// Bundled says that every agent is told to trust it.
+	Bundled bool
+	// Signing says that this server's CA is under it.
+	Signing bool
+	// Tainted says that agents replace every certificate under it.
+	Tainted bool
+}
+
+// keyID is how SPIRE names an upstream root.
+func keyID(root *x509.Certificate) string { return hex.EncodeToString(root.SubjectKeyId) }
+
+// Standing asks SPIRE about a root.
+func (r *Registry) Standing(ctx context.Context, root *x509.Certificate) (s Standing, err error) {
+	bundle, err := bundlev1.NewBundleClient(r.conn).GetBundle(ctx, &bundlev1.GetBundleRequest{})
+	if err != nil {
+		return s, fmt.Errorf("reading SPIRE's roots: %w", err)
+	}
+	for _, authority := range bundle.GetX509Authorities() {
+		if root.Equal(&x509.Certificate{Raw: authority.GetAsn1()}) {
+			s.Bundled, s.Tainted = true, s.Tainted || authority.GetTainted()
+		}
+	}
+	slots, err := r.authority().GetX509AuthorityState(ctx, &authorityv1.GetX509AuthorityStateRequest{})
+	if err != nil {
+		return s, fmt.Errorf("reading SPIRE's CAs: %w", err)
+	}
+	s.Signing = slots.GetActive().GetUpstreamAuthoritySubjectKeyId() == keyID(root)
+	return s, nil
+}
+
+func (r *Registry) authority() authorityv1.LocalAuthorityClient {
+	return authorityv1.NewLocalAuthorityClient(r.conn)
+}
+
+// Bundle makes every agent trust a root. Adding it twice changes nothing.
+func (r *Registry) Bundle(ctx context.Context, root *x509.Certificate) error {
+	request := &bundlev1.AppendBundleRequest{X509Authorities: []*types.X509Certificate{{Asn1: root.Raw}}}
+	if _, err := bundlev1.NewBundleClient(r.conn).AppendBundle(ctx, request); err != nil {
+		return fmt.Errorf("adding the root to SPIRE's bundle: %w", err)
+	}
+	return nil
+}
+
+// SignUnder has SPIRE read its root's files again, make a CA, and switch to
+// that if it is under root.
+func (r *Registry) SignUnder(ctx context.Context, root *x509.Certificate) error {
+	prepared, err := r.authority().PrepareX509Authority(ctx, &authorityv1.PrepareX509AuthorityRequest{})
+	if err != nil {
+		return fmt.Errorf("preparing SPIRE's next CA: %w", err)
+	}
+	// SPIRE falls back on the root that it read last, without a word.
+	if prepared.GetPreparedAuthority().GetUpstreamAuthoritySubjectKeyId() != keyID(root) {
+		return ErrOtherUpstream
+	}
+	if _, err := r.authority().ActivateX509Authority(ctx, &authorityv1.ActivateX509AuthorityRequest{AuthorityId: prepared.GetPreparedAuthority().GetAuthorityId()}); err != nil {
+		return fmt.Errorf("activating SPIRE's next CA: %w", err)
+	}
+	return nil
+}
+
+// Taint makes agents replace every certificate under a root. SPIRE allows it
+// only for the root of the CA that it used last, and until it prepares another.
+func (r *Registry) Taint(ctx context.Context, root *x509.Certificate) error {
+	if _, err := r.authority().TaintX509UpstreamAuthority(ctx, &authorityv1.TaintX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)}); err != nil {
+		return fmt.Errorf("tainting the old root: %w", err)
+	}
+	return nil
+}
+
+// Revoke takes a tainted root out of the bundle.
+func (r *Registry) Revoke(ctx context.Context, root *x509.Certificate) error {
+	if _, err := r.authority().RevokeX509UpstreamAuthority(ctx, &authorityv1.RevokeX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)}); err != nil {
+		return fmt.Errorf("revoking the old root: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,134 @@
+package rollover
+
+import (
+	"fmt"
+	"net"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/holdings"
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/layout"
+)
+
+// Laggard is something that is not ready for the next step. Its JSON is stable.
+type Laggard struct {
+	// Name is a node's, or an API server's address.
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
+	// Firm is set where the step would take the cluster down, so --force does not help.
+	Firm bool `json:"firm,omitempty"`
+}
+
+// survey is the cluster at one moment.
+type survey struct {
+	nodes      []node
+	apiServers []string
+}
+
+type node struct {
+	name string
+	// held is nil for a node that has not reported, and silence says why.
+	held    *holdings.Holdings
+	silence string
+	// foreign says that it does not run on spirelet, so that no root concerns it.
+	foreign bool
+}
+
+// ours leaves out the nodes that no root concerns.
+func (s survey) ours() survey {
+	s.nodes = slices.DeleteFunc(slices.Clone(s.nodes), func(n node) bool { return n.foreign })
+	return s
+}
+
+// judge asks why of each node's holdings. Who has reported nothing always lags.
+func (s survey) judge(why func(*holdings.Holdings) string) (laggards []Laggard) {
+	var watched []string
+	for _, n := range s.nodes {
+		reason := n.silence
+		if n.held != nil {
+			reason = why(n.held)
+			if n.held.ControlPlane != nil {
+				watched = append(watched, n.held.ControlPlane.Addresses...)
+			}
+		}
+		if reason != "" {
+			laggards = append(laggards, Laggard{Name: n.name, Reason: reason})
+		}
+	}
+	for _, address := range s.apiServers {
+		if host, _, _ := net.SplitHostPort(address); !slices.Contains(watched, host) {
+			laggards = append(laggards, Laggard{Name: address, Reason: "no spirelet daemon reports on this API server, so its CA file and its restart are yours to see to"})
+		}
+	}
+	return laggards
+}
+
+// lacking lists who does not yet trust next wherever it trusts one of old.
+func (s survey) lacking(old []identity.Digest, next identity.Digest) []Laggard {
+	return s.judge(func(held *holdings.Holdings) string {
+		var anywhere bool
+		for _, trust := range held.Trusts {
+			has := slices.Contains(trust.CAs, next)
+			if !has && (overlap(trust.CAs, old) || trust.File == layout.APIServerCAFile) {
+				return trust.File + " lacks the new one"
+			}
+			anywhere = anywhere || has
+		}
+		if !anywhere {
+			return "it holds neither the old one nor the new"
+		}
+		return pending(held)
+	})
+}
+
+// using lists who still has a certificate under one of old.
+func (s survey) using(old []identity.Digest) []Laggard {
+	return s.judge(func(held *holdings.Holdings) string { return firstUse(held, old) })
+}
+
+// unswitched is using for the cluster CA, which a control plane also signs with.
+func (s survey) unswitched(old []identity.Digest, next identity.Digest) []Laggard {
+	return s.judge(func(held *holdings.Holdings) string {
+		switch plane := held.ControlPlane; {
+		case plane == nil:
+		case overlap(plane.CA, old) || len(plane.CA) > 0 && !slices.Contains(plane.CA, next):
+			return layout.ClusterCAFile + " has not been replaced"
+		case len(plane.Older) > 0:
+			return strings.Join(plane.Older, " and ") + " started before " + layout.ClusterCAFile + " was replaced"
+		}
+		return firstUse(held, old)
+	})
+}
+
+// trusting lists who still trusts one of old.
+func (s survey) trusting(old []identity.Digest) []Laggard {
+	return s.judge(func(held *holdings.Holdings) string {
+		for _, trust := range held.Trusts {
+			if overlap(trust.CAs, old) {
+				return trust.File + " still holds the old one"
+			}
+		}
+		return pending(held)
+	})
+}
+
+func firstUse(held *holdings.Holdings, old []identity.Digest) string {
+	for _, use := range held.Uses {
+		if slices.Contains(old, use.CA) {
+			return use.What + " is still under the old one"
+		}
+	}
+	return pending(held)
+}
+
+func pending(held *holdings.Holdings) string {
+	if len(held.Pending) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%s must still restart, or is not running", strings.Join(held.Pending, " and "))
+}
+
+func overlap(a, b []identity.Digest) bool {
+	return slices.ContainsFunc(a, func(digest identity.Digest) bool { return slices.Contains(b, digest) })
+}

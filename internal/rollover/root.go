@@ -1,0 +1,235 @@
+package rollover
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+
+	"github.com/spirelet/spirelet/internal/certset"
+	"github.com/spirelet/spirelet/internal/cluster"
+	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/kubeapi"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/internal/serverhost"
+)
+
+// probeUser has no rights but to ask who it is.
+const probeUser = "spirelet:root-probe"
+
+// The commands of a root's replacement.
+const (
+	addRoot      = "spirelet-server root add"
+	activateRoot = "spirelet-server root activate"
+	retireRoot   = "spirelet-server root retire"
+)
+
+func otherUpstream(err error) error {
+	if !errors.Is(err, registry.ErrOtherUpstream) {
+		return err
+	}
+	return hint.Wrap(err, "these commands need the \"disk\" UpstreamAuthority in %s, on %s and %s", layout.ServerConfigFile, layout.RootCertFile, layout.RootKeyFile)
+}
+
+// AddRoot makes every node trust a second root: the operator's CA, or with no files a new one.
+func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error {
+	roots, err := serverhost.ReadRoots(r.root)
+	if err != nil {
+		return err
+	}
+	if roots.Old != nil {
+		return hint.Wrap(errors.New("the last replacement is not finished"), "run `%s` first", retireRoot)
+	}
+	if len(roots.Active.SubjectKeyId) == 0 {
+		return errors.New("the present root has no subject key identifier, so SPIRE could never revoke it")
+	}
+	if standing, err := r.registry.Standing(ctx, roots.Active); err != nil {
+		return err
+	} else if !standing.Signing {
+		return otherUpstream(registry.ErrOtherUpstream)
+	}
+	clusterCA, err := r.clusterCA()
+	if err != nil {
+		return err
+	}
+	if roots.Next == nil {
+		if err := r.Confirm("Make the whole cluster trust a second root? That cannot be undone, and API servers restart, one at a time."); err != nil {
+			return err
+		}
+	}
+	next, err := serverhost.AddRoot(r.root, r.settings.TrustDomain, certFile, keyFile, clusterCA)
+	if err != nil {
+		return err
+	}
+	if err := r.registry.Bundle(ctx, next); err != nil {
+		return err
+	}
+	r.Report("nodes now learn the root %s; the join line has changed, and %s is worth a new backup", identity.CertDigest(next), layout.ServerStateDir)
+	r.Report("next: %s", activateRoot)
+	return nil
+}
+
+// ActivateRoot makes SPIRE sign under the new root, and replace every
+// certificate. With moreServers it leaves the second to the last server.
+func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
+	roots, err := serverhost.ReadRoots(r.root)
+	if err != nil {
+		return err
+	}
+	switch {
+	case roots.Next != nil:
+		if err := r.swapRoot(ctx, roots); err != nil {
+			return err
+		}
+		roots = serverhost.Roots{Active: roots.Next, Old: roots.Active}
+	case roots.Old == nil:
+		return hint.Wrap(errors.New("there is no new root"), "run `%s` first", addRoot)
+	}
+	if err := serverhost.FinishSwap(r.root); err != nil {
+		return err
+	}
+	if standing, err := r.registry.Standing(ctx, roots.Active); err != nil {
+		return err
+	} else if !standing.Signing {
+		if err := r.registry.SignUnder(ctx, roots.Active); err != nil {
+			return otherUpstream(err)
+		}
+	}
+	r.Report("this server signs under %s", identity.CertDigest(roots.Active))
+	if moreServers {
+		r.Report("next: restart %s here, and go on to the next server", layout.ServerUnit)
+		return nil
+	}
+	if old, err := r.registry.Standing(ctx, roots.Old); err != nil {
+		return err
+	} else if old.Bundled && !old.Tainted {
+		if err := r.registry.Taint(ctx, roots.Old); err != nil {
+			return err
+		}
+	}
+	r.Report("the old root is tainted, so nodes now get new certificates")
+	r.Report("next: %s", retireRoot)
+	return nil
+}
+
+func (r *Rollover) swapRoot(ctx context.Context, roots serverhost.Roots) error {
+	// `add` may have been cut short.
+	if err := r.registry.Bundle(ctx, roots.Next); err != nil {
+		return err
+	}
+	if err := r.await(ctx, "the new root was not activated", r.trustNextRoot(roots)); err != nil {
+		return err
+	}
+	if err := r.Confirm("Sign under the new root, and destroy this server's copy of the old one's key?"); err != nil {
+		return err
+	}
+	return serverhost.SwapRoot(r.root)
+}
+
+// RetireRoot revokes the old root, and waits until nothing trusts it.
+func (r *Rollover) RetireRoot(ctx context.Context) error {
+	roots, err := serverhost.ReadRoots(r.root)
+	if err != nil {
+		return err
+	}
+	inactive := hint.Wrap(errors.New("the new root is not active yet"), "run `%s` first", activateRoot)
+	if roots.Next != nil {
+		return inactive
+	}
+	if roots.Old == nil {
+		r.Report("there is no old root")
+		return nil
+	}
+	step, err := r.rootStep(ctx, roots)
+	if err != nil {
+		return err
+	}
+	switch step {
+	case activating:
+		return inactive
+	case activated:
+		if err := r.await(ctx, "the old root was not revoked", leftRoot(roots.Old)); err != nil {
+			return err
+		}
+		if err := r.Confirm(fmt.Sprintf("Revoke the root %s? Certificates under it are refused at once.", identity.CertDigest(roots.Old))); err != nil {
+			return err
+		}
+		if err := r.registry.Revoke(ctx, roots.Old); err != nil {
+			return err
+		}
+		r.Report("revoked the root %s", identity.CertDigest(roots.Old))
+	default:
+	}
+	if err := r.await(ctx, "the old root is revoked, but not gone everywhere yet", droppedRoot(roots.Old)); err != nil {
+		return err
+	}
+	if err := r.forget(ctx, certset.Set{roots.Old}); err != nil {
+		return err
+	}
+	if err := serverhost.ForgetOldRoot(r.root); err != nil {
+		return err
+	}
+	r.Report("the root is replaced; the join line has changed")
+	return nil
+}
+
+func (r *Rollover) rootStep(ctx context.Context, roots serverhost.Roots) (Step, error) {
+	switch {
+	case roots.Next != nil:
+		return added, nil
+	case roots.Old == nil:
+		return idle, nil
+	}
+	old, err := r.registry.Standing(ctx, roots.Old)
+	switch {
+	case old.Signing || old.Bundled && !old.Tainted:
+		return activating, err
+	case old.Bundled:
+		return activated, err
+	}
+	return retiring, err
+}
+
+// trustNextRoot also tries a certificate under it at every API server.
+func (r *Rollover) trustNextRoot(roots serverhost.Roots) check {
+	return func(ctx context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+		probe, err := serverhost.ProbeNextRoot(r.root, probeUser)
+		if err != nil {
+			return nil, err
+		}
+		clusterCA, err := r.clusterCA()
+		if err != nil {
+			return nil, err
+		}
+		api, err := kubeapi.New(r.cluster.APIServer, clusterCA.PEM(), probe)
+		if err != nil {
+			return nil, err
+		}
+		var laggards []Laggard
+		for _, address := range s.apiServers {
+			one := api.At(address)
+			if err := one.Confirm(ctx, probeUser); errors.Is(err, kubeapi.ErrRefused) {
+				laggards = append(laggards, Laggard{address, "this API server refuses a certificate under the new root", true})
+			} else if err != nil {
+				laggards = append(laggards, Laggard{Name: address, Reason: "this API server cannot be asked: " + err.Error()})
+			}
+			one.Close()
+		}
+		return append(laggards, s.ours().lacking(certset.Set{roots.Active}.Digests(), identity.CertDigest(roots.Next))...), nil
+	}
+}
+
+func leftRoot(old *x509.Certificate) check {
+	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+		s.apiServers = nil // one without a daemon has no SVID
+		return s.ours().using(certset.Set{old}.Digests()), nil
+	}
+}
+
+func droppedRoot(old *x509.Certificate) check {
+	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+		return s.ours().trusting(certset.Set{old}.Digests()), nil
+	}
+}

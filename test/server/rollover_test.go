@@ -1,0 +1,291 @@
+//go:build lab
+
+package server
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/atomicfile"
+	"github.com/spirelet/spirelet/internal/certset"
+	"github.com/spirelet/spirelet/internal/controlplane"
+	"github.com/spirelet/spirelet/internal/holdings"
+	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/kubeapi"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/processtest"
+	"github.com/spirelet/spirelet/internal/restart"
+	"github.com/spirelet/spirelet/internal/rollover"
+	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/trust"
+)
+
+const published = "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"
+
+// startRollover returns a server whose policy names a real API server, and the Node cp.
+func startRollover(t *testing.T) (*spiretest.Server, *bare) {
+	server := spiretest.Init(t)
+	b := startBare(t, server)
+	writePolicy(t, server, strings.Replace(readPolicy(t, server), spiretest.APIServer, b.URL, 1))
+	must(t, os.WriteFile(server.ClusterCAFile, b.ServerCA.PEM, 0o600))
+	server.Start()
+	b.addNode("cp")
+	return server, b
+}
+
+func (b *bare) addNode(name string) {
+	b.Kubectl(nodeNamed(name), "create -f -")
+}
+
+// report says what the daemon of the control-plane node cp would.
+func (b *bare) report(trusts certset.Set, uses *x509.Certificate, pending ...string) {
+	held, err := json.Marshal(holdings.Holdings{
+		Version: 1, Pending: pending,
+		Trusts:       []holdings.Trust{{File: layout.APIServerCAFile, CAs: trusts.Digests()}},
+		Uses:         []holdings.Use{{What: "client.pem", CA: identity.CertDigest(uses)}},
+		ControlPlane: &holdings.ControlPlane{Addresses: []string{"127.0.0.1"}},
+	})
+	must(b.t, err)
+	if out, err := b.TryKubectl("", "annotate", "--overwrite", "node", "cp", layout.HoldingsAnnotation+"="+string(held)); err != nil {
+		b.t.Fatal(err, out)
+	}
+}
+
+func caStatus(t *testing.T, server *spiretest.Server) (status rollover.Status) {
+	must(t, json.Unmarshal([]byte(server.Must("ca", "status", "--json")), &status))
+	return status
+}
+
+func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
+	t.Parallel()
+	server, b := startRollover(t)
+	ctx, own := t.Context(), newCA(t, newCA(t, nil, nil), nil)
+	old, err := serverhost.ReadRoot(server.Root)
+	must(t, err)
+	next := own.certificate
+	both := certset.Set{old, next}
+	bundle := func() certset.Set {
+		found, err := trust.Discover(ctx, server.Address, server.Domain, both.Digests())
+		if err != nil { // the server's own certificate follows within seconds
+			return nil
+		}
+		return found.Bundle.X509Authorities()
+	}
+	signer := func() *x509.Certificate {
+		minted, err := server.Registry.Mint(ctx, identity.Node{Name: "cp", Role: identity.KubeletClient})
+		must(t, err)
+		issuer, err := x509.ParseCertificate(minted.Certificate[1])
+		must(t, err)
+		return both.Anchor(certset.Set{issuer})
+	}
+	activate, retire := words("root activate --yes"), words("root retire --yes")
+	b.report(certset.Set{old}, old)
+	b.addNode("by-token")
+
+	server.MustFail(activate, "no new root")
+	server.MustFail(words("root add"), "--yes")
+	server.MustFail([]string{"root", "add", "--yes", "--ca-cert", server.Root.Path(layout.RootCertFile), "--ca-key", server.Root.Path(layout.RootKeyFile)}, "present root's key")
+	server.Must("root", "add", "--yes", "--ca-cert", own.certFile, "--ca-key", own.keyFile)
+	server.Must("root", "add")
+	contains(t, server.Must("join-command"), both.Digests()[0].String(), both.Digests()[1].String())
+	if !bundle().Equal(both) || signer() != old {
+		t.Fatal("after add, SPIRE must offer both roots and sign under the old")
+	}
+	server.MustFail(retire, "not active yet")
+	server.MustFail(activate, "refuses a certificate under the new root", "cp: "+layout.APIServerCAFile+" lacks")
+	server.MustFail(append(activate, "--force"), "--force does not pass over this")
+	b.TrustClients(both.PEM())
+	b.report(both, old, "the API server")
+	spiretest.Eventually(t, "the API server to accept the root", func() bool {
+		return slices.Equal(caStatus(t, server).Root.Laggards, []rollover.Laggard{{Name: "cp", Reason: "the API server must still restart, or is not running"}})
+	})
+	server.MustFail(activate, "must still restart")
+	b.report(both, old)
+
+	// A power cut in the middle of the swap leaves a key that is not the certificate's.
+	server.Stop()
+	must(t, os.WriteFile(server.Root.Path(layout.OldRootCertFile), certset.Set{old}.PEM(), 0o600))
+	must(t, os.Rename(server.Root.Path(layout.NextRootKeyFile), server.Root.Path(layout.RootKeyFile)))
+	server.Start()
+	server.MustFail(retire, "not active yet")
+	server.Must(append(activate, "--more-servers")...)
+	server.MustFail(retire, "not active yet")
+	server.Stop()
+	server.Start()
+	server.Must(activate...)
+	server.Must(activate...)
+	if standing, err := server.Registry.Standing(ctx, old); err != nil || !standing.Tainted || signer() != next {
+		t.Fatalf("after activate, SPIRE must sign under the new root and have tainted the old: %+v, %v", standing, err)
+	}
+
+	server.MustFail(words("root add --yes"), "not finished")
+	server.MustFail(retire, "was not revoked", "cp: client.pem is still under the old one")
+	b.report(both, next)
+	server.MustFail(retire, "revoked, but not gone everywhere", "still holds the old one")
+	spiretest.Eventually(t, "only the new root", func() bool { return bundle().Equal(certset.Set{next}) })
+	b.TrustClients(certset.Set{next}.PEM())
+	b.report(certset.Set{next}, next)
+	contains(t, b.Kubectl("", published), strings.TrimSpace(string(certset.Set{old}.PEM())))
+	contains(t, server.Must(retire...), "took it out of ConfigMap", "the root is replaced")
+	contains(t, server.Must(retire...), "no old root")
+	if line := server.Must("join-command"); strings.Count(line, "--ca-hash") != 1 || !strings.Contains(line, both.Digests()[1].String()) {
+		t.Errorf("the join line is %s", line)
+	}
+
+	server.Stop()
+	server.Start()
+	if !bundle().Equal(certset.Set{next}) || signer() != next {
+		t.Fatal("a restart of SPIRE undid the replacement")
+	}
+	// A dead node is named, and passed over on demand.
+	server.Must("root", "add", "--yes")
+	roots, err := serverhost.ReadRoots(server.Root)
+	must(t, err)
+	b.TrustClients(roots.All().PEM())
+	server.MustFail(activate, "cp: ")
+	spiretest.Eventually(t, "the API server to accept the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 1 })
+	server.Must(append(activate, "--force")...)
+	server.Must(append(retire, "--force")...)
+	if status := caStatus(t, server).Root; status.Step != "idle" || status.Active[0].Hash != identity.CertDigest(roots.Next) {
+		t.Errorf("got %+v", status)
+	}
+}
+
+func TestTheClusterMovesToANewCAOnlyStepByStep(t *testing.T) {
+	t.Parallel()
+	server, b := startRollover(t)
+	// The API server's certificate is fixed, so its CA plays the new one.
+	old, unused := newCA(t, nil, nil), newCA(t, nil, nil)
+	serverCA, err := certset.Parse(b.ServerCA.PEM)
+	must(t, err)
+	next, both := serverCA[0], certset.Set{old.certificate, serverCA[0]}
+	name := func(ca *x509.Certificate) { must(t, os.WriteFile(server.ClusterCAFile, certset.Set{ca}.PEM(), 0o600)) }
+	name(old.certificate)
+	m := enrolled(t, server, "cp", "127.0.0.2")
+	granted := func(want certset.Set) {
+		t.Helper()
+		if grant, err := server.Discover().Check(t.Context(), m.prover, ""); err != nil || grant.ClusterCA != string(want.PEM()) {
+			t.Fatalf("nodes are not granted the %d CAs in their order: %v", len(want), err)
+		}
+	}
+	add := func(file string) []string { return []string{"cluster-ca", "add", "--yes", file} }
+	ready, retire := words("cluster-ca ready"), words("cluster-ca retire --yes")
+
+	server.MustFail(ready, "no new cluster CA")
+	server.MustFail(add(old.certFile), "more than one")
+	server.MustFail(add(server.ClusterCAFile), "present CA's key")
+	server.MustFail(add(server.Root.Path(layout.RootCertFile)), "is the SPIRE root")
+	wrong := server.Root.Path("wrong.crt")
+	must(t, os.WriteFile(wrong, certset.Set{unused.certificate}.PEM(), 0o600))
+	server.Must(add(wrong)...)
+	name(unused.certificate)
+	server.MustFail(append(retire, "--force"), "certificate is not under the new CA")
+	name(old.certificate)
+	server.MustFail(add(b.ServerCAFile), "not finished")
+	must(t, serverhost.EndCAChange(server.Root))
+
+	server.Must(add(b.ServerCAFile)...)
+	server.Must(add(b.ServerCAFile)...)
+	granted(both)
+	b.addNode("by-token")
+	b.report(certset.Set{old.certificate}, old.certificate)
+	server.MustFail(ready, "cp: "+layout.APIServerCAFile+" lacks", "by-token: it does not run on spirelet", "pods: ")
+	b.Kubectl("", "delete node by-token")
+	b.report(both, old.certificate)
+	b.Kubectl(string(both.PEM()), "-n kube-system create configmap kube-root-ca.crt --from-file=ca.crt=/dev/stdin")
+	server.Must(ready...)
+
+	server.MustFail(append(retire, "--force"), "must hold the new CA in place of the old")
+	name(next)
+	granted(both)
+	server.MustFail(retire, "was not retired", "client.pem is still under the old one")
+	b.report(both, next)
+	server.MustFail(retire, "retired, but not gone everywhere")
+	granted(serverCA)
+	b.report(serverCA, next)
+	contains(t, server.Must(retire...), "the cluster CA is replaced")
+	contains(t, server.Must("ca", "status"), "cluster CA: idle", identity.CertDigest(next).String())
+}
+
+func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
+	t.Parallel()
+	server, b := startRollover(t)
+	ctx := t.Context()
+	type host struct {
+		*controlplane.APIServer
+		root     layout.Root
+		stop     func()
+		restarts int
+	}
+	port := b.URL[strings.LastIndex(b.URL, ":")+1:]
+	start := func(h *host, age time.Duration) {
+		h.stop = processtest.Start(t, h.root, processtest.Process{
+			Args: []string{"kube-apiserver", "--kubelet-certificate-authority=" + layout.APIServerCAFile, "--secure-port=" + port},
+			Age:  age, Cgroup: "/system.slice/kube-apiserver.service",
+		})
+	}
+	boot := func(h *host, name string) {
+		unit := restart.Host{RestartUnit: func(context.Context, string, int) (bool, error) { h.stop(); h.restarts++; return true, nil }}
+		h.APIServer = controlplane.NewAPIServer(h.root, unit, func() (*kubeapi.Client, string, error) {
+			minted, err := server.Registry.Mint(ctx, identity.Node{Name: name, Role: identity.KubeletClient})
+			must(t, err)
+			api, err := kubeapi.New(b.URL, b.ServerCA.PEM, &minted)
+			return api, name, err
+		})
+	}
+	hosts := make([]*host, 5)
+	for i := range hosts {
+		hosts[i] = &host{root: layout.Root(t.TempDir())}
+		_, err := atomicfile.Ensure(hosts[i].root.Path(layout.APIServerCAFile), []byte("changed"), 0o600, 0o700)
+		must(t, err)
+		start(hosts[i], time.Minute)
+		boot(hosts[i], fmt.Sprint("cp", i))
+	}
+	if err := hosts[0].Restart(ctx); !errors.Is(err, restart.ErrNotNow) || !strings.Contains(err.Error(), "cluster apply") {
+		t.Fatalf("without the lock: %v", err)
+	}
+	server.Must("cluster", "apply", "--kube-proxy=false")
+
+	round := func() (down []int) {
+		var all sync.WaitGroup
+		restarted := make([]bool, len(hosts))
+		for i, h := range hosts {
+			all.Go(func() { restarted[i] = h.Probe(ctx).Reason != "" && h.Restart(ctx) == nil })
+		}
+		all.Wait()
+		for i := range hosts {
+			if restarted[i] {
+				down = append(down, i)
+			}
+		}
+		return down
+	}
+	for range hosts {
+		var down []int
+		spiretest.Eventually(t, "a restart", func() bool { down = round(); return len(down) > 0 })
+		if more := round(); len(down) != 1 || len(more) > 0 {
+			t.Fatalf("%v were down, and then %v too", down, more)
+		}
+		server.Must("cluster", "apply", "--kube-proxy=false")
+		boot(hosts[down[0]], fmt.Sprint("cp", down[0])) // its daemon crashed
+		if more := round(); len(more) > 0 {
+			t.Fatalf("%v restarted while %v had not come back", more, down)
+		}
+		start(hosts[down[0]], -time.Minute)
+	}
+	for i, h := range hosts {
+		if h.Probe(ctx).Reason != "" || h.restarts != 1 {
+			t.Errorf("cp%d restarted %d times", i, h.restarts)
+		}
+	}
+}
