@@ -14,7 +14,6 @@ import (
 	"slices"
 
 	"github.com/google/go-attestation/attest"
-	"github.com/google/go-tpm/tpm2"
 
 	"github.com/spirelet/spirelet/internal/tpmwire"
 )
@@ -60,7 +59,7 @@ func Parse(data []byte) (*Log, error) {
 	}
 	parsed, err := attest.ParseEventLog(data)
 	if err != nil {
-		return nil, fmt.Errorf("the event log is damaged or cut short: %.200s", err)
+		return nil, fmt.Errorf("the event log is damaged or cut short: %.200s", err.Error())
 	}
 	return &Log{parsed}, nil
 }
@@ -155,7 +154,7 @@ func (l *Log) vouched(bank tpmwire.Bank, index int, value []byte) []attest.Event
 
 func algorithm(bank tpmwire.Bank) (attest.HashAlg, crypto.Hash, bool) {
 	id, _ := bank.Algorithm()
-	hash, err := tpm2.TPMIAlgHash(id).Hash()
+	hash, err := id.Hash()
 	return attest.HashAlg(id), hash, err == nil
 }
 

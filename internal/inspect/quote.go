@@ -42,7 +42,7 @@ func (in *inspection) quote() error {
 	}
 	attest, err := tpmwire.Parse[tpm2.TPMSAttest](data)
 	if err != nil {
-		return fmt.Errorf("the quote is damaged or cut short: %.200s", err)
+		return fmt.Errorf("the quote is damaged or cut short: %.200s", err.Error())
 	}
 	info, err := attest.Attested.Quote()
 	if err != nil {
