@@ -39,6 +39,7 @@ func TestAlertsUseOnlyMetricsThatTheDaemonServes(t *testing.T) {
 	unwell := status.Status{
 		Credentials: []status.Credential{{Name: identity.KubeletClient}},
 		Problems:    []status.Problem{{Code: status.CodeCredentialMissing}},
+		Outputs:     []status.Output{{Name: "app"}},
 	}
 	page := httptest.NewRecorder()
 	metrics.New().Handler(func() status.Status { return unwell }, func() int { return 0 }).

@@ -58,6 +58,18 @@ tests:
           - {labels: '{alertname="SpireletCredentialExpired",instance="missing"}', value: 1}
           - {labels: '{alertname="SpireletRestartsKubeletOften",instance="restarting"}', value: 1}
 
+  - name: a failing output raises one alert, which names it
+    interval: 1m
+    input_series:
+      - {series: 'spirelet_output_healthy{instance="a",output="bad"}', values: 0x30}
+      - {series: 'spirelet_output_healthy{instance="a",output="retried"}', values: 1x27 0x3}
+      - {series: 'spirelet_problem{instance="a",code="reload-failed",severity="warning"}', values: 1x30}
+    promql_expr_test:
+      - expr: count by (alertname, output) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="SpireletOutputFailing",output="bad"}', value: 1}
+
   - name: only a server at fault raises alerts
     interval: 1m
     input_series:

@@ -13,8 +13,8 @@ groups:
           description: The node runs on until its certificates expire, but nothing renews them. Run `systemctl status spirelet` there.
 
       - alert: SpireletProblem
-        # The two credential alerts below say more about these codes.
-        expr: max without (severity) (spirelet_problem{code!~"credential-(missing|expired|expiring)"}) == 1
+        # The credential and output alerts below say more about these codes.
+        expr: max without (severity) (spirelet_problem{code!~"credential-(missing|expired|expiring)|output-.*|reload-failed"}) == 1
         for: 15m
         labels:
           severity: warning
@@ -52,6 +52,15 @@ groups:
         annotations:
           summary: '{{ $labels.instance }} has no valid {{ $labels.role }} certificate'
           description: It recovers by itself once it can attest. Run `spirelet doctor` there.
+
+      - alert: SpireletOutputFailing
+        expr: spirelet_output_healthy == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The output {{ $labels.output }} of {{ $labels.instance }} is not written or reloaded
+          description: Its program runs on until the old certificate expires. Run `spirelet status` there.
 
       - alert: SpireletRestartsKubeletOften
         # Before Kubernetes 1.36, one restart for each serving certificate is normal.

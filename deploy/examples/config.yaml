@@ -33,3 +33,13 @@ listen: 127.0.0.1:9810 # /healthz and /metrics, or off
 log:
   level: info # debug, info, warn or error
   format: text # or json
+
+# Credentials for other programs; see docs/outputs.md. After a change, run:
+# spirelet config apply
+# outputs:
+#   backup: # the identity has this name too, unless `identity` says otherwise
+#     files: {folder: /etc/backup/tls}
+#     owner: backup
+#     reload: {unit: backup.service}
+#   ingress:
+#     secret: {namespace: web, name: ingress-tls, writer: publisher}

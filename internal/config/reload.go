@@ -30,6 +30,8 @@ type Reload struct {
 	Signal  syscall.Signal
 	Command []string
 	Timeout time.Duration
+	// Spread is the longest random wait before the action.
+	Spread time.Duration
 	// OnlyCA spares a program that notices a new certificate by itself.
 	OnlyCA bool
 }
@@ -38,6 +40,7 @@ func readReload(dst **Reload) yamlfile.Reader {
 	return func(v yamlfile.Value) error {
 		var r Reload
 		var when string
+		var spread yamlfile.Duration
 		timeout := yamlfile.Duration(defaultReloadTimeout)
 		err := v.Read(yamlfile.Fields{
 			"unit":    yamlfile.Scalar(&r.Unit, parseUnit),
@@ -45,12 +48,13 @@ func readReload(dst **Reload) yamlfile.Reader {
 			"signal":  yamlfile.Scalar(&r.Signal, parseSignal),
 			"command": readCommand(&r.Command),
 			"timeout": yamlfile.Scalar(&timeout, yamlfile.ParseDuration),
+			"spread":  yamlfile.Scalar(&spread, yamlfile.ParseDuration),
 			"when":    yamlfile.Scalar(&when, yamlfile.OneOf("any", "ca")),
 		})
 		if err != nil {
 			return err
 		}
-		r.Timeout, r.OnlyCA, *dst = time.Duration(timeout), when == "ca", &r
+		r.Timeout, r.Spread, r.OnlyCA, *dst = time.Duration(timeout), time.Duration(spread), when == "ca", &r
 		return r.check()
 	}
 }

@@ -17,7 +17,7 @@ func TestHealthAndMetricsFollowTheStatus(t *testing.T) {
 	current := status.Status{Ready: true, Credentials: []status.Credential{
 		{Name: "kubelet-client", NotBefore: time.Unix(940, 0), NotAfter: time.Unix(1000, 0), Rotations: 3},
 		{Name: "kube-proxy"},
-	}}
+	}, Outputs: []status.Output{{Name: "good", Writes: 2, Reloads: 1}, {Name: "bad", Problem: &status.Problem{}}}}
 	m := metrics.New()
 	m.Attested(time.Second, nil)
 	m.Attested(time.Second, &attest.Refusal{})
@@ -50,6 +50,10 @@ func TestHealthAndMetricsFollowTheStatus(t *testing.T) {
 		`spirelet_attestations_total{result="error"} 1`,
 		`spirelet_attestation_duration_seconds_sum 3`,
 		`spirelet_kubelet_restarts_total 2`,
+		`spirelet_output_healthy{output="good"} 1`,
+		`spirelet_output_healthy{output="bad"} 0`,
+		`spirelet_output_writes_total{output="good"} 2`,
+		`spirelet_output_reloads_total{output="good"} 1`,
 	} {
 		if !strings.Contains(page, line+"\n") {
 			t.Errorf("/metrics lacks %s", line)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"time"
 
@@ -36,7 +37,7 @@ func (w *worker) keepReloaded(ctx context.Context) {
 		case <-w.wakeReloader:
 		case <-again:
 		}
-		err := w.reload(ctx)
+		err := w.reload(ctx, again == nil)
 		if ctx.Err() != nil {
 			return
 		}
@@ -49,12 +50,21 @@ func (w *worker) keepReloaded(ctx context.Context) {
 	}
 }
 
-func (w *worker) reload(ctx context.Context) error {
+func (w *worker) reload(ctx context.Context, firstTry bool) error {
 	path := w.cfg.Root.Path(layout.ReloadRecord(w.output.Name))
 	var due, told string
 	w.locked(func() { due, told = w.due, w.told })
 	if told == "" {
 		told = readRecord(path)
+	}
+	// A new CA reaches all nodes at once, and must not restart every etcd member at once.
+	if spread := w.output.Reload.Spread; spread > 0 && firstTry && told != "" && due != told {
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(rand.N(spread)):
+		}
+		w.locked(func() { due = w.due })
 	}
 	if due != told {
 		if err := w.cfg.Reload(ctx, w.output); err != nil {

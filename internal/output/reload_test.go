@@ -88,3 +88,16 @@ func TestAReloadForTheCAIgnoresNewCertificates(t *testing.T) {
 		w.wantReloads(2)
 	})
 }
+
+func TestReloadsButTheFirstAreSpreadOverTime(t *testing.T) {
+	simulate(t, func(w *world) {
+		w.start(`app: {pem: /srv/app/app.pem, reload: {unit: etcd, spread: 10m}}`)
+		w.wantReloads(1)
+		w.rotate(app)
+		w.wantFile("/srv/app/app.pem", string(w.rotate(app).PEM()))
+		w.wantReloads(1)
+		w.pass(10 * time.Minute)
+		w.wantReloads(2)
+		w.wantHealthy("app")
+	})
+}

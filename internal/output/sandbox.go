@@ -16,7 +16,7 @@ import (
 )
 
 // MakeFolders makes the outputs' folders, which the daemon may not do in its
-// sandbox. It returns those that it has, with links followed, and the faults of the rest.
+// sandbox. It returns the folders that the sandbox must open, and the faults.
 func MakeFolders(root layout.Root, outputs []config.Output) (folders []string, faults error) {
 	for _, output := range outputs {
 		if output.Err != nil || output.Folder == "" {
@@ -27,7 +27,8 @@ func MakeFolders(root layout.Root, outputs []config.Output) (folders []string, f
 			faults = errors.Join(faults, blame(output, err))
 			continue
 		}
-		folders = append(folders, dir.Path)
+		// If another user could put a loop of links in its place, the unit would not start.
+		folders = append(folders, dir.Anchor())
 		dir.Close()
 	}
 	return folders, faults

@@ -1,10 +1,13 @@
 package output
 
 import (
+	"os"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/config"
+	"github.com/spirelet/spirelet/internal/layout"
 )
 
 func TestTheDropInOpensOnlyWhatTheOutputsNeed(t *testing.T) {
@@ -21,5 +24,16 @@ CapabilityBoundingSet=CAP_CHOWN
 `
 	if got != want {
 		t.Errorf("got\n%s", got)
+	}
+}
+
+func TestTheUnitNamesNoFolderThatAnotherUserCanReplace(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	if os.MkdirAll(root.Path("/home/app"), 0o755) != nil || os.Chmod(root.Path("/home/app"), 0o777) != nil {
+		t.Fatal("cannot make the folder")
+	}
+	got, err := MakeFolders(root, []config.Output{{Folder: "/home/app/deep/tls"}, {Folder: "/srv/app/tls"}})
+	if err != nil || !slices.Equal(got, []string{"/home/app", "/srv/app/tls"}) {
+		t.Errorf("got %v, %v", got, err)
 	}
 }

@@ -5,6 +5,7 @@ package safedir
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -29,6 +30,21 @@ type Dir struct {
 	handle *os.Root
 	// Path is where the folder lies, with no link in it.
 	Path string
+	// shared is the first folder above it that another user may write, or "".
+	shared string
+}
+
+// Anchor returns the longest part of Path that only root can rename or replace.
+func (d *Dir) Anchor() string { return cmp.Or(d.shared, d.Path) }
+
+// private reports whether only root and we may write in the folder.
+func (d *Dir) private() bool {
+	info, err := d.handle.Stat(".")
+	if err != nil {
+		return false
+	}
+	access := accessOf(info)
+	return (access.UID == 0 || access.UID == os.Geteuid()) && access.Mode&0o022 == 0
 }
 
 // Access is the owner and mode of a file.
@@ -57,7 +73,7 @@ func walk(root layout.Root, path string, mayMake func(string) error) (_ *Dir, re
 	if err != nil {
 		return nil, "", err
 	}
-	dir := &Dir{top, "/"}
+	dir := &Dir{handle: top, Path: "/"}
 	for rest := strings.Trim(path, "/"); rest != ""; {
 		var name string
 		name, rest, _ = strings.Cut(rest, "/")
@@ -94,11 +110,7 @@ func (d *Dir) step(name string, mayMake func(string) error, whole string) (next 
 
 // follow returns the absolute target of a link that only root or we can have made.
 func (d *Dir) follow(name string) (string, error) {
-	info, err := d.handle.Stat(".")
-	if err != nil {
-		return "", err
-	}
-	if access := accessOf(info); access.UID != 0 && access.UID != os.Geteuid() || access.Mode&0o022 != 0 {
+	if !d.private() {
 		return "", errors.New("it is a link in a folder that others than root may write")
 	}
 	target, err := d.handle.Readlink(name)
@@ -124,7 +136,11 @@ func (d *Dir) enter(name string) (*Dir, error) {
 	if opened, err := handle.Stat("."); err != nil || !os.SameFile(seen, opened) {
 		return nil, errors.Join(errors.New("it was replaced while it was being opened"), handle.Close())
 	}
-	return &Dir{handle, filepath.Join(d.Path, name)}, nil
+	next := &Dir{handle, filepath.Join(d.Path, name), d.shared}
+	if next.shared == "" && d.Path != "/" && !d.private() {
+		next.shared = d.Path
+	}
+	return next, nil
 }
 
 func (d *Dir) make(name string) (*Dir, error) {

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -30,6 +31,10 @@ func daemonRSS(ctx context.Context, l *lab.Lab) (result, error) {
 		hosts = append(hosts, lab.Node(n))
 	}
 	if err := addNodes(ctx, l, hosts[1:]); err != nil {
+		return r, err
+	}
+	vms := hosts[1 : 1+len(lab.Clouds)]
+	if err := addOutputs(ctx, vms, slices.Concat(hosts[:1], hosts[1+len(vms):])); err != nil {
 		return r, err
 	}
 
