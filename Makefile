@@ -56,12 +56,13 @@ test: unit build debs ## Run the unit tests and the main scenarios in the lab
 e2e: spire build debs ## Run every scenario in the lab
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
 	$(CLUSTER_TEST)
+	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
 demo: spire build ## Show a node joining by its TPM, and its certificate rotating
 	$(AS_ROOT) bin/spirelet-lab demo
 
-bench: spire build ## Measure, and write build/bench.json
-	go run -exec '$(AS_ROOT)' ./test/bench
+bench: spire build ## Measure all, or only ROWS, and write build/bench.json
+	go run -exec '$(AS_ROOT)' ./test/bench $(ROWS)
 
 # It counts goroutines by the programs' symbols, so they are not stripped.
 soak: LDFLAGS := $(filter-out -s -w,$(LDFLAGS))

@@ -11,13 +11,10 @@ import (
 
 const runsPerRound = 40
 
-// credentialExec times the exec plugin on a joined node, which it leaves joined.
-func credentialExec(ctx context.Context, l *lab.Lab) (result, error) {
+// credentialExec times the exec plugin on a joined node.
+func credentialExec(ctx context.Context, _ *lab.Lab) (result, error) {
 	r := result{name: "credential_exec", unit: "ms", limit: 0.5}
 	host := lab.Node(1)
-	if err := l.Join(ctx, host); err != nil {
-		return r, err
-	}
 	for range rounds {
 		value, err := timeRuns(ctx, host, layout.BinaryLink+" credential "+layout.KubeletClientFile)
 		if err != nil {

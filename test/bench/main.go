@@ -6,6 +6,8 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
+	"sync"
 
 	"github.com/spf13/cobra"
 
@@ -16,27 +18,68 @@ import (
 // rounds is the number of samples behind each median.
 const rounds = 5
 
+// row is one figure. It has one of the two functions.
+type row struct {
+	name  string
+	alone func(context.Context) (result, error)
+	inLab func(context.Context, *lab.Lab) (result, error)
+	// joined says that it needs the lab's first node joined.
+	joined bool
+}
+
+// In the lab the timed ones go first, while the machine is quiet.
+var rows = []row{
+	{name: "join_to_ready", inLab: joinToReady},
+	{name: "credential_exec", inLab: credentialExec, joined: true},
+	{name: "rotation_latency", inLab: rotationLatency, joined: true},
+	{name: "tpm_keygens_per_rotation", inLab: keygensPerRotation, joined: true},
+	{name: "daemon_rss_mb", inLab: daemonRSS, joined: true},
+	{name: "transport_overhead", alone: transportOverhead},
+	{name: "cloud_api_calls", alone: cloudAPICalls},
+}
+
 func main() {
 	root := &cobra.Command{
-		Use:  "bench",
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			results, err := measure(cmd.Context())
+		Use:  "bench [ROW...]",
+		Args: cobra.OnlyValidArgs,
+		RunE: func(cmd *cobra.Command, names []string) error {
+			chosen := slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return len(names) > 0 && !slices.Contains(names, r.name) })
+			results, err := measure(cmd.Context(), chosen)
 			if err != nil {
 				return err
 			}
-			calls, err := cloudAPICalls(cmd.Context())
-			if err != nil {
-				return err
-			}
-			return report(cmd.OutOrStdout(), "build/bench.json", append(results, calls))
+			return report(cmd.OutOrStdout(), "build/bench.json", results)
 		},
+	}
+	for _, r := range rows {
+		root.ValidArgs = append(root.ValidArgs, r.name)
 	}
 	root.AddCommand(cloudDayCommand(), nodeCommand("count-keygens", countKeygens), nodeCommand("time-rotations", timeRotations))
 	os.Exit(cli.Main(root))
 }
 
-func measure(ctx context.Context) (results []result, err error) {
+func measure(ctx context.Context, chosen []row) ([]result, error) {
+	results, err := measureInLab(ctx, slices.DeleteFunc(slices.Clone(chosen), func(r row) bool { return r.inLab == nil }))
+	if err != nil {
+		return nil, err
+	}
+	for _, row := range chosen {
+		if row.alone == nil {
+			continue
+		}
+		r, err := row.alone(ctx)
+		if err != nil {
+			return nil, err
+		}
+		results = append(results, r)
+	}
+	return results, nil
+}
+
+func measureInLab(ctx context.Context, chosen []row) (results []result, err error) {
+	if len(chosen) == 0 {
+		return nil, nil
+	}
 	l, err := lab.New(ctx, lab.Options{Checkout: ".", Progress: os.Stderr})
 	if err != nil {
 		return nil, err
@@ -45,9 +88,14 @@ func measure(ctx context.Context) (results []result, err error) {
 	if err := l.Up(ctx, lab.Cluster{Nodes: 1, NoJoin: true}); err != nil {
 		return nil, err
 	}
-	// The timed ones go first, while the machine is quiet.
-	for _, benchmark := range []func(context.Context, *lab.Lab) (result, error){joinToReady, credentialExec, rotationLatency, keygensPerRotation, daemonRSS} {
-		r, err := benchmark(ctx, l)
+	join := sync.OnceValue(func() error { return l.Join(ctx, lab.Node(1)) })
+	for _, row := range chosen {
+		if row.joined {
+			if err := join(); err != nil {
+				return nil, err
+			}
+		}
+		r, err := row.inLab(ctx, l)
 		if err != nil {
 			return nil, err
 		}

@@ -6,18 +6,26 @@ import (
 	"encoding/pem"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"time"
 
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/keyutil"
 
 	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 
-const requestsPerRound = 5000
+// The difference is smaller than that between two connections or two moments. So
+// the rounds take turns in short batches, each on new connections.
+const (
+	batchesPerRound  = 30
+	requestsPerBatch = 400
+	warmUpRequests   = 40
+)
 
 // transportOverhead times GETs at a server in this process that does no work, so
 // that nothing hides the client's share. It reports the worse kind of credential.
@@ -63,19 +71,24 @@ func compareTransports(ctx context.Context, credential kubeconfig.Credential, st
 			return r, err
 		}
 	}
-	// The two take turns request by request. The first round only warms up.
-	for round := range rounds + 1 {
-		var samples [2][]float64
-		for i := range 2 * requestsPerRound {
-			microseconds, err := timeGet(ctx, clients[i%2], static.Host+"/api/v1/namespaces/default/configmaps/c")
+	var samples [rounds][len(clients)][]float64
+	for batch := range batchesPerRound * rounds {
+		for _, client := range clients {
+			utilnet.CloseIdleConnectionsFor(client.Transport)
+		}
+		for n := range requestsPerBatch {
+			i := rand.N(len(clients))
+			microseconds, err := timeGet(ctx, clients[i], static.Host+"/api/v1/namespaces/default/configmaps/c")
 			if err != nil {
 				return r, err
 			}
-			samples[i%2] = append(samples[i%2], microseconds)
+			if n >= warmUpRequests {
+				samples[batch%rounds][i] = append(samples[batch%rounds][i], microseconds)
+			}
 		}
-		if round > 0 {
-			r.values, r.baselines = append(r.values, median(samples[0])), append(r.baselines, median(samples[1]))
-		}
+	}
+	for _, round := range samples {
+		r.values, r.baselines = append(r.values, median(round[0])), append(r.baselines, median(round[1]))
 	}
 	progress("transport_overhead with a %s: %.3f", credential, median(r.values)/median(r.baselines))
 	return r, nil

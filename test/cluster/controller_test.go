@@ -80,9 +80,10 @@ func (cc *controllerCluster) startController(t *testing.T, name string, source k
 		case <-ctx.Done():
 		}
 	})
-	c.await("the informer to start", func() bool { return informer.HasSynced() && c.watches.Load() > 0 })
+	c.await("the informer to start", informer.HasSynced)
 	c.lists.Store(0)
 	running.Go(func() { c.count(ctx) })
+	c.await("the first event", func() bool { return c.seen.Load() > 0 })
 	return c
 }
 

@@ -21,7 +21,8 @@ func lead(ctx context.Context, config *rest.Config, name string, started func())
 	config.Timeout = renewDeadline / 2
 	leases := dynamic.NewForConfigOrDie(config).Resource(leaseResource).Namespace("default")
 	for renewed, tick := time.Now(), time.Tick(retryPeriod); ctx.Err() == nil; <-tick {
-		lease := fmt.Appendf(nil, `{"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "spec": {"holderIdentity": %q, "leaseDurationSeconds": %.0f, "renewTime": %q}}`,
+		lease := fmt.Appendf(nil, `{"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": %[1]q},
+			"spec": {"holderIdentity": %[1]q, "leaseDurationSeconds": %.0f, "renewTime": %q}}`,
 			name, leaseDuration.Seconds(), time.Now().Format(metav1.RFC3339Micro))
 		_, err := leases.Patch(ctx, name, types.ApplyPatchType, lease, metav1.PatchOptions{FieldManager: name})
 		if time.Since(renewed) > renewDeadline {
