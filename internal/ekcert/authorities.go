@@ -92,7 +92,7 @@ func (a *Authorities) Verify(key identity.Digest, certificate, intermediates []b
 		KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}, // the TCG's own is optional
 	})
 	if err != nil {
-		return fmt.Errorf("%w: its issuer is %.200q: %.200q", ErrUntrusted, leaf.Issuer, err)
+		return fmt.Errorf("%w: its issuer is %.200q: %.200q", ErrUntrusted, leaf.Issuer, err.Error())
 	}
 	return nil
 }

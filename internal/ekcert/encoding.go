@@ -69,7 +69,7 @@ func parseCertificate(raw cryptobyte.String) (*x509.Certificate, error) {
 	})
 	cert, err := x509.ParseCertificate(mended.BytesOrPanic())
 	if err != nil {
-		return nil, fmt.Errorf("the certificate is damaged: %.200q", err)
+		return nil, fmt.Errorf("the certificate is damaged: %.200q", err.Error())
 	}
 	cert.Raw, cert.RawTBSCertificate = raw, signed
 	return cert, nil
@@ -101,7 +101,8 @@ func parseAll(data []byte) (certs []*x509.Certificate, err error) {
 // hasOAEPKey reports whether the key is of the type that only a TPM 1.2's has.
 func hasOAEPKey(cert *x509.Certificate) bool {
 	info := cryptobyte.String(cert.RawSubjectPublicKeyInfo)
+	var fields, algorithm cryptobyte.String
 	var oid asn1.ObjectIdentifier
-	return info.ReadASN1(&info, der.SEQUENCE) && info.ReadASN1(&info, der.SEQUENCE) &&
-		info.ReadASN1ObjectIdentifier(&oid) && oid.Equal(oidRSAOAEP)
+	return info.ReadASN1(&fields, der.SEQUENCE) && fields.ReadASN1(&algorithm, der.SEQUENCE) &&
+		algorithm.ReadASN1ObjectIdentifier(&oid) && oid.Equal(oidRSAOAEP)
 }

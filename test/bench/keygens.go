@@ -87,7 +87,7 @@ func (t *tap) checkItself(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(empty)
+	defer func() { _ = os.RemoveAll(empty) }()
 	if _, err := tpm.New(tpm.Config{Device: lab.TPMSocket, RunDir: empty}).Identify(ctx); err != nil {
 		return err
 	}
