@@ -40,8 +40,10 @@ func TestAFightWithAnotherProgramEndsUntilTheNextCertificate(t *testing.T) {
 		return err
 	}
 
-	if put("ours") != nil || put("ours") != nil || requests.Load() != 2 {
-		t.Fatalf("%d requests before the time to poll", requests.Load())
+	for range 2 {
+		if err := put("ours"); err != nil || requests.Load() != 2 {
+			t.Fatalf("%d requests before the time to poll, and %v", requests.Load(), err)
+		}
 	}
 	var err error
 	for range 10 {
