@@ -55,6 +55,7 @@ test: unit build debs ## Run the unit tests and the main scenarios in the lab
 
 e2e: spire build debs ## Run every scenario in the lab
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
+	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
 	$(CLUSTER_TEST)
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
