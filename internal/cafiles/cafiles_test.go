@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"log/slog"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -249,4 +250,23 @@ func TestTheAPIServersFileIsMendedButNotAfterUnprepareOrAReset(t *testing.T) {
 	if _, err := os.Stat(h.root.Path(layout.APIServerCAFile)); err == nil {
 		t.Error("it came back after a reset")
 	}
+}
+
+func TestThePinsFollowTheRootsAndTheRestOfTheConfigurationStays(t *testing.T) {
+	h := newHost(t)
+	pin := func(name string) string { return h.set(name).Digests()[0].String() }
+	h.write(layout.ConfigFile, "# ours\nversion: 1\ncaHashes: [\""+pin("R")+"\"]\n")
+	expect := func(r, s bool) {
+		t.Helper()
+		data, _ := os.ReadFile(h.root.Path(layout.ConfigFile))
+		if text := string(data); strings.Contains(text, pin("R")) != r || strings.Contains(text, pin("S")) != s || !strings.HasPrefix(text, "# ours") {
+			t.Errorf("got:\n%s", text)
+		}
+	}
+	h.keep("C", "S", func(now *cafiles.InForce) { now.Whole = false })
+	expect(true, false)
+	h.keep("C", "RS")
+	expect(true, true)
+	h.keep("C", "S")
+	expect(false, true)
 }

@@ -26,11 +26,13 @@ type gathering struct {
 	Holdings
 	root layout.Root
 	cas  certset.Set
+	// read lists the files that the holdings rest on.
+	read []string
 }
 
 // gather reads the node's files. Whether they are loaded is for the caller to add.
 func gather(root layout.Root, granted state.State) *gathering {
-	g := &gathering{Holdings: Holdings{Version: formatVersion}, root: root}
+	g := &gathering{Holdings: Holdings{Version: formatVersion}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest}}
 	g.trust(layout.BundleFile)
 	g.trust(layout.KubeletCAFile)
 	if running, ok := kubelet.Running(root); !ok {
@@ -44,17 +46,11 @@ func gather(root layout.Root, granted state.State) *gathering {
 		g.trust(layout.KubeProxyCAFile)
 	}
 	g.controlPlane(granted)
-	for _, path := range credentialFiles(granted) {
-		g.useFile(path)
+	g.etcd()
+	for _, role := range slices.Concat(granted.Needed(), granted.Named()) {
+		g.useFile(layout.CredentialFile(role))
 	}
 	return g
-}
-
-func credentialFiles(granted state.State) (paths []string) {
-	for _, role := range slices.Concat(granted.Needed(), granted.Named()) {
-		paths = append(paths, layout.CredentialFile(role))
-	}
-	return paths
 }
 
 func (g *gathering) controlPlane(granted state.State) {
@@ -82,17 +78,37 @@ func (g *gathering) controlPlane(granted state.State) {
 		conf, _ := kubelet.ReadKubeconfig(g.root.Path(path)) // not every host has each
 		g.use(path, parseChain(conf.ClientCert))
 	}
-	written, err := os.Stat(g.root.Path(layout.ClusterCAFile))
 	for _, program := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
-		older := func(p process.Process) bool { return p.Started.Before(written.ModTime()) }
-		if err == nil && slices.ContainsFunc(process.Find(g.root, program), older) {
+		older := func(p process.Process) bool { return g.startedBefore(p, layout.ClusterCAFile) }
+		if slices.ContainsFunc(process.Find(g.root, program), older) {
 			plane.Older = append(plane.Older, program)
 		}
 	}
 }
 
+// etcd reports a member that takes SVIDs. It reads its CA file only at its start.
+func (g *gathering) etcd() {
+	roots, _ := certset.Read(g.root.Path(layout.BundleFile))
+	for _, member := range process.Find(g.root, "etcd") {
+		path, _ := dropin.Value(member.Args, "trusted-ca-file")
+		if cas, _ := certset.Read(g.root.Path(path)); !cas.HasAny(roots.Digests()...) {
+			continue
+		}
+		g.trust(path)
+		if g.startedBefore(member, path) {
+			g.Pending = append(g.Pending, "etcd")
+		}
+	}
+}
+
+func (g *gathering) startedBefore(p process.Process, path string) bool {
+	info, err := os.Stat(g.root.Path(path))
+	return err == nil && p.Started.Before(info.ModTime())
+}
+
 func (g *gathering) trust(path string) {
 	cas, _ := certset.Read(g.root.Path(path)) // a damaged file trusts nothing
+	g.read = append(g.read, path)
 	g.Trusts, g.cas = append(g.Trusts, Trust{path, cas.Digests()}), certset.Union(g.cas, cas)
 }
 
@@ -101,9 +117,10 @@ func (g *gathering) useFile(path string) {
 	g.use(path, parseChain(text))
 }
 
-func (g *gathering) use(what string, chain []*x509.Certificate) {
+func (g *gathering) use(path string, chain []*x509.Certificate) {
+	g.read = append(g.read, path)
 	if ca := g.cas.Anchor(chain); ca != nil {
-		g.Uses = append(g.Uses, Use{what, identity.CertDigest(ca)})
+		g.Uses = append(g.Uses, Use{path, identity.CertDigest(ca)})
 	}
 }
 

@@ -34,9 +34,9 @@ type Trust struct {
 	CAs  []identity.Digest `json:"cas"`
 }
 
-// Use is one certificate, and the CA that it chains to.
+// Use is the certificate in one file, and the CA that it chains to.
 type Use struct {
-	What string          `json:"what"`
+	File string          `json:"file"`
 	CA   identity.Digest `json:"ca"`
 }
 

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"net/http"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/kubeapi"
@@ -24,12 +23,6 @@ const (
 	refreshEvery = time.Hour
 )
 
-// watched are the files, besides credentials, whose change may change the holdings.
-var watched = append([]string{
-	layout.BundleFile, layout.KubeletCAFile, layout.KubeletClientCAFile, layout.KubeProxyCAFile, layout.APIServerCAFile,
-	layout.ClusterCAFile, "/etc/kubernetes/pki/apiserver-kubelet-client.crt",
-}, kubeconfigs...)
-
 // Publisher keeps the annotation of this node's Node true.
 type Publisher struct {
 	Root layout.Root
@@ -45,6 +38,7 @@ type Publisher struct {
 // Run publishes until ctx ends. While nothing changes, it only looks at files' times.
 func (p *Publisher) Run(ctx context.Context) {
 	var settled, published string
+	var watched []string
 	var refreshAt time.Time
 	for wait := lookEvery; ; {
 		select {
@@ -55,12 +49,13 @@ func (p *Publisher) Run(ctx context.Context) {
 		if !time.Now().Before(refreshAt) {
 			settled, published, refreshAt = "", "", time.Now().Add(refreshEvery)
 		}
-		times := p.times()
+		times := p.times(watched)
 		if times == settled || !kubelet.Managed(p.Root) {
 			continue
 		}
 		held := p.look(ctx)
-		text, err := json.Marshal(held)
+		watched = held.read
+		text, err := json.Marshal(held.Holdings)
 		if err == nil && string(text) != published {
 			err = p.publish(ctx, string(text))
 		}
@@ -76,9 +71,9 @@ func (p *Publisher) Run(ctx context.Context) {
 	}
 }
 
-func (p *Publisher) times() string {
+func (p *Publisher) times(paths []string) string {
 	var times []int64
-	for _, path := range slices.Concat(watched, credentialFiles(p.Granted())) {
+	for _, path := range paths {
 		if info, err := os.Stat(p.Root.Path(path)); err == nil {
 			times = append(times, info.ModTime().UnixNano())
 		}
@@ -87,14 +82,14 @@ func (p *Publisher) times() string {
 }
 
 // look reads the files first, so that none is said to be loaded before it is.
-func (p *Publisher) look(ctx context.Context) Holdings {
+func (p *Publisher) look(ctx context.Context) *gathering {
 	g := gather(p.Root, p.Granted())
 	for _, component := range p.Components {
 		if component.Probe(ctx) != (restart.Need{}) {
 			g.Pending = append(g.Pending, component.Name)
 		}
 	}
-	return g.Holdings
+	return g
 }
 
 func (p *Publisher) publish(ctx context.Context, text string) error {

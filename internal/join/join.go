@@ -164,16 +164,21 @@ func (j *joining) check() error {
 		}
 		return checkSameNode(name, j.found.conf.CA, j.grant, "kubeadm reset")
 	case spirelet:
-		if j.settings.TrustDomain == j.TrustDomain && j.settings.Server == j.Address {
-			// The same server, whose cluster CA may have been replaced while the node was off.
-			previous.ClusterCA = j.grant.ClusterCA
-		}
 		if err == nil {
-			return checkSameNode(previous.Node, []byte(previous.ClusterCA), j.grant, "spirelet leave")
+			return j.checkRejoin(previous)
 		}
 	case nobody:
 	}
 	return nil
+}
+
+// checkRejoin takes its own server's word for the cluster CA, which may have
+// been replaced while the node was off.
+func (j *joining) checkRejoin(previous state.State) error {
+	if j.settings.TrustDomain == j.TrustDomain && j.settings.Server == j.Address {
+		previous.ClusterCA = j.grant.ClusterCA
+	}
+	return checkSameNode(previous.Node, []byte(previous.ClusterCA), j.grant, "spirelet leave")
 }
 
 // checkSameNode keeps a running node from changing its name or cluster: its

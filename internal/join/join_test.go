@@ -259,3 +259,15 @@ func TestKubeadmsWarningsAreShownButNotThoseWeCause(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 }
+
+func TestOnlyANodesOwnServerMayNameAWhollyNewClusterCA(t *testing.T) {
+	var previous state.State
+	previous.Node, previous.ClusterCA = "node1", svidtest.NewCA(t).PEM()
+	j := &joining{grant: previous}
+	j.grant.ClusterCA, j.settings.Server = svidtest.NewCA(t).PEM(), "spire:8081"
+	for address, want := range map[string]string{"spire:8081": "", "other:8081": "another cluster"} {
+		if j.Address = address; !refuses(j.checkRejoin(previous), want) {
+			t.Errorf("%s: got %v, want %q", address, j.checkRejoin(previous), want)
+		}
+	}
+}

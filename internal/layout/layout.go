@@ -87,6 +87,7 @@ const (
 	NextRootCertFile    = ServerStateDir + "/next-root.crt"
 	NextRootKeyFile     = ServerStateDir + "/next-root.key"
 	OldRootCertFile     = ServerStateDir + "/old-root.crt"
+	RevokedRootCertFile = ServerStateDir + "/revoked-root.crt"
 	ClusterCAChangeFile = ServerStateDir + "/cluster-ca-change.json"
 
 	ActivityFile = ServerStateDir + "/activity.json"

@@ -18,7 +18,9 @@ import (
 
 const (
 	// tick is the unit of times in /proc, on every architecture that Go supports.
-	tick      = 10 * time.Millisecond
+	tick = 10 * time.Millisecond
+	// maxName is how much of a program's name the kernel keeps.
+	maxName   = 15
 	pollEvery = 100 * time.Millisecond
 )
 
@@ -47,7 +49,7 @@ func Find(root layout.Root, program string) (found []Process) {
 			continue
 		}
 		p := Process{PID: pid, dir: filepath.Join(proc, entry.Name())}
-		if p.read("comm") == program+"\n" && p.describe(proc) {
+		if p.read("comm") == program[:min(len(program), maxName)]+"\n" && p.describe(proc) {
 			found = append(found, p)
 		}
 	}

@@ -42,7 +42,7 @@ func Start(t testing.TB, root layout.Root, p Process) (end func()) {
 	}
 	for file, text := range map[string]string{
 		"../uptime": fmt.Sprintf("%.2f 0.00\n", uptime.Seconds()),
-		"comm":      name + "\n",
+		"comm":      fmt.Sprintf("%.15s\n", name),
 		"cmdline":   strings.Join(p.Args, "\x00") + "\x00",
 		"stat":      fmt.Sprintf("%d (%s) S%s %d 0\n", pid, name, strings.Repeat(" 0", 18), (uptime-p.Age).Milliseconds()/10),
 		"status":    fmt.Sprintf("Name:\t%s\nUid:\t%d\t0\t0\t0\nNSpid:\t%s\n", name, p.UID, pids),

@@ -100,6 +100,9 @@ func (w *Watcher) Run(ctx context.Context) {
 			notBefore, holdOff = time.Now().Add(holdOff), min(2*holdOff, lastHoldOff)
 		}
 		if err == nil {
+			if obstacle != "" {
+				w.Log.Info(w.Name + " has been restarted")
+			}
 			obstacle = ""
 			w.note("", 1)
 			continue

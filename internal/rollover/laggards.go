@@ -116,7 +116,7 @@ func (s survey) trusting(old []identity.Digest) []Laggard {
 func firstUse(held *holdings.Holdings, old []identity.Digest) string {
 	for _, use := range held.Uses {
 		if slices.Contains(old, use.CA) {
-			return use.What + " is still under the old one"
+			return use.File + " is still under the old one"
 		}
 	}
 	return pending(held)

@@ -159,8 +159,13 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 		if err := r.registry.Revoke(ctx, roots.Old); err != nil {
 			return err
 		}
-		r.Report("revoked the root %s", identity.CertDigest(roots.Old))
 	default:
+	}
+	if !roots.Revoked {
+		if err := serverhost.UnpinOldRoot(r.root); err != nil {
+			return err
+		}
+		r.Report("the root %s is revoked, and the join line has changed", identity.CertDigest(roots.Old))
 	}
 	if err := r.await(ctx, "the old root is revoked, but not gone everywhere yet", droppedRoot(roots.Old)); err != nil {
 		return err
@@ -171,7 +176,7 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 	if err := serverhost.ForgetOldRoot(r.root); err != nil {
 		return err
 	}
-	r.Report("the root is replaced; the join line has changed")
+	r.Report("the root is replaced")
 	return nil
 }
 

@@ -24,11 +24,18 @@ import (
 )
 
 // Roots are this server's. During a replacement, first Next is set, and then Old.
-type Roots struct{ Active, Next, Old *x509.Certificate }
+type Roots struct {
+	Active, Next, Old *x509.Certificate
+	// Revoked says that SPIRE has dropped Old, which nodes may still hold.
+	Revoked bool
+}
 
 // ReadRoots takes a swap that has begun for done.
 func ReadRoots(root layout.Root) (r Roots, err error) {
-	for path, cert := range map[string]**x509.Certificate{layout.RootCertFile: &r.Active, layout.NextRootCertFile: &r.Next, layout.OldRootCertFile: &r.Old} {
+	r.Revoked = exists(root.Path(layout.RevokedRootCertFile))
+	for path, cert := range map[string]**x509.Certificate{
+		layout.RootCertFile: &r.Active, layout.NextRootCertFile: &r.Next, layout.OldRootCertFile: &r.Old, layout.RevokedRootCertFile: &r.Old,
+	} {
 		found, err := ReadCertificates(root.Path(path))
 		if err == nil {
 			*cert = found[0]
@@ -44,6 +51,9 @@ func ReadRoots(root layout.Root) (r Roots, err error) {
 
 // All returns the roots that a join line pins.
 func (r Roots) All() certset.Set {
+	if r.Revoked {
+		return certset.Set{r.Active}
+	}
 	return slices.DeleteFunc(certset.Set{r.Active, r.Next, r.Old}, func(cert *x509.Certificate) bool { return cert == nil })
 }
 
@@ -127,5 +137,10 @@ func FinishSwap(root layout.Root) error {
 	return nil
 }
 
+// UnpinOldRoot takes a revoked root out of the join line.
+func UnpinOldRoot(root layout.Root) error {
+	return os.Rename(root.Path(layout.OldRootCertFile), root.Path(layout.RevokedRootCertFile))
+}
+
 // ForgetOldRoot ends a replacement.
-func ForgetOldRoot(root layout.Root) error { return os.Remove(root.Path(layout.OldRootCertFile)) }
+func ForgetOldRoot(root layout.Root) error { return os.Remove(root.Path(layout.RevokedRootCertFile)) }

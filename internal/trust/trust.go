@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
@@ -125,6 +126,10 @@ func fetchRoots(ctx context.Context, address string, config *tls.Config) ([]*x50
 }
 
 func serverError(address string, err error) error {
-	return hint.Wrap(fmt.Errorf("the SPIRE server at %s: %s", address, status.Convert(err).Message()),
-		"check that spirelet-server.service runs there, that its port is open to this machine, the trust domain, and this machine's clock")
+	// gRPC passes on only the text of a failed handshake.
+	message, remedy := status.Convert(err).Message(), "check that spirelet-server.service runs there, that its port is open to this machine, the trust domain, and this machine's clock"
+	if strings.Contains(message, x509.UnknownAuthorityError{}.Error()) {
+		remedy = "if the root was replaced while this machine was away, run the line that `spirelet-server join-command` prints now; if not, something else answers at that address"
+	}
+	return hint.Wrap(fmt.Errorf("the SPIRE server at %s: %s", address, message), "%s", remedy)
 }

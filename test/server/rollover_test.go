@@ -52,7 +52,7 @@ func (b *bare) report(trusts certset.Set, uses *x509.Certificate, pending ...str
 	held, err := json.Marshal(holdings.Holdings{
 		Version: 1, Pending: pending,
 		Trusts:       []holdings.Trust{{File: layout.APIServerCAFile, CAs: trusts.Digests()}},
-		Uses:         []holdings.Use{{What: "client.pem", CA: identity.CertDigest(uses)}},
+		Uses:         []holdings.Use{{File: "client.pem", CA: identity.CertDigest(uses)}},
 		ControlPlane: &holdings.ControlPlane{Addresses: []string{"127.0.0.1"}},
 	})
 	must(b.t, err)
@@ -132,15 +132,15 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	server.MustFail(retire, "was not revoked", "cp: client.pem is still under the old one")
 	b.report(both, next)
 	server.MustFail(retire, "revoked, but not gone everywhere", "still holds the old one")
+	if line := server.Must("join-command"); strings.Count(line, "--ca-hash") != 1 || !strings.Contains(line, both.Digests()[1].String()) {
+		t.Errorf("the join line is %s", line)
+	}
 	spiretest.Eventually(t, "only the new root", func() bool { return bundle().Equal(certset.Set{next}) })
 	b.TrustClients(certset.Set{next}.PEM())
 	b.report(certset.Set{next}, next)
 	contains(t, b.Kubectl("", published), strings.TrimSpace(string(certset.Set{old}.PEM())))
 	contains(t, server.Must(retire...), "took it out of ConfigMap", "the root is replaced")
 	contains(t, server.Must(retire...), "no old root")
-	if line := server.Must("join-command"); strings.Count(line, "--ca-hash") != 1 || !strings.Contains(line, both.Digests()[1].String()) {
-		t.Errorf("the join line is %s", line)
-	}
 
 	server.Stop()
 	server.Start()
