@@ -1,8 +1,11 @@
 package cluster
 
 import (
+	"bytes"
 	"context"
+	"crypto/x509"
 	"fmt"
+	"slices"
 
 	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/identity"
@@ -10,6 +13,12 @@ import (
 
 // APIServers returns the HOST:PORT of each API server that runs.
 func (c *Client) APIServers(ctx context.Context) ([]string, error) { return c.apiServers(ctx) }
+
+// NamesClientCA reports whether a server answers, and asks for client certificates under a CA of this name.
+func NamesClientCA(ctx context.Context, address string, ca *x509.Certificate) bool {
+	names, _ := acceptableCAs(ctx, address)
+	return slices.ContainsFunc(names, func(name []byte) bool { return bytes.Equal(name, ca.RawSubject) })
+}
 
 // NodeAnnotations returns, by the name of each Node, its value of an annotation or "".
 func (c *Client) NodeAnnotations(ctx context.Context, key string) (map[string]string, error) {

@@ -16,7 +16,7 @@ type Laggard struct {
 	// Name is a node's, or an API server's address.
 	Name   string `json:"name"`
 	Reason string `json:"reason"`
-	// Firm is set where the step would take the cluster down, so --force does not help.
+	// Firm is set for a control plane that is seen not to be ready. --force does not pass over it.
 	Firm bool `json:"firm,omitempty"`
 }
 
@@ -41,27 +41,29 @@ func (s survey) ours() survey {
 	return s
 }
 
-// judge asks why of each node's holdings. Who has reported nothing always lags.
+// judge asks why of each node's holdings. Who has reported nothing always lags,
+// and a host whose API server runs is not dead, so it lags firmly.
 func (s survey) judge(why func(*holdings.Holdings) string) (laggards []Laggard) {
-	var watched []string
+	unwatched := s.apiServers
 	for _, n := range s.nodes {
-		reason := n.silence
+		laggard := Laggard{Name: n.name, Reason: n.silence}
 		if n.held != nil {
-			reason = why(n.held)
-			if n.held.ControlPlane != nil {
-				watched = append(watched, n.held.ControlPlane.Addresses...)
-			}
+			laggard.Reason, laggard.Firm = why(n.held), slices.ContainsFunc(s.apiServers, n.hasAPIServer)
+			unwatched = slices.DeleteFunc(slices.Clone(unwatched), n.hasAPIServer)
 		}
-		if reason != "" {
-			laggards = append(laggards, Laggard{Name: n.name, Reason: reason})
+		if laggard.Reason != "" {
+			laggards = append(laggards, laggard)
 		}
 	}
-	for _, address := range s.apiServers {
-		if host, _, _ := net.SplitHostPort(address); !slices.Contains(watched, host) {
-			laggards = append(laggards, Laggard{Name: address, Reason: "no spirelet daemon reports on this API server, so its CA file and its restart are yours to see to"})
-		}
+	for _, address := range unwatched {
+		laggards = append(laggards, Laggard{Name: address, Reason: "no spirelet daemon reports on this API server, so its CA file and its restart are yours to see to"})
 	}
 	return laggards
+}
+
+func (n node) hasAPIServer(address string) bool {
+	host, _, _ := net.SplitHostPort(address)
+	return n.held.ControlPlane != nil && slices.Contains(n.held.ControlPlane.Addresses, host)
 }
 
 // lacking lists who does not yet trust next wherever it trusts one of old.

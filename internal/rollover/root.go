@@ -1,6 +1,7 @@
 package rollover
 
 import (
+	"bytes"
 	"context"
 	"crypto/x509"
 	"errors"
@@ -167,7 +168,7 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 		}
 		r.Report("the root %s is revoked, and the join line has changed", identity.CertDigest(roots.Old))
 	}
-	if err := r.await(ctx, "the old root is revoked, but not gone everywhere yet", droppedRoot(roots.Old)); err != nil {
+	if err := r.await(ctx, "the old root is revoked, but not gone everywhere yet", droppedRoot(roots)); err != nil {
 		return err
 	}
 	if err := r.forget(ctx, certset.Set{roots.Old}); err != nil {
@@ -233,8 +234,15 @@ func leftRoot(old *x509.Certificate) check {
 	}
 }
 
-func droppedRoot(old *x509.Certificate) check {
-	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
-		return s.ours().trusting(certset.Set{old}.Digests()), nil
+// droppedRoot also asks every API server, where the roots' names tell them apart.
+func droppedRoot(roots serverhost.Roots) check {
+	return func(ctx context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+		laggards := s.ours().trusting(certset.Set{roots.Old}.Digests())
+		for _, address := range s.apiServers {
+			if !bytes.Equal(roots.Old.RawSubject, roots.Active.RawSubject) && cluster.NamesClientCA(ctx, address, roots.Old) {
+				laggards = append(laggards, Laggard{address, "this API server still trusts the old root", true})
+			}
+		}
+		return laggards, nil
 	}
 }

@@ -81,7 +81,7 @@ func (r *Rollover) rootProgress(ctx context.Context) (Progress, error) {
 	case activated:
 		return r.before(ctx, p, retireRoot, leftRoot(roots.Old))
 	case retiring:
-		return r.before(ctx, p, retireRoot, droppedRoot(roots.Old))
+		return r.before(ctx, p, retireRoot, droppedRoot(roots))
 	case idle:
 	}
 	return p, nil

@@ -107,9 +107,9 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	b.TrustClients(both.PEM())
 	b.report(both, old, "the API server")
 	spiretest.Eventually(t, "the API server to accept the root", func() bool {
-		return slices.Equal(caStatus(t, server).Root.Laggards, []rollover.Laggard{{Name: "cp", Reason: "the API server must still restart, or is not running"}})
+		return slices.Equal(caStatus(t, server).Root.Laggards, []rollover.Laggard{{Name: "cp", Reason: "the API server must still restart, or is not running", Firm: true}})
 	})
-	server.MustFail(activate, "must still restart")
+	server.MustFail(append(activate, "--force"), "must still restart")
 	b.report(both, old)
 
 	// A power cut in the middle of the swap leaves a key that is not the certificate's.
@@ -136,8 +136,10 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 		t.Errorf("the join line is %s", line)
 	}
 	spiretest.Eventually(t, "only the new root", func() bool { return bundle().Equal(certset.Set{next}) })
-	b.TrustClients(certset.Set{next}.PEM())
 	b.report(certset.Set{next}, next)
+	server.MustFail(append(retire, "--force"), "this API server still trusts the old root")
+	b.TrustClients(certset.Set{next}.PEM())
+	spiretest.Eventually(t, "the API server to drop the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 0 })
 	contains(t, b.Kubectl("", published), strings.TrimSpace(string(certset.Set{old}.PEM())))
 	contains(t, server.Must(retire...), "took it out of ConfigMap", "the root is replaced")
 	contains(t, server.Must(retire...), "no old root")
@@ -152,10 +154,14 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	roots, err := serverhost.ReadRoots(server.Root)
 	must(t, err)
 	b.TrustClients(roots.All().PEM())
-	server.MustFail(activate, "cp: ")
+	b.report(roots.All(), next)
+	b.Kubectl("", "annotate node by-token "+layout.HoldingsAnnotation+`={"version":1}`)
+	server.MustFail(activate, "by-token: it holds neither")
 	spiretest.Eventually(t, "the API server to accept the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 1 })
 	server.Must(append(activate, "--force")...)
-	server.Must(append(retire, "--force")...)
+	b.TrustClients(certset.Set{roots.Next}.PEM())
+	b.report(certset.Set{roots.Next}, roots.Next)
+	server.Must(append(retire, "--wait", "1m")...)
 	if status := caStatus(t, server).Root; status.Step != "idle" || status.Active[0].Hash != identity.CertDigest(roots.Next) {
 		t.Errorf("got %+v", status)
 	}
