@@ -23,8 +23,8 @@ const (
 // each rotation exceeds it.
 var allowance = usage{kilobytes: 4096, goroutines: 4, descriptors: 3}
 
-// trend is what one process held at the least, early and late in its life.
-// The least, because an attestation under way holds more.
+// trend is what one process held, early and late in its life. These are medians:
+// it holds more during an attestation, and less while its peer is away.
 type trend struct {
 	processSample
 	age         time.Duration
@@ -54,17 +54,21 @@ func (r *record) trends() (trends []trend) {
 		}
 		grown := life[slices.IndexFunc(life, func(s processSample) bool { return s.at.Sub(born) >= warmUp }):]
 		part := max(1, len(grown)/4)
-		trends = append(trends, trend{last, last.at.Sub(born), least(grown[:part]), least(grown[len(grown)-part:])})
+		trends = append(trends, trend{last, last.at.Sub(born), median(grown[:part]), median(grown[len(grown)-part:])})
 	}
 	return trends
 }
 
-func least(samples []processSample) usage {
-	u := samples[0].usage
+func median(samples []processSample) usage {
+	var kilobytes, goroutines, descriptors []int
 	for _, s := range samples {
-		u = usage{min(u.kilobytes, s.kilobytes), min(u.goroutines, s.goroutines), min(u.descriptors, s.descriptors)}
+		kilobytes, goroutines, descriptors = append(kilobytes, s.kilobytes), append(goroutines, s.goroutines), append(descriptors, s.descriptors)
 	}
-	return u
+	middle := func(values []int) int {
+		slices.Sort(values)
+		return values[len(values)/2]
+	}
+	return usage{middle(kilobytes), middle(goroutines), middle(descriptors)}
 }
 
 func flatUsage(r *record) (found []string) {
