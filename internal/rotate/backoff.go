@@ -15,6 +15,8 @@ const (
 	leisureRetry = time.Minute
 )
 
+var jitter = rand.N[time.Duration]
+
 // backoff spaces out the rounds that talk to the server.
 type backoff struct {
 	delay time.Duration
@@ -34,7 +36,7 @@ func (b *backoff) plan(now time.Time, troubled bool, timeLeft time.Duration) {
 		*b = backoff{next: now}
 	case troubled:
 		b.delay = min(max(2*b.delay, firstRetry), max(min(timeLeft/10, leisureRetry), urgentRetry))
-		b.next = now.Add(b.delay - rand.N(b.delay/2))
+		b.next = now.Add(b.delay - jitter(b.delay/2))
 	default:
 		b.reset()
 	}
