@@ -110,12 +110,11 @@ func (s *simulation) run() {
 	s.checkNoLeftovers()
 }
 
-// recover waits out the time that the node has to be well again, and one look more.
+// recover waits out the time that the node has to be well again, and checks that it is.
 func (s *simulation) recover() {
-	for !s.calm() {
+	for !s.calm() || !s.wasCalm {
 		s.advance()
 	}
-	s.advance()
 }
 
 func (s *simulation) note(format string, args ...any) {

@@ -34,6 +34,7 @@ type witness struct {
 	disk   map[identity.Role]onDisk
 	// lookedAt is when the files were last read.
 	lookedAt time.Time
+	wasCalm  bool
 
 	allowance   float64
 	lastAttempt time.Time
@@ -96,12 +97,15 @@ func (s *simulation) calm() bool {
 
 func (s *simulation) check() {
 	s.checkFiles()
+	// Reading the status costs more than all else, so it is done once the node must be well, and now and then.
+	sample, calm := s.oneIn(4), s.calm()
 	switch {
-	case s.calm():
+	case calm && (sample || !s.wasCalm):
 		s.checkRecovered()
-	case s.daemon != nil && s.oneIn(3):
+	case sample && s.daemon != nil:
 		s.checkHealth()
 	}
+	s.wasCalm = calm
 }
 
 // checkFiles judges every change since the last look. The world has stood still meanwhile.

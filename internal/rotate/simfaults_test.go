@@ -201,6 +201,9 @@ func (s *simulation) changeRoot() func() bool {
 	s.note("SPIRE signs under the new root")
 	s.issuer = next
 	s.reissueAll()
+	if s.oneIn(2) {
+		s.begin(fault{kind: apiDown}) // it is restarted for the new root
+	}
 	return func() bool {
 		if !slices.Contains(s.trusted, next) {
 			s.note("the API server takes the new root")

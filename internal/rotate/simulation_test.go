@@ -79,7 +79,7 @@ func newSimulation(t *testing.T, seed int) *simulation {
 	}
 	s.roots, s.trusted = []*svidtest.CA{s.issuer}, []*svidtest.CA{s.issuer}
 	s.lifetime = []time.Duration{1, 1, 1, 2, 2, 5}[s.chance.IntN(6)] * time.Minute
-	if s.oneIn(100) {
+	if s.oneIn(200) {
 		s.lifetime = time.Hour // costs as much as thirty others
 	}
 	s.latency = 100*time.Millisecond + s.upTo(2*time.Second)
