@@ -9,7 +9,8 @@ FUZZTIME ?= 5m
 FUZZ ?= .
 JOBS ?= 1
 SOAK_TIME ?= 30m
-# Zero picks one.
+SCHEDULES ?= 10000
+# With zero, `make soak` picks one and `make simulate` runs all.
 SEED ?= 0
 
 ifndef VERSION
@@ -27,7 +28,7 @@ LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 # These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
 CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
-.PHONY: build product spire setup test unit e2e demo bench soak fuzz lint install packages debs clean help
+.PHONY: build product spire setup test unit e2e demo bench soak simulate fuzz lint install packages debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -69,6 +70,9 @@ bench: spire build ## Measure all, or only ROWS, and write build/bench.json
 soak: LDFLAGS := $(filter-out -s -w,$(LDFLAGS))
 soak: spire product ## Run three nodes under faults for SOAK_TIME, by the schedule of SEED
 	go run -exec '$(AS_ROOT)' ./test/soak --time '$(SOAK_TIME)' --seed '$(SEED)'
+
+simulate: ## Run the rotation loop through SCHEDULES seeded schedules, or that of SEED
+	go test -count 1 -timeout 0 -v -run UnderSeededSchedules ./internal/rotate -args -schedules '$(SCHEDULES)' -seed '$(SEED)'
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@tools/fuzz.sh '$(FUZZTIME)' '$(FUZZ)' '$(JOBS)'

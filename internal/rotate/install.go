@@ -88,8 +88,21 @@ func (l *Loop) askAgain(ctx context.Context) {
 	}
 }
 
+// tryNewRoot asks about a client certificate whose root a serving certificate
+// waits for. It may have been installed with no answer, or by an earlier run.
+func (l *Loop) tryNewRoot(ctx context.Context) {
+	client, serving := l.installed[identity.KubeletClient], l.offer(identity.KubeletServing)
+	if client != nil && serving != nil && !l.refused[identity.KubeletClient] && sameRoot(client, serving) && l.rootUntried(serving, time.Now()) {
+		_ = l.confirm(ctx, client) // a no leaves the serving certificate waiting, which status shows as overdue
+	}
+}
+
 func (l *Loop) confirm(ctx context.Context, credential *workload.Credential) error {
-	return l.cfg.Confirm(ctx, l.state, credential, credential.Leaf().Subject.CommonName)
+	err := l.cfg.Confirm(ctx, l.state, credential, credential.Leaf().Subject.CommonName)
+	if err == nil {
+		l.accepted = credential
+	}
+	return err
 }
 
 func (l *Loop) noteAnswer(role identity.Role, answer error) {

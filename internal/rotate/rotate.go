@@ -63,6 +63,8 @@ type Loop struct {
 	installed map[identity.Role]*workload.Credential
 	// refused holds roles whose certificate replaced an expired one although the API server said no.
 	refused map[identity.Role]bool
+	// accepted is the last certificate that the API server took in this run.
+	accepted *workload.Credential
 	// named holds the other identities, and trials brings the API server's answers about them.
 	named      map[identity.Role]*named
 	namedFiles *sink.Files
@@ -161,6 +163,7 @@ func (l *Loop) step(ctx context.Context) {
 		l.wakeAgent(ctx)
 	}
 	l.askAgain(ctx)
+	l.tryNewRoot(ctx)
 	l.retuneAgent(ctx)
 	l.retry.plan(time.Now(), l.failing() || l.unconfirmed(), l.timeLeft(time.Now()))
 }

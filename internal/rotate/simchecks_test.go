@@ -17,8 +17,9 @@ import (
 )
 
 const (
-	// freshness is the most time between a check and a write that it covers: the API server may hang thrice.
-	freshness = 45 * time.Second
+	// freshness is the most time between a check and a write that it covers. The
+	// answer about a named identity may wait for a whole round in which all hangs.
+	freshness = wire.Deadline + 2*time.Minute
 	// restoreTime is that of one round in which all hangs, and of the wait for the next.
 	restoreTime = wire.Deadline + time.Minute
 

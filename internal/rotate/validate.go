@@ -39,11 +39,11 @@ func (l *Loop) validOffers(now time.Time) []*workload.Credential {
 // rootUntried holds back a serving certificate under a new root. It cannot be
 // tried, so the client certificate must show first that the API server has that root.
 func (l *Loop) rootUntried(serving *workload.Credential, now time.Time) bool {
-	old, client := l.installed[identity.KubeletServing], l.installed[identity.KubeletClient]
+	old := l.installed[identity.KubeletServing]
 	if old == nil || !now.Before(old.Leaf().NotAfter) || sameRoot(old, serving) {
 		return false
 	}
-	return client == nil || !sameRoot(client, serving) || l.refused[identity.KubeletClient]
+	return l.accepted == nil || !sameRoot(l.accepted, serving) || l.refused[identity.KubeletClient]
 }
 
 func validate(offer *workload.Credential, node identity.Node, roots *x509bundle.Bundle, now time.Time) error {
