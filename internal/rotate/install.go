@@ -92,8 +92,12 @@ func (l *Loop) askAgain(ctx context.Context) {
 // waits for. It may have been installed with no answer, or by an earlier run.
 func (l *Loop) tryNewRoot(ctx context.Context) {
 	client, serving := l.installed[identity.KubeletClient], l.offer(identity.KubeletServing)
-	if client != nil && serving != nil && !l.refused[identity.KubeletClient] && sameRoot(client, serving) && l.rootUntried(serving, time.Now()) {
-		_ = l.confirm(ctx, client) // a no leaves the serving certificate waiting, which status shows as overdue
+	if client == nil || serving == nil || l.refused[identity.KubeletClient] || !sameRoot(client, serving) || !l.rootUntried(serving, time.Now()) {
+		return
+	}
+	if answer := l.confirm(ctx, client); errors.Is(answer, kubeapi.ErrRefused) {
+		l.refused[identity.KubeletClient] = true
+		l.noteAnswer(identity.KubeletClient, answer)
 	}
 }
 

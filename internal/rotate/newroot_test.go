@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/kubeapi"
+	"github.com/spirelet/spirelet/internal/status"
 	"github.com/spirelet/spirelet/internal/svidtest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -31,6 +32,7 @@ func TestAServingCertificateWaitsUntilTheAPIServerHasTakenItsRoot(t *testing.T) 
 			w.wantOnDisk(client, newClient)
 			w.wantOnDisk(serving, oldServing)
 		}
+		w.wantProblem(status.CodeAPIRefused)
 		w.apiAnswers(nil)
 		w.pass(2 * time.Minute)
 		w.wantOnDisk(serving, newServing)

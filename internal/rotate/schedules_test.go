@@ -73,6 +73,7 @@ func runShare(t *testing.T) {
 		})
 		if ran++; !passed {
 			failed++
+			fmt.Println("failed: seed", seed) // the reason comes only at the end
 		}
 		if ran%500 == 0 || seed+step > last {
 			fmt.Printf("%d schedules, %d failed: %d rotations, %d faults\n", ran, failed, rotations, faults)
