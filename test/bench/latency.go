@@ -22,8 +22,9 @@ import (
 )
 
 const (
-	// latencyRounds are more than usual, because each is a single event of some milliseconds.
-	latencyRounds = 9
+	// latencyRounds are more than usual, because each is a single event, and one
+	// that is pushed just after kube-proxy's waits for that attestation too.
+	latencyRounds = 15
 	// spareRounds are for the rotations that are not counted.
 	spareRounds = 10
 	// settle lets the daemon finish its other files before the floor is timed.

@@ -25,7 +25,7 @@ type samples struct{ Values, Baselines []float64 }
 
 // keygensPerRotation counts on the node's TPM socket.
 func keygensPerRotation(ctx context.Context, _ *lab.Lab) (result, error) {
-	progress("counting the TPM's commands during %d rotations, about two minutes", rounds)
+	progress("counting the TPM's commands during %d rotations, about a minute", rounds)
 	s, err := whileRotating(ctx, benchOnHost+" count-keygens")
 	return result{name: "tpm_keygens_per_rotation", unit: "keys", worst: true, values: s.Values}, err
 }
@@ -33,7 +33,7 @@ func keygensPerRotation(ctx context.Context, _ *lab.Lab) (result, error) {
 // rotationLatency times from inside the daemon's unit, since SPIRE pushes the
 // node's certificates to no other process.
 func rotationLatency(ctx context.Context, _ *lab.Lab) (result, error) {
-	progress("timing %d rotations, about three minutes", latencyRounds)
+	progress("timing %d rotations, about four minutes", latencyRounds)
 	unit := fmt.Sprintf("[Service]\nTimeoutStartSec=infinity\nExecReload=/bin/sh -c '%s time-rotations >%s 2>&1'\n", benchOnHost, samplesFile)
 	if err := lab.Node(1).WriteFile(ctx, benchDropIn, unit, 0o644); err != nil {
 		return result{}, err
