@@ -1,0 +1,70 @@
+// Package docs holds the manual to the source.
+package docs
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func read(t *testing.T, pattern string) (text string) {
+	paths, _ := filepath.Glob(filepath.Join("../..", pattern)) // the patterns are valid
+	for _, path := range slices.DeleteFunc(paths, func(path string) bool { return strings.HasSuffix(path, "_test.go") }) {
+		data, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		text += string(data)
+	}
+	return text
+}
+
+// find returns what the pattern's one group matches, which is never nothing.
+func find(t *testing.T, pattern, text string) (found []string) {
+	t.Helper()
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		found = append(found, match[1])
+	}
+	if len(found) == 0 {
+		t.Fatalf("nothing matches %s", pattern)
+	}
+	return found
+}
+
+func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
+	const constant = `\bCode\w+\s+= "([^"]+)"`
+	page := read(t, "docs/errors.md")
+	refusals := find(t, constant, read(t, "internal/wire/*.go"))
+	for heading, inSource := range map[string][]string{
+		"Refusals": refusals,
+		"Status":   find(t, constant, read(t, "internal/status/*.go")),
+		"Doctor":   find(t, `\{"([^"]+)", check\w+,`, read(t, "internal/doctor/*.go")),
+	} {
+		_, section, _ := strings.Cut(page, "\n## "+heading+"\n")
+		section, _, _ = strings.Cut(section, "\n## ")
+		onPage := find(t, "(?m)^\\| `([^`]+)` \\|.+\\| [^|\n]+ \\|$", section)
+		for _, code := range inSource {
+			if !slices.Contains(onPage, code) {
+				t.Errorf("docs/errors.md has no row with a remedy for %s under %q", code, heading)
+			}
+		}
+		for _, code := range onPage {
+			// The status passes on the server's codes.
+			if !slices.Contains(inSource, code) && !slices.Contains(refusals, code) {
+				t.Errorf("docs/errors.md has %s under %q, and the source does not", code, heading)
+			}
+		}
+	}
+}
+
+func TestEveryFaultThatANodeIsToldIsOnThePage(t *testing.T) {
+	onPage := find(t, `(?m)^\| (the [^|]+) \|`, read(t, "docs/errors.md"))
+	for _, fault := range find(t, `publicFault = "([^"]+)"`, read(t, "internal/serverplugin/*.go")) {
+		if !slices.ContainsFunc(onPage, func(start string) bool { return strings.HasPrefix(fault, start) }) {
+			t.Errorf("docs/errors.md does not explain %q", fault)
+		}
+	}
+}
