@@ -78,7 +78,7 @@ func newSimulation(t *testing.T, seed int) *simulation {
 		active: map[faultKind]*activeFault{}, agent: newAgentModel(), witness: newWitness(),
 	}
 	s.roots, s.trusted = []*svidtest.CA{s.issuer}, []*svidtest.CA{s.issuer}
-	s.lifetime = []time.Duration{1, 1, 1, 2, 2, 5}[s.chance.IntN(6)] * time.Minute
+	s.lifetime = time.Duration([]int{1, 1, 1, 2, 2, 5}[s.chance.IntN(6)]) * time.Minute
 	if s.oneIn(200) {
 		s.lifetime = time.Hour // costs as much as thirty others
 	}
