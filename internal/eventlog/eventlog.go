@@ -14,6 +14,7 @@ import (
 	"slices"
 
 	"github.com/google/go-attestation/attest"
+	"github.com/google/go-tpm/tpm2"
 
 	"github.com/spirelet/spirelet/internal/tpmwire"
 )
@@ -26,6 +27,8 @@ const (
 	pcrCount      = 24
 
 	noAction attest.EventType = 3
+	// The parser gives up on a digest of a hash that Go lacks, whatever the bank asked for.
+	sm3 = uint16(tpm2.TPMAlgSM3256)
 
 	// The first event has a SHA-1 header, and its data lists the log's algorithms.
 	firstEventData = 32
@@ -54,35 +57,39 @@ func Parse(data []byte) (*Log, error) {
 	if len(data) > MaxSize {
 		return nil, fmt.Errorf("the event log has %d bytes, and the limit is %d", len(data), MaxSize)
 	}
-	if err := checkAlgorithms(data); err != nil {
+	listed, err := listedAlgorithms(data)
+	if err != nil {
 		return nil, err
 	}
 	parsed, err := attest.ParseEventLog(data)
-	if err != nil {
+	switch {
+	case err != nil && listed[sm3]:
+		return nil, errors.New("an event log with SM3 digests cannot be read: turn the SM3 PCR bank off in the firmware's TPM settings")
+	case err != nil:
 		return nil, fmt.Errorf("the event log is damaged or cut short: %.200s", err.Error())
 	}
 	return &Log{parsed}, nil
 }
 
-// checkAlgorithms bounds the parser's work. For each digest it goes through the
+// listedAlgorithms bounds the parser's work. For each digest it goes through the
 // whole list, and allocates the stated size of every entry that matches.
-func checkAlgorithms(data []byte) error {
+func listedAlgorithms(data []byte) (map[uint16]bool, error) {
 	if !HasHeader(data) {
-		return nil // a SHA-1 log, or none
+		return nil, nil // a SHA-1 log, or none
 	}
 	count := binary.LittleEndian.Uint32(data[algorithmCount:])
 	if count > maxAlgorithms {
-		return fmt.Errorf("the event log lists %d hash algorithms, and the limit is %d", count, maxAlgorithms)
+		return nil, fmt.Errorf("the event log lists %d hash algorithms, and the limit is %d", count, maxAlgorithms)
 	}
 	seen := map[uint16]bool{}
 	for list := data[algorithmList:]; len(seen) < int(count) && len(list) >= 4; list = list[4:] {
 		id := binary.LittleEndian.Uint16(list)
 		if seen[id] {
-			return errors.New("the event log lists a hash algorithm twice")
+			return nil, errors.New("the event log lists a hash algorithm twice")
 		}
 		seen[id] = true
 	}
-	return nil
+	return seen, nil
 }
 
 // Banks returns those of the log's banks that can be quoted, best first.

@@ -53,6 +53,22 @@ func TestAnHonestLogTellsOnFromOff(t *testing.T) {
 	}
 }
 
+func TestWhatElseRealFirmwareMeasuresChangesNoState(t *testing.T) {
+	for want, log := range map[verify.SecureBootState]fake.Log{verify.SecureBootOn: on, verify.SecureBootOff: off} {
+		logs := map[string]fake.Log{
+			"the other separator": slices.Concat(log[:5], fake.Log{fake.Measure(7, fake.Separator, []byte{0xff, 0xff, 0xff, 0xff})}, log[6:]),
+		}
+		for _, remark := range []string{"DMA Protection Disabled", "DMA Protection Disabled\x00", "Security Level is Downgraded to 0"} {
+			logs[remark] = slices.Concat(fake.Log{fake.Measure(7, fake.Action, []byte(remark))}, log)
+		}
+		for name, log := range logs {
+			if got := read(log, log); got.State != want {
+				t.Errorf("%q: got %v, want %s", name, got, want)
+			}
+		}
+	}
+}
+
 // Root can send any log, and extend PCR 7 after the firmware has.
 func TestNoLieOfRootTurnsSecureBootOn(t *testing.T) {
 	offThenOn := slices.Concat(off, on)
@@ -91,6 +107,8 @@ func TestOddFirmwareIsUnknownAndNeitherOnNorOff(t *testing.T) {
 		"shim's checks are turned off":     append(slices.Clone(on), fake.Variable(fake.Authority, fake.ShimGUID, "MokSBState", []byte{1})),
 		"measured twice":                   slices.Concat(off[:1], on),
 		"of no known kind":                 append(slices.Clone(on), fake.Measure(7, fake.Separator, []byte{1, 0, 0, 0})),
+		`"\x00" is of no known kind`:       slices.Concat(fake.Log{fake.Measure(7, fake.VariableConfig, []byte{0})}, on),
+		"with a debugger":                  slices.Concat(fake.Log{fake.Measure(7, fake.Action, []byte("UEFI Debug Mode\x00"))}, on),
 		"debugger":                         slices.Concat(fake.Log{fake.Measure(7, fake.Action, []byte("UEFI Debug Mode"))}, on),
 	} {
 		if got := read(log, log); got.State != verify.SecureBootUnknown || !strings.Contains(got.Reason, reason) {
@@ -114,6 +132,20 @@ func TestALogPastALimitIsNotRead(t *testing.T) {
 		if got := eventlog.ReadSecureBoot(data, tpmwire.SHA256, on.PCR(7)); got.State != verify.SecureBootUnknown || !strings.Contains(got.Reason, reason) {
 			t.Errorf("got %v, want unknown for %q", got, reason)
 		}
+	}
+}
+
+func TestALogWithAnSM3BankNamesTheFirmwareSetting(t *testing.T) {
+	sm3 := fake.Algorithm{ID: 0x12, Size: 32}
+	events := on.Bytes()[len(fake.Header(fake.SHA256)):]
+	listed := append(fake.Header(fake.SHA256, sm3), events...)
+	if got := eventlog.ReadSecureBoot(listed, tpmwire.SHA256, on.PCR(7)); got.State != verify.SecureBootOn {
+		t.Errorf("with SM3 only in the header: got %v", got)
+	}
+	events[12] = byte(sm3.ID) // of the first event's digest
+	used := append(fake.Header(fake.SHA256, sm3), events...)
+	if got := eventlog.ReadSecureBoot(used, tpmwire.SHA256, on.PCR(7)); !strings.Contains(got.Reason, "turn the SM3 PCR bank off") {
+		t.Errorf("got %v", got)
 	}
 }
 

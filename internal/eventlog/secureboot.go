@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"regexp"
+	"strings"
 	"unicode/utf16"
 
 	"github.com/google/go-attestation/attest"
@@ -81,6 +83,10 @@ var (
 	shimSwitch  = variable{shimGUID, "MokSBState"}
 )
 
+// remark matches a vendor's note on some other setting, such as "DMA Protection
+// Disabled". No variable can pass for one, since its lengths hold zero bytes.
+var remark = regexp.MustCompile(`^[ -~]+\x00?$`)
+
 // reading is what the events of PCR 7 have said so far.
 type reading struct {
 	// settings are the variables that the firmware measured before the
@@ -97,14 +103,14 @@ func (r *reading) add(hash crypto.Hash, event attest.Event) error {
 	if !ok {
 		return errors.New("its data is not what was measured")
 	}
-	switch string(data) {
-	case "\x00\x00\x00\x00":
+	switch text := string(data); {
+	case text == "\x00\x00\x00\x00" || text == "\xff\xff\xff\xff":
 		r.separated = true
 		return nil
-	case "DMA Protection Disabled":
-		return nil
-	case "UEFI Debug Mode":
+	case strings.HasPrefix(text, "UEFI Debug Mode"):
 		return errors.New("the firmware ran with a debugger")
+	case remark.MatchString(text):
+		return nil
 	}
 	name, value, ok := parseVariable(data)
 	_, again := r.settings[name]
