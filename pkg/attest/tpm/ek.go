@@ -80,8 +80,12 @@ func (c *chip) findEK(ekType tpmwire.EKType) (key, error) {
 		return key{}, err
 	}
 	if err == nil && tpmwire.Fits(stored.public, ekType.Template) && stored.isEndorsementPrimary() {
+		certificate, err := c.readNV(ekType.CertificateIndex)
+		if err != nil {
+			return key{}, err // the derived key may be another, and would be kept until the next boot
+		}
 		// Searched, not parsed: no quirk of a certificate may stop a node.
-		if certificate, _ := c.readNV(ekType.CertificateIndex); bytes.Contains(certificate, stored.material()) {
+		if bytes.Contains(certificate, stored.material()) {
 			return stored, nil
 		}
 	}

@@ -317,6 +317,23 @@ func TestAStoredKeyThatLooksLikeTheEKIsUsedOnlyIfCertified(t *testing.T) {
 	wantEK(t, p, sw.EK(p256.Template))
 }
 
+func TestAFaultOfNVNeverPassesOverTheCertifiedStoredKey(t *testing.T) {
+	sw := swtpmtest.Start(t)
+	stored := sw.Store(p256.Handle, tpm2.TPMRHEndorsement, withUnique(p256.Template, "unknown"))
+	sw.WriteNV(p256.CertificateIndex, swtpmtest.NewCA(t, "maker").Certify(stored))
+	r := newRelay(t, sw)
+	p := proverAt(t, r.socket)
+	r.inject(func(code tpm2.TPMCC, _ []byte) []byte {
+		if code == tpm2.TPMCCNVRead {
+			return failure(tpm2.TPMRCNVUnavailable)
+		}
+		return nil
+	})
+	wantFault(t, p, "NV index", "", tpm2.TPMRCNVUnavailable)
+	r.inject(nil)
+	wantEK(t, p, stored)
+}
+
 func TestACertifiedKeyOfTheOwnersHierarchyIsNoEK(t *testing.T) {
 	sw := swtpmtest.Start(t)
 	sw.WriteNV(p256.CertificateIndex, swtpmtest.NewCA(t, "maker").Certify(sw.Store(p256.Handle, tpm2.TPMRHOwner, p256.Template)))
