@@ -173,6 +173,9 @@ func TestNVIsReadWithoutTheOwnerAndWithoutRiskingALockout(t *testing.T) {
 	}
 	sw.WriteNV(p256.CertificateIndex, []byte("the owner's"), guarded)
 	want("the owner's")
+	sw.WriteNV(p256.CertificateIndex, []byte("with a password"), func(define *tpm2.NVDefineSpace, _ *tpm2.TPMANV) { define.Auth.Buffer = []byte("secret") })
+	want("with a password")
+	sw.WriteNV(p256.CertificateIndex, []byte("the owner's"), guarded)
 	_, err := tpm2.HierarchyChangeAuth{AuthHandle: tpm2.TPMRHOwner, NewAuth: tpm2.TPM2BAuth{Buffer: []byte("secret")}}.Execute(sw)
 	check(t, err)
 	want("")

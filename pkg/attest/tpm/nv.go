@@ -39,9 +39,20 @@ func (c *chip) readNV(handle tpm2.TPMHandle) ([]byte, error) {
 	}
 	// The index's own empty password needs no owner. But without noDA, each
 	// wrong guess and each power cut would bring the chip nearer to a lockout.
-	auth := tpm2.AuthHandle{Handle: tpm2.TPMRHOwner, Auth: tpm2.PasswordAuth(nil)}
 	if index.Attributes.AuthRead && index.Attributes.NoDA {
-		auth.Handle, auth.Name = handle, index.name
+		if data, err := c.readNVAs(handle, index); data != nil || err != nil {
+			return data, err
+		}
+	}
+	return c.readNVAs(tpm2.TPMRHOwner, index)
+}
+
+// readNVAs returns nil if the reader's empty password does not open the index.
+func (c *chip) readNVAs(reader tpm2.TPMHandle, index *nvIndex) ([]byte, error) {
+	handle := index.NVIndex
+	auth := tpm2.AuthHandle{Handle: reader, Auth: tpm2.PasswordAuth(nil)}
+	if reader == handle {
+		auth.Name = index.name
 	}
 	chunk, err := c.nvChunk()
 	if err != nil {
