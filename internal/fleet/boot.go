@@ -59,7 +59,8 @@ func (f *Fleet) LearnBoot(ctx context.Context, l Lesson) error {
 		f.Report("  PCR %-2d %s", i, l.Set[i])
 	}
 	f.Report("  Secure Boot is %s", boot.SecureBoot)
-	if _, has7 := l.Set[7]; has7 && len(l.Set) == 1 && boot.SecureBoot.State == verify.SecureBootOff {
+	_, has4 := l.Set[4]
+	if _, has7 := l.Set[7]; has7 && !has4 && boot.SecureBoot.State == verify.SecureBootOff {
 		f.Warn("with Secure Boot off, PCR 7 is the same whatever the machine boots; --pcrs 4,7,8,9 covers the boot loader and the kernel")
 	}
 	f.warnOfWeakerSet(p, l.BootChange)
@@ -133,15 +134,19 @@ func AcceptBoot(path string, change policy.BootChange, c Console) error {
 }
 
 func (c Console) warnOfWeakerSet(p *policy.Policy, change policy.BootChange) bool {
+	forgeable := change.Set.Unanchored()
+	if len(forgeable) > 0 {
+		c.Warn("any boot loader can put these values into the PCRs %v; add PCR 4, or PCR 7 with Secure Boot on, to say which one may run", forgeable)
+	}
 	old := p.BootProfiles[change.Profile]
 	if old == nil {
-		return false
+		return len(forgeable) > 0
 	}
 	lacking := old.Lacking(change.Set)
 	if len(lacking) > 0 {
 		c.Warn("every set of the profile %s has the PCRs %v and this one does not, so they could then hold anything", old.Name, lacking)
 	}
-	return len(lacking) > 0
+	return len(forgeable)+len(lacking) > 0
 }
 
 func changeBoot(path string, change policy.BootChange, c Console) error {

@@ -43,3 +43,23 @@ func TestOnlyARecentQuoteOfTheEnrolledTPMIsLearntFrom(t *testing.T) {
 		}
 	}
 }
+
+func TestASetThatAnyBootLoaderCouldFillIsWarnedOf(t *testing.T) {
+	for _, c := range []struct {
+		set  policy.PCRSet
+		want string
+	}{
+		{policy.PCRSet{11: {1}}, "PCRs [11]"},
+		{policy.PCRSet{0: {1}, 8: {1}, 9: {1}}, "PCRs [8 9]"},
+		{policy.PCRSet{4: {1}, 8: {1}, 9: {1}}, ""},
+		{policy.PCRSet{7: {1}, 11: {1}}, ""},
+		{policy.PCRSet{0: {1}}, ""},
+	} {
+		var warning string
+		console := Console{Warn: func(format string, args ...any) { warning = fmt.Sprintf(format, args...) }}
+		asks := console.warnOfWeakerSet(&policy.Policy{}, policy.BootChange{Profile: "rack", Set: c.set})
+		if asks != (c.want != "") || !strings.Contains(warning, c.want) {
+			t.Errorf("%v: asks = %t, with the warning %q", c.set.Pairs(), asks, warning)
+		}
+	}
+}

@@ -17,6 +17,7 @@ import (
 const Bank = "sha256"
 
 const (
+	bootLoaderPCR   = 4
 	secureBootPCR   = 7
 	lastFirmwarePCR = 7
 	imaPCR          = 10
@@ -43,6 +44,14 @@ func (s PCRSet) Pairs() []string {
 // Measured reports whether every PCR of the set was extended.
 func (s PCRSet) Measured() bool {
 	return !slices.Contains(slices.Collect(maps.Values(s)), PCRValue{})
+}
+
+// Unanchored returns the PCRs of the set that any boot loader could fill with
+// the accepted values, because the set does not say which boot loader ran.
+func (s PCRSet) Unanchored() []int {
+	_, loader := s[bootLoaderPCR]
+	_, signer := s[secureBootPCR]
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(s)), func(i int) bool { return loader || signer || i <= lastFirmwarePCR })
 }
 
 // ParsePCRSet reads INDEX=VALUE words from a command line.
