@@ -105,6 +105,7 @@ func TestOddFirmwareIsUnknownAndNeitherOnNorOff(t *testing.T) {
 		"KEK holds no key":                 slices.Concat(on[:2], on[3:]),
 		"db holds no key":                  slices.Concat(on[:3], on[4:]),
 		"shim's checks are turned off":     append(slices.Clone(on), fake.Variable(fake.Authority, fake.ShimGUID, "MokSBState", []byte{1})),
+		"after the separator":              slices.Concat(on[1:], on[:1]),
 		"measured twice":                   slices.Concat(off[:1], on),
 		"of no known kind":                 append(slices.Clone(on), fake.Measure(7, fake.Separator, []byte{1, 0, 0, 0})),
 		`"\x00" is of no known kind`:       slices.Concat(fake.Log{fake.Measure(7, fake.VariableConfig, []byte{0})}, on),

@@ -59,10 +59,7 @@ func (f *Fleet) LearnBoot(ctx context.Context, l Lesson) error {
 		f.Report("  PCR %-2d %s", i, l.Set[i])
 	}
 	f.Report("  Secure Boot is %s", boot.SecureBoot)
-	_, has4 := l.Set[4]
-	if _, has7 := l.Set[7]; has7 && !has4 && boot.SecureBoot.State == verify.SecureBootOff {
-		f.Warn("with Secure Boot off, PCR 7 is the same whatever the machine boots; --pcrs 4,7,8,9 covers the boot loader and the kernel")
-	}
+	f.warnOfIdlePCR7(l.Set, boot.SecureBoot.State)
 	f.warnOfWeakerSet(p, l.BootChange)
 	members, misfits := s.misfits(p, profile)
 	if len(misfits) > 0 {
@@ -131,6 +128,13 @@ func AcceptBoot(path string, change policy.BootChange, c Console) error {
 		return err
 	}
 	return changeBoot(path, change, c)
+}
+
+func (c Console) warnOfIdlePCR7(set policy.PCRSet, state verify.SecureBootState) {
+	_, has4 := set[4]
+	if _, has7 := set[7]; has7 && !has4 && state == verify.SecureBootOff {
+		c.Warn("with Secure Boot off, PCR 7 is the same whatever the machine boots; --pcrs 4,7,8,9 covers the boot loader and the kernel")
+	}
 }
 
 func (c Console) warnOfWeakerSet(p *policy.Policy, change policy.BootChange) bool {

@@ -11,6 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/internal/verify"
 )
 
 func TestOnlyARecentQuoteOfTheEnrolledTPMIsLearntFrom(t *testing.T) {
@@ -60,6 +61,25 @@ func TestASetThatAnyBootLoaderCouldFillIsWarnedOf(t *testing.T) {
 		asks := console.warnOfWeakerSet(&policy.Policy{}, policy.BootChange{Profile: "rack", Set: c.set})
 		if asks != (c.want != "") || !strings.Contains(warning, c.want) {
 			t.Errorf("%v: asks = %t, with the warning %q", c.set.Pairs(), asks, warning)
+		}
+	}
+}
+
+func TestPCR7IsWarnedOfWhenNeitherItNorPCR4BindsTheBootLoader(t *testing.T) {
+	for _, c := range []struct {
+		set   policy.PCRSet
+		state verify.SecureBootState
+		want  bool
+	}{
+		{policy.PCRSet{7: {1}}, verify.SecureBootOff, true},
+		{policy.PCRSet{7: {1}, 8: {1}, 9: {1}}, verify.SecureBootOff, true},
+		{policy.PCRSet{4: {1}, 7: {1}}, verify.SecureBootOff, false},
+		{policy.PCRSet{7: {1}}, verify.SecureBootOn, false},
+	} {
+		var warned bool
+		Console{Warn: func(string, ...any) { warned = true }}.warnOfIdlePCR7(c.set, c.state)
+		if warned != c.want {
+			t.Errorf("%v with Secure Boot %s: warned = %t", c.set.Pairs(), c.state, warned)
 		}
 	}
 }
