@@ -27,22 +27,20 @@ type Source struct {
 	read    [sha256.Size]byte // the hash of what was last parsed
 }
 
-// NewSource reads the policy at path, which must be valid. From then on report
-// is called once for each change: with the new policy, or with the one that
-// stays in force and the reason. It must not call the Source. A policy that
-// fails one of the checks counts as invalid.
+// NewSource reads the policy at path. From then on report is called once for
+// each change: with the new policy, or with the one that stays in force and the
+// reason. It must not call the Source. A policy that fails one of the checks
+// counts as invalid. If the first is, the Source comes with the error.
 func NewSource(path string, report func(*Policy, error), checks ...func(*Policy) error) (*Source, error) {
 	s := &Source{path: path, checks: checks, report: func(*Policy, error) {}}
-	if s.refresh(); s.err != nil {
-		return nil, s.err
-	}
+	s.refresh()
 	if report != nil {
 		s.report = report
 	}
-	return s, nil
+	return s, s.err
 }
 
-// Current returns the newest valid policy. It costs one stat while the file is unchanged.
+// Current returns the newest valid policy, or nil. It costs one stat while the file is unchanged.
 func (s *Source) Current() *Policy {
 	s.mu.Lock()
 	defer s.mu.Unlock()

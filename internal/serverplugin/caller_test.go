@@ -150,7 +150,8 @@ func testAttestor(t testing.TB, eks ...string) (*attestor, *journal) {
 	log := new(journal)
 	a := newAttestor("/nonexistent", map[string]verify.Verifier{"tpm": fakeTPM{}}, "")
 	a.log = hclog.New(&hclog.LoggerOptions{Output: log, JSONFormat: true})
-	a.policy = &livePolicy{path: a.root.Path(layout.PolicyFile), copied: p, check: func(*policy.Policy) error { return nil }}
+	absent, _ := policy.NewSource(a.root.Path(layout.PolicyFile), nil)
+	a.policy = &livePolicy{source: absent, copied: p}
 	a.activity = activity.NewLog(a.root, nil)
 	return a, log
 }

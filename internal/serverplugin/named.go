@@ -1,6 +1,7 @@
 package serverplugin
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -18,31 +19,32 @@ const maxAstray = 100_000
 
 // namedIdentities tells the composer what the policy's identities are.
 type namedIdentities struct {
-	root  layout.Root
-	check func(*policy.Policy) error
-	log   hclog.Logger
+	log hclog.Logger
+	// Each is read at its first use, since most policies name no identity.
+	file, lastGood func() *policy.Source
 
-	mu      sync.Mutex
-	sources map[string]*policy.Source
+	mu sync.Mutex
 	// astray has the entries whose last certificate is not what their stamp stands for.
 	astray map[identity.Node]registry.Stamp
 }
 
 func newNamedIdentities(root layout.Root, check func(*policy.Policy) error) *namedIdentities {
-	return &namedIdentities{root: root, check: check, sources: map[string]*policy.Source{}, astray: map[identity.Node]registry.Stamp{}}
+	follow := func(path string, checks ...func(*policy.Policy) error) func() *policy.Source {
+		return sync.OnceValue(func() *policy.Source {
+			source, _ := policy.NewSource(root.Path(path), nil, checks...) // the attestor logs a broken one
+			return source
+		})
+	}
+	// The attestor checked the copy when it made it, and does not again.
+	return &namedIdentities{file: follow(layout.PolicyFile, check), lastGood: follow(layout.LastGoodPolicyFile), astray: map[identity.Node]registry.Stamp{}}
 }
 
 // policy returns the one that the attestor goes by, or an empty one.
 func (n *namedIdentities) policy() *policy.Policy {
-	for _, path := range []string{layout.PolicyFile, layout.LastGoodPolicyFile} {
-		if n.sources[path] == nil {
-			n.sources[path], _ = policy.NewSource(n.root.Path(path), nil, n.check) // the attestor logs a broken one
-		}
-		if source := n.sources[path]; source != nil && source.Err() == nil {
-			return source.Current()
-		}
+	if n.file().Err() == nil {
+		return n.file().Current()
 	}
-	return &policy.Policy{}
+	return cmp.Or(n.lastGood().Current(), &policy.Policy{})
 }
 
 // lookUp returns the identity behind an entry with that stamp. It has none for

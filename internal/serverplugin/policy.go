@@ -1,10 +1,10 @@
 package serverplugin
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -21,42 +21,23 @@ const keptPolicy = "the policy is broken, so the last good one stays in force"
 type livePolicy struct {
 	path, copyPath string
 	log            hclog.Logger
-	check          func(*policy.Policy) error
-
-	mu     sync.Mutex
-	source *policy.Source // nil until the file has been valid once
-	copied *policy.Policy
+	source         *policy.Source
+	copied         *policy.Policy // in force until the file has been valid once
 }
 
 func openPolicy(root layout.Root, log hclog.Logger, check func(*policy.Policy) error) (*livePolicy, error) {
-	l := &livePolicy{path: root.Path(layout.PolicyFile), copyPath: root.Path(layout.LastGoodPolicyFile), log: log, check: check}
-	if err := l.follow(); err != nil {
+	l := &livePolicy{path: root.Path(layout.PolicyFile), copyPath: root.Path(layout.LastGoodPolicyFile), log: log}
+	var err error
+	if l.source, err = policy.NewSource(l.path, l.report, check); err != nil {
 		if l.copied, _ = policy.Load(l.copyPath); l.copied == nil {
 			return nil, err
 		}
-		l.report(l.copied, err)
 	}
+	l.report(l.current(), err)
 	return l, nil
 }
 
-func (l *livePolicy) follow() (err error) {
-	if l.source != nil {
-		return nil
-	}
-	if l.source, err = policy.NewSource(l.path, l.report, l.check); err == nil {
-		l.report(l.source.Current(), nil)
-	}
-	return err
-}
-
-func (l *livePolicy) current() *policy.Policy {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.follow() != nil {
-		return l.copied
-	}
-	return l.source.Current()
-}
+func (l *livePolicy) current() *policy.Policy { return cmp.Or(l.source.Current(), l.copied) }
 
 // watch has a mistake logged when it is made, and not at the next attestation.
 func (l *livePolicy) watch(ctx context.Context) {
@@ -70,11 +51,7 @@ func (l *livePolicy) watch(ctx context.Context) {
 	}
 }
 
-func (l *livePolicy) valid() bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.follow() == nil && l.source.Err() == nil
-}
+func (l *livePolicy) valid() bool { return l.source.Err() == nil }
 
 func (l *livePolicy) report(p *policy.Policy, err error) {
 	if err != nil {
