@@ -56,3 +56,10 @@ func roleOf(p *policy.Policy, entry registry.Entry) attest.Role {
 		Direct:          len(entry.Selectors) > 0,
 	}
 }
+
+// Without returns the decision as if the node had not been granted that identity.
+func (d Decision) Without(node identity.Node) Decision {
+	d.Create = slices.DeleteFunc(slices.Clone(d.Create), func(e registry.Entry) bool { return e.Node == node })
+	d.Roles = slices.DeleteFunc(slices.Clone(d.Roles), func(r attest.Role) bool { return r.Name == string(node.Role) })
+	return d
+}

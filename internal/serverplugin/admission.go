@@ -1,6 +1,7 @@
 package serverplugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/serverhost"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -20,7 +22,10 @@ const (
 	maxLookups = 128
 )
 
-var errUnsettled = errors.New("the node's entries do not settle: look for entries made by hand with its SPIFFE IDs")
+var (
+	errUnsettled = errors.New("the node's entries do not settle: look for entries made by hand with its SPIFFE IDs")
+	errShadowed  = errors.New("look for an entry made by hand with its SPIFFE ID")
+)
 
 // admitInTurn keeps strangers from filling the queue at SPIRE's datastore.
 func (e *exchange) admitInTurn(ctx context.Context) (attest.Grant, error) {
@@ -84,7 +89,7 @@ func (e *exchange) settle(ctx context.Context, p *policy.Policy) (admit.Decision
 		if err != nil {
 			return admit.Decision{Node: enrolled.Name}, err
 		}
-		d := admit.Decide(p, state, e.candidate).WithCertificate(p, uncertified)
+		d := e.withoutUnmade(admit.Decide(p, state, e.candidate).WithCertificate(p, uncertified))
 		if err := e.write(ctx, d); err != nil || d.Settled() {
 			return d, err
 		}
@@ -110,6 +115,38 @@ func (e *exchange) write(ctx context.Context, d admit.Decision) (err error) {
 	return errors.Join(err,
 		e.registry.Delete(ctx, d.Delete...),
 		e.registry.Update(ctx, d.Move...),
-		e.registry.Create(ctx, d.Create...),
+		e.create(ctx, d.Create),
 		e.registry.Readdress(ctx, d.Readdress...))
+}
+
+// create fails only for a built-in role. The kubelet must not go without its
+// certificates because SPIRE takes no entry for a named identity.
+func (e *exchange) create(ctx context.Context, entries []registry.Entry) error {
+	var builtIn, named []registry.Entry
+	for _, entry := range entries {
+		if entry.Role.IsBuiltIn() {
+			builtIn = append(builtIn, entry)
+		} else {
+			named = append(named, entry)
+		}
+	}
+	if err := e.registry.Create(ctx, builtIn...); err != nil {
+		return err
+	}
+	for _, entry := range named {
+		// SPIRE answers "already exists" for a like entry under another ID too.
+		e.tried[entry.Node] = cmp.Or(e.registry.Create(ctx, entry), errShadowed)
+	}
+	return nil
+}
+
+// withoutUnmade gives up on each named identity that still has no entry after one try.
+func (e *exchange) withoutUnmade(d admit.Decision) admit.Decision {
+	for _, entry := range d.Create {
+		if cause, tried := e.tried[entry.Node]; tried {
+			e.log.Error("an identity is left out, because its entry cannot be made", "node", entry.Name, "identity", entry.Role, "reason", cause.Error())
+			d = d.Without(entry.Node)
+		}
+	}
+	return d
 }

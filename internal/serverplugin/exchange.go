@@ -47,6 +47,8 @@ type exchange struct {
 	// evidence is the hash of the hello's, and claimed the machine that it names.
 	evidence string
 	claimed  identity.Machine
+	// tried has each named identity whose entry was written, and the cause if it is still absent.
+	tried map[identity.Node]error
 
 	// Each is set once it is known to be well formed.
 	kind, purpose, keys string
@@ -63,7 +65,7 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, wire.Deadline, errDeadline)
 	defer cancel()
 	// Anyone can prove some TPM, so only admission frees a stream from the gate.
-	e := &exchange{attestor: a, stream: stream, place: a.gate.enter(drop)}
+	e := &exchange{attestor: a, stream: stream, place: a.gate.enter(drop), tried: map[identity.Node]error{}}
 	defer e.place.leave()
 
 	if err := checkHost(ctx); err != nil {

@@ -67,6 +67,7 @@ func (e *exchange) decideAndWrite(ctx context.Context, p *policy.Policy, found a
 	if err != nil {
 		return d, state, err
 	}
+	d = e.withoutUnmade(d)
 	return d, state, e.write(ctx, d)
 }
 
