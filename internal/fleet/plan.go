@@ -21,7 +21,7 @@ type plan struct {
 	evict []identity.Machine
 	// moves describes each name that a machine loses.
 	moves []string
-	// skipped says why a node gets no entries.
+	// skipped says why a node gets no entries, or why one stays as it is.
 	skipped []error
 	// shortened is the longest of the lifetimes that get shorter or go.
 	shortened time.Duration
@@ -67,6 +67,9 @@ func (pl *plan) addEntries(wanted []registry.Entry, state *registry.State) {
 		switch have, exists := state.Entry(want.Node); {
 		case !exists:
 			pl.create = append(pl.create, want)
+		case handsOver(have, want):
+			pl.skipped = append(pl.skipped, fmt.Errorf("the identity %s of %s has new selectors and a new user, groups or etcdClient, so the new program would get the old certificate: "+
+				"give the identity a new name", want.Role, name))
 		case !have.Equal(want):
 			pl.update = append(pl.update, want)
 			if have.Lifetime > want.Lifetime {
@@ -85,6 +88,15 @@ func (pl *plan) addEntries(wanted []registry.Entry, state *registry.State) {
 			}
 		}
 	}
+}
+
+// handsOver reports whether an update would give a program a subject that was
+// never meant for it. An agent shows an entry's cached certificate, with its
+// key, to the new selectors at once, and only then asks for the next. The
+// daemon runs as root, so it may see anything.
+func handsOver(have, want registry.Entry) bool {
+	return have.Machine == want.Machine && len(want.Selectors) > 0 &&
+		!slices.Equal(have.Selectors, want.Selectors) && have.Stamp.Subject != want.Stamp.Subject
 }
 
 func (pl *plan) remove(entry registry.Entry) {

@@ -131,6 +131,14 @@ func TestNamedIdentitiesAreGrantedChangedAndTakenAway(t *testing.T) {
 	contains(t, server.Must("policy", "apply"), "0 created, 1 changed, 0 deleted")
 	contains(t, regrant(), "{held 345600 root-only [] false}")
 
+	t.Log("nor does the program that the new selectors pick get the old one, which the agent has cached")
+	edit("user: root-only", "user: anyone, selectors: ['unix:uid:991']")
+	said, err := server.Command("policy", "apply").CombinedOutput()
+	must(t, err)
+	contains(t, string(said), "give the identity a new name", "0 created, 0 changed, 0 deleted")
+	edit("user: anyone", "user: root-only")
+	contains(t, server.Must("policy", "apply"), "0 created, 1 changed, 0 deleted")
+
 	t.Log("the server creates what is absent, and only a command deletes")
 	edit("[backup, held]", "[admin]")
 	if got := regrant(); got != "[{admin 345600 admin [system:masters] false}]" || len(state(t, server).Named("n1")) != 6 {
@@ -144,6 +152,23 @@ func TestNamedIdentitiesAreGrantedChangedAndTakenAway(t *testing.T) {
 	if left := state(t, server).Named("n1"); len(left) > 0 {
 		t.Errorf("revoke left %v", left)
 	}
+}
+
+func TestAnIdentityThatSPIRETakesNoEntryForDoesNotStopTheKubelet(t *testing.T) {
+	t.Parallel()
+	server := spiretest.Start(t)
+	writePolicy(t, server, readPolicy(t, server)+"identities: [{name: backup, user: backup}, {name: logs, user: logs}]\n")
+	m := enrolled(t, server, "n1", "10.0.0.1")
+	byHand := storedEntry(t, server, "n1", string(identity.KubeletClient))
+	byHand.Id, byHand.SpiffeId.Path = "by-hand", "/spirelet/node/n1/backup"
+	_, err := entryv1.NewEntryClient(adminSocket(t, server)).BatchCreateEntry(t.Context(), &entryv1.BatchCreateEntryRequest{Entries: []*types.Entry{byHand}})
+	must(t, err)
+	server.Must(words("enroll n1 --identity backup,logs --replace")...)
+
+	if a := m.granted(); namedRoles(a) != "[{logs 345600 logs [] false}]" || len(a.Roles) != 4 {
+		t.Errorf("granted %v", a.Roles)
+	}
+	awaitLog(t, server, "an identity is left out", "backup", "made by hand")
 }
 
 func TestAPoolsIdentitiesGoToItsOwnNodesAndToASuccessor(t *testing.T) {
