@@ -180,7 +180,6 @@ func (c *Config) apply(o Options) error {
 	default:
 		c.unsetCA(kubeletCAFlag)
 	}
-	c.mountCA()
 	if o.KubeProxy && !c.turnAddonOff() && firstEdit {
 		c.note("kubeadm's kube-proxy was off already: if the cluster runs without one, set cluster.kubeProxy to false in %s", layout.PolicyFile)
 	}
@@ -189,6 +188,7 @@ func (c *Config) apply(o Options) error {
 			return err
 		}
 	}
+	c.mountCA()
 	return c.fillExternalEtcd(defaultEtcdFiles.cert, defaultEtcdFiles.key)
 }
 
@@ -218,7 +218,11 @@ func (c *Config) unsetCA(flag string) { c.apiServer().unset(flag, layout.APIServ
 
 // mountCA shows our folder to the API server's pod, which gets only certificatesDir.
 func (c *Config) mountCA() {
-	if dir := path.Dir(layout.APIServerCAFile); !strings.HasPrefix(dir, c.certificatesDir()+"/") {
+	switch dir := path.Dir(layout.APIServerCAFile); {
+	case path.Dir(c.externalFiles().cert) == dir:
+		// kubeadm mounts the folders of etcd's files, and a pod with two mounts on one path does not start.
+		c.apiServer().unmount(volumeName)
+	case !strings.HasPrefix(dir, c.certificatesDir()+"/"):
 		c.apiServer().mount(volume{volumeName, dir, "Directory"})
 	}
 }

@@ -103,7 +103,7 @@ func (c *Config) fillExternalEtcd(cert, key string) error {
 	}
 	have := c.apiServerFiles()
 	// kubeadm refuses a pair without caFile, whatever the flags say.
-	if have.ca == "" || have.cert == "" && c.externalFiles().ca == "" {
+	if given := c.externalFiles(); given.ca == "" && (have.ca == "" || have.cert == "" || given.cert != "") {
 		fill(caFileKey, cmp.Or(have.ca, defaultEtcdFiles.ca))
 	}
 	if have.cert == "" {

@@ -71,6 +71,25 @@ func TestFilesGivenAsFlagsAreNotFilledIn(t *testing.T) {
 	}
 }
 
+func TestAPairGetsACAFileEvenIfAFlagNamesOne(t *testing.T) {
+	for _, pair := range []string{"", ownPair} {
+		got := mustEdit(t, cluster3+"apiServer:\n  extraArgs: {etcd-cafile: /own/ca.crt}\n"+external(secure+pair), everything)
+		if !strings.Contains(got, ownCA) {
+			t.Errorf("got\n%s", got)
+		}
+	}
+}
+
+func TestOurFolderIsMountedOnlyWhileKubeadmDoesNotMountItForEtcd(t *testing.T) {
+	got := cluster4 + "certificatesDir: /srv/pki\n" + external(secure)
+	for _, o := range []Options{everything, only(EtcdClient), everything, only()} {
+		got = mustEdit(t, got, o)
+		if strings.Contains(got, managedPair) == strings.Contains(got, volumeName) {
+			t.Errorf("got\n%s", got)
+		}
+	}
+}
+
 func TestAnExternalEtcdThatCannotWorkIsRefused(t *testing.T) {
 	for settings, want := range map[string]string{
 		"    endpoints:\n      - https://e1:2379\n      - http://e2:2379\n": ":7: the etcd endpoints mix schemes",
