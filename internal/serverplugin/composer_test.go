@@ -37,6 +37,17 @@ func TestNoOtherSVIDKeepsANameThatEtcdAccepts(t *testing.T) {
 	}
 }
 
+func TestANodesPathInAnotherDomainIsNobodyHoweverItsSubjectIsSpelt(t *testing.T) {
+	draft := &composerv1.X509SVIDAttributes{Subject: &composerv1.DistinguishedName{
+		CommonName: "admin", Organization: []string{"system:masters"},
+		ExtraNames: []*composerv1.AttributeTypeAndValue{{Oid: oidCommonName}, {Oid: oidOrganization}, {Oid: "2.5.4.45"}},
+	}}
+	got, err := new(composer).compose(spiffeid.RequireTrustDomainFromString("ours"), spiffeid.RequireFromString("spiffe://theirs/spirelet/node/n1/kubelet-client"), draft)
+	if s := got.GetSubject(); err != nil || s.GetCommonName() != "" || len(s.GetOrganization()) > 0 || len(s.GetExtraNames()) != 1 {
+		t.Errorf("got %v and %v", got, err)
+	}
+}
+
 func TestNamedIdentitiesFollowThePolicyThatTheAttestorGoesBy(t *testing.T) {
 	root, node := layout.Root(t.TempDir()), identity.Node{Name: "n1", Role: "backup"}
 	write := func(path, settings string) registry.Stamp {
