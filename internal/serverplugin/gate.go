@@ -8,10 +8,13 @@ import (
 )
 
 const (
-	// maxUnproven is how many streams wait in the common line, and how many more in the lanes of claims.
+	// maxUnproven is how many streams wait in the common line.
 	maxUnproven = 1024
 	// maxPerLane leaves room for a node's agent, its daemon and a command.
 	maxPerLane = 4
+	// maxPerClaim is less, because a stranger who knows the EKs can fill every such
+	// lane. They have no limit in common, or a fleet's first boot would drop itself.
+	maxPerClaim = 2
 )
 
 // A lane is a few places that belong to one node.
@@ -21,6 +24,13 @@ type lane struct {
 	claimed bool
 }
 
+func (l lane) size() int {
+	if l.claimed {
+		return maxPerClaim
+	}
+	return maxPerLane
+}
+
 // gate bounds the streams of callers that are not admitted yet. A new stream
 // pushes the oldest out of the common line, so silent callers cannot keep
 // anyone out by sitting still. One that has a lane then moves there, so a flood
@@ -28,9 +38,9 @@ type lane struct {
 type gate struct {
 	limit int
 
-	mu                     sync.Mutex
-	common, claimed, known list.List // of *place, oldest first
-	lanes                  map[lane][]*place
+	mu             sync.Mutex
+	common, spared list.List // of *place, oldest first
+	lanes          map[lane][]*place
 }
 
 // place is one stream in the gate.
@@ -54,7 +64,7 @@ func (g *gate) enter(drop context.CancelCauseFunc) *place {
 	p := &place{gate: g, drop: drop}
 	p.join(&g.common)
 	if g.common.Len() > g.limit {
-		g.displace(oldest(&g.common))
+		g.displace(g.common.Front().Value.(*place))
 	}
 	return p
 }
@@ -67,25 +77,16 @@ func (g *gate) displace(p *place) {
 	p.remove()
 	p.spared = true
 	g.lanes[p.lane] = append(g.lanes[p.lane], p)
-	if p.lane.claimed {
-		p.join(&g.claimed)
-	} else {
-		p.join(&g.known)
-	}
-	if places := g.lanes[p.lane]; len(places) > maxPerLane {
+	p.join(&g.spared)
+	if places := g.lanes[p.lane]; len(places) > p.lane.size() {
 		places[0].evict()
 	}
-	if g.claimed.Len() > g.limit {
-		oldest(&g.claimed).evict()
-	}
 }
-
-func oldest(line *list.List) *place { return line.Front().Value.(*place) }
 
 func (g *gate) size() int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.common.Len() + g.claimed.Len() + g.known.Len()
+	return g.common.Len() + g.spared.Len()
 }
 
 // assign gives the stream a lane to fall back on.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -57,13 +58,31 @@ func TestAFloodDropsNoNodeEvenIfItClaimsTheNodesEK(t *testing.T) {
 		if old.ended() || first.ended() {
 			t.Errorf("dropped: the node that attested before %v, the new one %v", old.ended(), first.ended())
 		}
-		if got, want := a.gate.size(), a.gate.limit+maxPerLane+2; got != want {
+		if got, want := a.gate.size(), a.gate.limit+maxPerClaim+2; got != want {
 			t.Errorf("%d streams are open, want %d", got, want)
 		}
 		time.Sleep(wire.Deadline)
 		synctest.Wait()
 		if a.gate.size() != 0 || len(a.gate.lanes) != 0 {
 			t.Errorf("%d streams and %d lanes are left", a.gate.size(), len(a.gate.lanes))
+		}
+	})
+}
+
+func TestAFleetsFirstBootDropsNoNodeHoweverSlowItsTPMs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var eks []string
+		for i := range 50 {
+			eks = append(eks, fmt.Sprint("n", i))
+		}
+		a, _ := testAttestor(t, eks...)
+		a.gate.limit = 4
+		var streams []*caller
+		for _, ek := range slices.Repeat(eks, 2) { // the agent and the daemon
+			streams = append(streams, open(t, a, ek+"/ak"))
+		}
+		if i := slices.IndexFunc(streams, (*caller).ended); i >= 0 {
+			t.Errorf("stream %d was dropped", i)
 		}
 	})
 }
@@ -80,7 +99,7 @@ func TestLanesAreBounded(t *testing.T) {
 				open(t, a, ek+"/other")
 			}
 		}
-		if got, want := a.gate.size(), 2*a.gate.limit+maxPerLane; got != want {
+		if got, want := a.gate.size(), a.gate.limit+len(eks)*maxPerClaim+maxPerLane; got != want {
 			t.Errorf("%d streams are open, want %d", got, want)
 		}
 	})

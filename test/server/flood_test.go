@@ -150,7 +150,7 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 	flood(t, conn, 528, 16, huge[:wire.MaxHello+1])
 	flood(t, conn, 528, 16, own)
 	// The common line, the lane of the borrowed EK, the two nodes and the first probe.
-	if open := sum(t, `unproven_streams (\d+)`, metrics(t, server)); open != 1024+4+2+1 {
+	if open := sum(t, `unproven_streams (\d+)`, metrics(t, server)); open != 1024+2+2+1 {
 		t.Errorf("%d streams are open", open)
 	}
 	var endings []string
