@@ -139,7 +139,7 @@ func readOutputs(dst *[]Output) yamlfile.Reader {
 	return func(section yamlfile.Value) error {
 		var outputs []Output
 		var places []yamlfile.Value
-		err := section.Pairs(func(key, value yamlfile.Value) error {
+		err := section.AllPairs(func(key, value yamlfile.Value) error {
 			if len(outputs) == maxOutputs {
 				return fmt.Errorf("there may be at most %d", maxOutputs)
 			}

@@ -126,3 +126,10 @@ func TestABrokenOutputsSectionStillLoads(t *testing.T) {
 		}
 	}
 }
+
+func TestANameGivenTwiceSparesTheOutputsAfterIt(t *testing.T) {
+	outputs := loadOutputs(t, "  a: {pem: /srv/a/1}\n  a: {pem: /srv/a/2}\n  b: {pem: /srv/a/3}\n")
+	if len(outputs) != 3 || outputs[0].Target() != "/srv/a/1" || outputs[1].Name != "b" || outputs[1].Err != nil || outputs[2].Err == nil {
+		t.Errorf("got %+v", outputs)
+	}
+}

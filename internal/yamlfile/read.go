@@ -1,6 +1,7 @@
 package yamlfile
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -95,7 +96,12 @@ func (v Value) Each(read Reader) error {
 }
 
 // Pairs calls read for each key of a mapping, and refuses a key given twice.
-func (v Value) Pairs(read func(key, value Value) error) error {
+func (v Value) Pairs(read func(key, value Value) error) error { return v.pairs(read, false) }
+
+// AllPairs is Pairs that goes on after a mistake, and then returns the first.
+func (v Value) AllPairs(read func(key, value Value) error) error { return v.pairs(read, true) }
+
+func (v Value) pairs(read func(key, value Value) error, goOn bool) (first error) {
 	if v.IsNull() {
 		return nil
 	}
@@ -107,21 +113,21 @@ func (v Value) Pairs(read func(key, value Value) error) error {
 	for pair := range slices.Chunk(n.Content, 2) {
 		key := Value{v.file, pair[0], v.key}
 		name, err := key.Text()
-		if err != nil {
-			return err
+		switch line, twice := seen[name]; {
+		case err != nil:
+		case pair[0].ShortTag() == "!!merge":
+			err = key.Errorf("merge keys (<<) are not supported: write the keys out")
+		case twice:
+			err = key.Errorf("%q is given twice, first on line %d", name, line)
+		default:
+			seen[name] = key.Line()
+			err = key.Wrap(read(key, Value{v.file, pair[1], name}))
 		}
-		if pair[0].ShortTag() == "!!merge" {
-			return key.Errorf("merge keys (<<) are not supported: write the keys out")
-		}
-		if first, ok := seen[name]; ok {
-			return key.Errorf("%q is given twice, first on line %d", name, first)
-		}
-		seen[name] = key.Line()
-		if err := read(key, Value{v.file, pair[1], name}); err != nil {
-			return key.Wrap(err)
+		if first = cmp.Or(first, err); first != nil && !goOn {
+			break
 		}
 	}
-	return nil
+	return first
 }
 
 // Read reads a mapping that may have only the given fields, and must have the
