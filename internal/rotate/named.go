@@ -73,6 +73,12 @@ func (l *Loop) takeNamed() {
 			*n = named{offered: offer, installed: n.installed, trying: n.trying, fault: n.fault}
 		}
 	}
+	for role, n := range l.named {
+		// The operator may destroy the key of an identity that is withdrawn.
+		if n.installed != nil && !l.state.Has(role) && l.namedFiles.ForgetIfDeleted(layout.CredentialFile(role)) {
+			n.installed = nil
+		}
+	}
 	restored, err := l.namedFiles.Restore()
 	for _, path := range restored {
 		l.cfg.Log.Warn("file restored", "path", path)

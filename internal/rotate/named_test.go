@@ -145,6 +145,19 @@ func TestAWithdrawnIdentityIsReportedAndKept(t *testing.T) {
 	})
 }
 
+func TestTheFileOfAWithdrawnIdentityCanBeDeleted(t *testing.T) {
+	withBackup(t, func(w *world, _ *workload.Credential) {
+		w.grantBackup("")
+		w.offerBackup("backup")
+		path := w.root.Path(layout.CredentialFile(backup))
+		w.must(os.Remove(path))
+		w.pass(10 * time.Second)
+		if _, err := os.Stat(path); err == nil || len(w.status().Warnings) > 0 {
+			t.Errorf("the file: %v; the warnings: %+v", err, w.status().Warnings)
+		}
+	})
+}
+
 func TestARefusedNamedCertificateReplacesOnlyAnExpiredOne(t *testing.T) {
 	withBackup(t, func(w *world, first *workload.Credential) {
 		w.pass(lifetime / 2)

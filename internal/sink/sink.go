@@ -49,6 +49,16 @@ func (f *Files) Keep(path string, data []byte) {
 	f.kept[path] = data
 }
 
+// ForgetIfDeleted stops keeping a file that somebody has deleted, and reports whether that is so.
+func (f *Files) ForgetIfDeleted(path string) bool {
+	_, err := os.Lstat(f.root.Path(path))
+	deleted := errors.Is(err, os.ErrNotExist)
+	if deleted {
+		delete(f.kept, path)
+	}
+	return deleted
+}
+
 // tidy clears up after an earlier process. Leftovers that stay do no harm.
 func (f *Files) tidy(path string) {
 	if _, known := f.kept[path]; !known {
