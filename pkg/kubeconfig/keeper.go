@@ -154,14 +154,14 @@ func (k *keeper) renew(ctx context.Context, old *session) (*session, error) {
 // choose picks among the credential in use, the one before it, and the source's
 // offer. A working one never gives way to one that is known not to work.
 func choose(old, spare *session, offered *dated, now time.Time) (*dated, error) {
+	nothingNew := offered == nil || offered.equal(old.Credential)
 	switch {
-	case offered == nil || offered.equal(old.Credential):
-		if old.refused.Load() && spare != nil && spare.works(now) {
-			return spare.dated, nil
-		}
-		if offered == nil {
-			return old.dated, nil
-		}
+	// A source that mints always has something new, which is as bad if its last never worked.
+	case old.refused.Load() && spare != nil && spare.works(now) && (nothingNew || !old.accepted.Load() && spare.accepted.Load()):
+		return spare.dated, nil
+	case offered == nil:
+		return old.dated, nil
+	case nothingNew:
 	case old.works(now) && offered.expired(now):
 		return old.dated, fmt.Errorf("the source offers a %s that expired at %s; keeping the current one", offered.Credential, offered.end.Format(time.RFC3339))
 	}

@@ -26,6 +26,8 @@ type session struct {
 	ca      []byte
 	pool    *pool
 	refused atomic.Bool
+	// accepted is set once the API server has answered with anything but a 401.
+	accepted atomic.Bool
 
 	watches    context.Context
 	endWatches context.CancelFunc

@@ -76,8 +76,12 @@ func (t *renewing) RoundTrip(request *http.Request) (*http.Response, error) {
 // try sends the request once. A 401 comes back with its connection released.
 func try(s *session, request *http.Request) (*http.Response, error) {
 	response, err := s.send(request)
-	if err != nil || response.StatusCode != http.StatusUnauthorized {
-		return response, err
+	if err != nil {
+		return nil, err
+	}
+	if response.StatusCode != http.StatusUnauthorized {
+		s.accepted.Store(true)
+		return response, nil
 	}
 	if !proxied(request) {
 		s.refused.Store(true)
@@ -109,7 +113,8 @@ func repeatable(request *http.Request) bool {
 
 // proxied says whether the answer may come from a pod, a service or a node.
 func proxied(request *http.Request) bool {
-	return strings.Contains(request.URL.Path, "/proxy/") || strings.HasSuffix(request.URL.Path, "/proxy")
+	path := strings.Replace(request.URL.Path+"/", "/namespaces/proxy/", "/", 1) // a namespace may have that name
+	return strings.Contains(path, "/proxy/")
 }
 
 // unexpired returns the round for a request that has only one try.

@@ -145,6 +145,30 @@ func TestAWorkingCredentialOutlastsWhateverElseTheSourceOffers(t *testing.T) {
 	}
 }
 
+func TestAWorkingCredentialOutlastsASourceThatMintsRefusedOnes(t *testing.T) {
+	t.Parallel()
+	a, s := newAPI(t), offering(token("good"))
+	a.handle = func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusUnauthorized) }
+	c := newClient(t, s.config(t, a.base()))
+	c.get("200 good")
+	s.answerWith(func(context.Context) (kubeconfig.Credential, error) {
+		name := fmt.Sprint("minted-", len(s.fetched()))
+		a.refuse(name)
+		return token(name), nil
+	})
+	c.expect(http.MethodPost, "/pods/p/proxy", nil, "401 ") // to cause a fetch
+	c.get("200 good")
+}
+
+func TestAWriteInANamespaceNamedProxyIsRepeated(t *testing.T) {
+	t.Parallel()
+	a, s := newAPI(t), offering(token("old"))
+	c := newClient(t, s.config(t, a.base()))
+	a.refuse("old")
+	s.offer(token("new"), nil)
+	c.expect(http.MethodPost, "/api/v1/namespaces/proxy/configmaps", strings.NewReader("!"), "200 new!")
+}
+
 func TestOldConnectionsFinishTheirRequestsAndEndTheirWatchesCleanly(t *testing.T) {
 	eachKind(t, func(t *testing.T, a *api, base *rest.Config, issue func(string) kubeconfig.Credential) {
 		finish := make(chan struct{})
