@@ -84,10 +84,10 @@ func makeFoldersCommand() *cobra.Command {
 		RunE: func(*cobra.Command, []string) error {
 			root := layout.RootFromEnv()
 			cfg, err := config.Load(root.Path(layout.ConfigFile))
-			if err == nil {
-				_, err = output.MakeFolders(root, cfg.Outputs)
+			if err != nil {
+				return err
 			}
-			return err
+			return output.RemakeFolders(root, cfg.Outputs)
 		},
 	}
 }

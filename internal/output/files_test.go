@@ -56,6 +56,7 @@ func TestOneRenameSwitchesAllSeparateFiles(t *testing.T) {
 		generation, err := filepath.EvalSymlinks(w.root.Path("/srv/app/..app"))
 		w.must(err)
 		w.rotate(app)
+		w.change(func(*rotate.Holdings) {}) // as when another identity follows at once
 		if after, err := os.Lstat(w.root.Path("/srv/app/tls.key")); err != nil || !os.SameFile(link, after) || w.read("/srv/app/tls.crt") == before {
 			t.Errorf("the names themselves were replaced, or nothing changed: %v", err)
 		}
@@ -255,5 +256,23 @@ func TestTemporaryFilesOfACrashAreRemoved(t *testing.T) {
 		w.start(`app: {pem: /srv/app/app.pem}`)
 		w.wantEntries("/srv/app", 2)
 		w.wantFile("/srv/app/.app.pem.backup", "the operator's")
+	})
+}
+
+func TestAnExpiredCertificateFillsAGapAndReplacesNothing(t *testing.T) {
+	simulate(t, func(w *world) {
+		w.start(`app: {pem: /srv/app/app.pem}, set: {identity: app, files: {folder: /srv/set}}`)
+		key := w.read("/srv/set/tls.key")
+		w.pass(time.Hour)
+		w.write("/srv/app/app.pem", "the operator's stopgap")
+		w.must(os.RemoveAll(w.root.Path("/srv/set")))
+		w.pass(time.Minute)
+		w.wantFile("/srv/app/app.pem", "the operator's stopgap")
+		w.wantFile("/srv/set/tls.key", key)
+		w.wantProblem("app", status.CodeOutputFailed, "has expired")
+
+		w.rotate(app)
+		w.wantFile("/srv/app/app.pem", w.current())
+		w.wantHealthy("app")
 	})
 }

@@ -1,6 +1,7 @@
 package output
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"sync"
 	"syscall"
@@ -24,6 +26,9 @@ import (
 // restarts the daemon. It bounds the restarts if something keeps deleting it.
 const reenterAfter = 30 * time.Second
 
+// readerGrace is how long a generation of linked files outlasts its replacement.
+const readerGrace = 3 * time.Second
+
 // folder is the target of an output that is files.
 type folder struct {
 	root    layout.Root
@@ -32,10 +37,12 @@ type folder struct {
 	reenter func(context.Context) error
 	// workedSince is when this process first found the folder in order.
 	workedSince time.Time
+	// switched is when the linked files last changed.
+	switched time.Time
 }
 
 func (f *folder) put(ctx context.Context, c content, _ rotate.Holdings) (outcome, error) {
-	changed, err := f.write(c.files)
+	changed, err := f.write(c)
 	if errors.Is(err, syscall.EROFS) && !f.workedSince.IsZero() && time.Since(f.workedSince) >= reenterAfter {
 		f.workedSince = time.Time{}
 		err = errors.Join(err, f.reenter(ctx))
@@ -55,7 +62,7 @@ func (f *folder) put(ctx context.Context, c content, _ rotate.Holdings) (outcome
 	return unchanged, nil
 }
 
-func (f *folder) write(files []safedir.File) (changed bool, err error) {
+func (f *folder) write(c content) (changed bool, err error) {
 	access, err := accessOf(f.output)
 	if err != nil {
 		return false, err
@@ -68,10 +75,20 @@ func (f *folder) write(files []safedir.File) (changed bool, err error) {
 	if err := f.claims.take(f.output, dir.Path); err != nil {
 		return false, err
 	}
-	if f.output.Linked {
-		return dir.WriteLinked(f.output.Name, files, access)
+	// What is there may be an operator's stopgap, and cannot be worse. But a program may need a file to start at all.
+	if c.expired() && slices.ContainsFunc(c.files, func(file safedir.File) bool { return dir.Has(file.Name) }) {
+		return false, hint.Wrap(errors.New("its certificate has expired, so its files are left as they are"), seeStatus)
 	}
-	for _, file := range files {
+	if f.output.Linked {
+		if time.Since(f.switched) >= readerGrace {
+			dir.Sweep(f.output.Name)
+		}
+		if changed, err = dir.WriteLinked(f.output.Name, c.files, access); changed {
+			f.switched = time.Now()
+		}
+		return changed, err
+	}
+	for _, file := range c.files {
 		if dir.Holds(file.Name, file.Data, access) {
 			continue
 		}
@@ -101,7 +118,7 @@ func openFolder(root layout.Root, output config.Output, create bool) (*safedir.D
 	if err != nil {
 		return nil, err
 	}
-	if err := allowed(dir.Path); err != nil {
+	if err := cmp.Or(allowed(dir.Path), checkLocal(root, dir.Path)); err != nil {
 		dir.Close()
 		return nil, err
 	}

@@ -54,10 +54,10 @@ func TestAFailedReloadIsReportedAndRetriedWithBackoff(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.reload = func(context.Context) error { return errors.New("exited with status 1") }
 		w.start(reloaded)
-		w.pass(time.Hour)
+		w.pass(50 * time.Minute)
 		w.wantProblem("app", status.CodeReloadFailed, "exited with status 1")
 		if w.reloads < 12 || w.reloads > 30 {
-			t.Errorf("%d tries in an hour", w.reloads)
+			t.Errorf("%d tries in 50 minutes", w.reloads)
 		}
 		w.set(func() { w.reload = func(context.Context) error { return nil } })
 		w.pass(5 * time.Minute)
@@ -85,6 +85,16 @@ func TestAReloadForTheCAIgnoresNewCertificates(t *testing.T) {
 		w.rotate(app)
 		w.wantReloads(1)
 		w.change(func(h *rotate.Holdings) { h.Roots = w.clusterCA.Bundle() })
+		w.wantReloads(2)
+	})
+}
+
+func TestAReloadForTheCAAlsoRunsForAKubeconfigsNewServer(t *testing.T) {
+	simulate(t, func(w *world) {
+		w.start(`app: {kubeconfig: /srv/app/config, reload: {unit: app, when: ca}}`)
+		w.rotate(app)
+		w.wantReloads(1)
+		w.change(func(h *rotate.Holdings) { h.State.APIServer = "https://moved:6443" })
 		w.wantReloads(2)
 	})
 }

@@ -22,6 +22,8 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
+const seeStatus = "see the rest of `spirelet status`"
+
 // content is the whole of an output at one moment.
 type content struct {
 	files []safedir.File
@@ -32,6 +34,8 @@ type content struct {
 	// doubt is a fault that does not keep the content from being written.
 	doubt error
 }
+
+func (c content) expired() bool { return !c.notAfter.IsZero() && !time.Now().Before(c.notAfter) }
 
 // render returns every item of the output, or an error and none.
 func render(output config.Output, h rotate.Holdings, s *sources) (content, error) {
@@ -75,6 +79,9 @@ func render(output config.Output, h rotate.Holdings, s *sources) (content, error
 		c.files = append(c.files, file)
 		if output.Reload != nil && output.Reload.OnlyCA {
 			file.Data = ca
+			if item.Content == config.Kubeconfig { // clients read the server, too, only at their start
+				file.Data = append([]byte(cmp.Or(item.Server, h.State.APIServer)), ca...)
+			}
 		}
 		watched = append(watched, file)
 	}
@@ -97,7 +104,7 @@ func held(h rotate.Holdings, role identity.Role) (*workload.Credential, error) {
 		return nil, err
 	}
 	if h.Credentials[role] == nil {
-		return nil, hint.Wrap(fmt.Errorf("there is no %s certificate yet", role), "see the rest of `spirelet status`")
+		return nil, hint.Wrap(fmt.Errorf("there is no %s certificate yet", role), seeStatus)
 	}
 	return h.Credentials[role], nil
 }

@@ -38,15 +38,11 @@ func MakeFolders(root layout.Root, outputs []config.Output) (folders []string, f
 // owners, and takes back whatever else it was allowed before. The caller
 // reloads systemd and restarts the daemon.
 func OpenSandbox(root layout.Root, outputs []config.Output, folders []string) error {
-	binary, err := os.Executable()
-	if err != nil {
-		return err
-	}
-	text := dropIn(outputs, folders, binary)
+	text := dropIn(outputs, folders)
 	if text == "" {
 		return CloseSandbox(root)
 	}
-	_, err = atomicfile.Ensure(root.Path(layout.OutputsDropIn), []byte(text), 0o644, 0o755)
+	_, err := atomicfile.Ensure(root.Path(layout.OutputsDropIn), []byte(text), 0o644, 0o755)
 	return err
 }
 
@@ -60,7 +56,7 @@ func CloseSandbox(root layout.Root) error {
 	return nil
 }
 
-func dropIn(outputs []config.Output, folders []string, binary string) string {
+func dropIn(outputs []config.Output, folders []string) string {
 	var lines strings.Builder
 	open := []string{filepath.Dir(layout.KubeletKubeconfig)} // by the unit itself
 	for _, folder := range slices.Sorted(slices.Values(folders)) {
@@ -72,7 +68,8 @@ func dropIn(outputs []config.Output, folders []string, binary string) string {
 	}
 	if len(open) > 1 {
 		// The plus: outside the sandbox, which takes in only folders that exist.
-		fmt.Fprintf(&lines, "ExecStartPre=%s config make-folders\n", systemd.Quote("-+"+binary))
+		// The link is to the daemon's binary. This process may be a copy in a folder that anyone can write.
+		fmt.Fprintf(&lines, "ExecStartPre=-+%s config make-folders\n", layout.BinaryLink)
 	}
 	if slices.ContainsFunc(outputs, func(o config.Output) bool { return o.Err == nil && o.Owner+o.Group != "" }) {
 		lines.WriteString("CapabilityBoundingSet=CAP_CHOWN\n")

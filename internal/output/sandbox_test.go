@@ -11,15 +11,15 @@ import (
 )
 
 func TestTheDropInOpensOnlyWhatTheOutputsNeed(t *testing.T) {
-	if got := dropIn([]config.Output{{}}, []string{"/etc/kubernetes/pki/app"}, "/usr/bin/spirelet"); got != "" {
+	if got := dropIn([]config.Output{{}}, []string{"/etc/kubernetes/pki/app"}); got != "" {
 		t.Errorf("for a folder that the unit may write already:\n%s", got)
 	}
-	_, got, _ := strings.Cut(dropIn([]config.Output{{Group: "app"}}, []string{"/srv/a/b", `/srv/100% "x"`, "/srv/a", "/srv/ab"}, "/usr/bin/spirelet"), "\n")
+	_, got, _ := strings.Cut(dropIn([]config.Output{{Group: "app"}}, []string{"/srv/a/b", `/srv/100% "x"`, "/srv/a", "/srv/ab"}), "\n")
 	const want = `[Service]
 ReadWritePaths="-/srv/100%% \"x\""
 ReadWritePaths=-/srv/a
 ReadWritePaths=-/srv/ab
-ExecStartPre=-+/usr/bin/spirelet config make-folders
+ExecStartPre=-+/var/lib/spirelet/bin/spirelet config make-folders
 CapabilityBoundingSet=CAP_CHOWN
 `
 	if got != want {

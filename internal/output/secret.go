@@ -66,8 +66,8 @@ func (s *secret) put(ctx context.Context, c content, h rotate.Holdings) (outcome
 
 // publish reads, decides and writes, and starts over if the Secret changed in between.
 func (s *secret) publish(ctx context.Context, c content, h rotate.Holdings) (result outcome, err error) {
-	if !c.notAfter.IsZero() && !time.Now().Before(c.notAfter) {
-		return unchanged, hint.Wrap(errors.New("a certificate of the set has expired, so none is published"), "see the rest of `spirelet status`")
+	if c.expired() {
+		return unchanged, hint.Wrap(errors.New("a certificate of the set has expired, so none is published"), seeStatus)
 	}
 	ctx, cancel := context.WithTimeout(ctx, secretTimeout)
 	defer cancel()

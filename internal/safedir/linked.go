@@ -17,16 +17,14 @@ type File struct {
 // generation, so one rename switches them all. The links are relative, and work
 // wherever the folder is mounted.
 //
-// The generation before stays until the next call that finds nothing to write,
-// because a reader may be on its way into it.
+// Earlier generations stay until Sweep, because a reader may be on its way into one.
 func (d *Dir) WriteLinked(set string, files []File, access Access) (changed bool, err error) {
 	current, prefix := ".."+set, ".."+set+"."
 	generation, _ := d.handle.Readlink(current) // anything else is replaced
-	d.removeNumbered(prefix, generation)
 	if !isNumbered(generation, prefix) || !d.generationHolds(generation, files, access) {
 		generation = numbered(prefix)
 		if err := d.writeGeneration(generation, files, access); err != nil {
-			_ = d.handle.RemoveAll(generation) // or the next call does
+			_ = d.handle.RemoveAll(generation) // or Sweep does
 			return false, err
 		}
 	}
@@ -41,6 +39,12 @@ func (d *Dir) WriteLinked(set string, files []File, access Access) (changed bool
 		changed = changed || linked
 	}
 	return changed, nil
+}
+
+// Sweep deletes the generations of a set that its links no longer lead to.
+func (d *Dir) Sweep(set string) {
+	generation, _ := d.handle.Readlink(".." + set) // without the link, none is in use
+	d.removeNumbered(".."+set+".", generation)
 }
 
 func (d *Dir) generationHolds(name string, files []File, access Access) bool {

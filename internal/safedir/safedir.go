@@ -161,6 +161,12 @@ func (d *Dir) make(name string) (*Dir, error) {
 // Close releases the folder.
 func (d *Dir) Close() { _ = d.handle.Close() }
 
+// Has reports whether there is anything under name.
+func (d *Dir) Has(name string) bool {
+	_, err := d.handle.Lstat(name)
+	return err == nil
+}
+
 // Holds reports whether name is a plain file with this content and access.
 func (d *Dir) Holds(name string, data []byte, access Access) bool {
 	seen, err := d.handle.Lstat(name)
