@@ -51,11 +51,14 @@ func (l *Loop) check(ctx context.Context, fresh []*workload.Credential) bool {
 	l.lastAttestation, l.lastKeys = time.Now(), keys
 	l.granted = state.State{Grant: grant}
 	l.recheck.plan(time.Now(), grant)
-	if len(fresh) == 0 {
-		l.trustUntil = time.Now().Add(max(min(l.timeLeft(time.Now())/10, longestTrust), urgentRetry))
-	}
 	l.cfg.Log.Info("attestation passed", "node", grant.Node, "keys", keys)
 	return true
+}
+
+// settleDoubt follows a passed check that only a doubt called for, whatever
+// named identities it covered too.
+func (l *Loop) settleDoubt(now time.Time) {
+	l.trustUntil = now.Add(max(min(l.timeLeft(now)/10, longestTrust), urgentRetry))
 }
 
 func keysHash(credentials []*workload.Credential) (string, error) {

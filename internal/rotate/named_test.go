@@ -214,3 +214,22 @@ func TestAnUnwritableIdentityLeavesTheNodeReady(t *testing.T) {
 		w.wantOnDisk(backup, offer)
 	})
 }
+
+func TestARefusedIdentityDoesNotMakeANodeInDoubtAttestWithoutPause(t *testing.T) {
+	withBackup(t, func(w *world, _ *workload.Credential) {
+		w.pass(lifetime * 3 / 4) // the kubelet's certificates are overdue
+		w.set(func() {
+			w.checks, w.answer = nil, func(state.State) error {
+				if len(w.checks) > 100 {
+					return nil // or the simulated time would never pass
+				}
+				return kubeapi.ErrRefused
+			}
+		})
+		w.offerBackup("backup")
+		w.pass(5 * time.Minute)
+		if len(w.checks) > 12 {
+			t.Errorf("%d attestations in five minutes", len(w.checks))
+		}
+	})
+}

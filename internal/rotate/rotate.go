@@ -147,6 +147,9 @@ func (l *Loop) step(ctx context.Context) {
 	others := l.dueNamed(time.Now(), needed)
 	_, wasOut := l.problems[attestation]
 	passed := (needed || len(others) > 0) && l.check(ctx, slices.Concat(fresh, others))
+	if passed && needed && len(fresh) == 0 {
+		l.settleDoubt(time.Now())
+	}
 	if passed || l.unconfirmed() {
 		l.followCluster(ctx, fresh)
 		l.keepFiles()
