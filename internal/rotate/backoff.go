@@ -17,6 +17,12 @@ const (
 
 var jitter = rand.N[time.Duration]
 
+// NextRetry returns the delay that follows last, and how much of it to wait.
+func NextRetry(last, timeLeft time.Duration) (delay, wait time.Duration) {
+	delay = min(max(2*last, firstRetry), max(min(timeLeft/10, leisureRetry), urgentRetry))
+	return delay, delay - jitter(delay/2)
+}
+
 // backoff spaces out the rounds that talk to the server.
 type backoff struct {
 	delay time.Duration
@@ -35,8 +41,9 @@ func (b *backoff) plan(now time.Time, troubled bool, timeLeft time.Duration) {
 	case b.again:
 		*b = backoff{next: now}
 	case troubled:
-		b.delay = min(max(2*b.delay, firstRetry), max(min(timeLeft/10, leisureRetry), urgentRetry))
-		b.next = now.Add(b.delay - jitter(b.delay/2))
+		var wait time.Duration
+		b.delay, wait = NextRetry(b.delay, timeLeft)
+		b.next = now.Add(wait)
 	default:
 		b.reset()
 	}

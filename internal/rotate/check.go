@@ -15,11 +15,14 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// agentGrace is how long the agent may take to start before we ask why.
-const agentGrace = 5 * time.Second
+// AgentGrace is how long the agent may take to start before we ask why.
+const AgentGrace = 5 * time.Second
 
-// longestTrust bounds how seldom a node in doubt attests.
-const longestTrust = 30 * time.Minute
+// These bound how often and how seldom a node in doubt attests.
+const (
+	ShortestTrust = urgentRetry
+	longestTrust  = 30 * time.Minute
+)
 
 // check runs the rotation check for the keys of fresh, and reports whether it passed.
 func (l *Loop) check(ctx context.Context, fresh []*workload.Credential) bool {
@@ -58,7 +61,7 @@ func (l *Loop) check(ctx context.Context, fresh []*workload.Credential) bool {
 // settleDoubt follows a passed check that only a doubt called for, whatever
 // named identities it covered too.
 func (l *Loop) settleDoubt(now time.Time) {
-	l.trustUntil = now.Add(max(min(l.timeLeft(now)/10, longestTrust), urgentRetry))
+	l.trustUntil = now.Add(max(min(l.timeLeft(now)/10, longestTrust), ShortestTrust))
 }
 
 func keysHash(credentials []*workload.Credential) (string, error) {
@@ -97,7 +100,7 @@ func (l *Loop) inDoubt(now time.Time) bool {
 }
 
 func (l *Loop) agentSilent(now time.Time) bool {
-	return !l.silentSince.IsZero() && now.Sub(l.silentSince) >= agentGrace
+	return !l.silentSince.IsZero() && now.Sub(l.silentSince) >= AgentGrace
 }
 
 func (l *Loop) overdue(role identity.Role, now time.Time) bool {

@@ -1,0 +1,111 @@
+package loadgen
+
+import (
+	"context"
+	"crypto/tls"
+	"fmt"
+	"regexp"
+	"sync"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/rotate"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+// Return is how a fleet came back.
+type Return struct {
+	// Times holds, in order, when each node had new certificates and had attested for them.
+	Times []time.Duration
+	// Attempts counts the attestations of all nodes, and MostAttempts those of
+	// the worst. A node needs two, and makes a third if its agent is slow.
+	Attempts, MostAttempts int
+	// Failures counts the failed calls by their cause.
+	Failures map[string]int
+}
+
+// PowerOn starts all nodes in the same instant, with TPMs that take proofTime
+// for a proof. It returns once all are back, or with an error when ctx ends.
+// Until then the agents of those that are back go on polling the server.
+func PowerOn(ctx context.Context, nodes []*Node, proofTime time.Duration) (Return, error) {
+	tally := &tally{Return: Return{Failures: map[string]int{}}}
+	ctx, stop := context.WithCancel(ctx)
+	var agents, daemons sync.WaitGroup
+	began := time.Now()
+	for _, node := range nodes {
+		node.tpm.proofTime = proofTime
+		b, offered := &boot{Node: node, tally: tally}, make(chan struct{})
+		agents.Go(func() { b.runAgent(ctx, sync.OnceFunc(func() { close(offered) })) })
+		daemons.Go(func() {
+			if b.runDaemon(ctx, offered) {
+				tally.mu.Lock()
+				defer tally.mu.Unlock()
+				tally.Times = append(tally.Times, time.Since(began))
+			}
+		})
+	}
+	daemons.Wait()
+	stop()
+	agents.Wait()
+	if len(tally.Times) < len(nodes) {
+		return tally.Return, fmt.Errorf("%d of %d nodes came back; failures: %v", len(tally.Times), len(nodes), tally.Failures)
+	}
+	return tally.Return, nil
+}
+
+type tally struct {
+	mu sync.Mutex
+	Return
+}
+
+// boot is one node after its power came on.
+type boot struct {
+	*Node
+	*tally
+	attempts int
+}
+
+// runDaemon makes the checks of a rotate.Loop whose certificates have expired,
+// which retries most often. It reports whether one passed for the offered SVIDs.
+func (b *boot) runDaemon(ctx context.Context, offered <-chan struct{}) bool {
+	var delay time.Duration
+	unoffered, due := offered, time.After(rotate.AgentGrace)
+	for {
+		select {
+		case <-ctx.Done():
+			return false
+		case <-unoffered:
+			unoffered, delay = nil, 0
+		case <-due:
+		}
+		switch _, _, err := b.attest(ctx, attest.Rotation); {
+		case err != nil:
+			var wait time.Duration
+			delay, wait = rotate.NextRetry(delay, 0)
+			due = time.After(wait)
+		case unoffered == nil:
+			return true
+		default:
+			delay, due = 0, time.After(rotate.ShortestTrust)
+		}
+	}
+}
+
+func (b *boot) attest(ctx context.Context, purpose attest.Purpose) (attest.Grant, tls.Certificate, error) {
+	b.mu.Lock()
+	b.attempts++
+	b.Attempts, b.MostAttempts = b.Attempts+1, max(b.MostAttempts, b.attempts)
+	b.mu.Unlock()
+	grant, svid, err := b.Attest(ctx, purpose)
+	b.note(ctx, string(purpose), err)
+	return grant, svid, err
+}
+
+var numbers = regexp.MustCompile(`\d[\d.:]*`)
+
+func (t *tally) note(ctx context.Context, call string, err error) {
+	if err != nil && ctx.Err() == nil {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.Failures[call+": "+numbers.ReplaceAllString(err.Error(), "N")]++
+	}
+}
