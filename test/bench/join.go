@@ -10,12 +10,37 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/spirelet/spirelet/internal/cloud"
 	"github.com/spirelet/spirelet/internal/lab"
 )
 
 // joinToReady joins one host by turns with spirelet and with a token.
 func joinToReady(ctx context.Context, _ *lab.Lab) (result, error) {
-	r := result{name: "join_to_ready", unit: "s", limit: 3}
+	return compareJoins(ctx, result{name: "join_to_ready", unit: "s", limit: 3}, func(int) (lab.Host, error) { return lab.Node(1), nil })
+}
+
+// joinToReadyUnseen launches a new VM for each round. It is on GCP, where a
+// Node has its host's name however it joined.
+func joinToReadyUnseen(ctx context.Context, l *lab.Lab) (result, error) {
+	vm := func(round int) lab.Host { return lab.Node(lab.MaxNodes - round) }
+	r, err := compareJoins(ctx, result{name: "join_to_ready_unseen", unit: "s", limit: 8}, func(round int) (lab.Host, error) {
+		if round > 0 {
+			if err := vm(round - 1).Stop(ctx); err != nil {
+				return lab.Host{}, err
+			}
+		}
+		if err := l.Launch(ctx, cloud.GCP, 0, vm(round)); err != nil {
+			return lab.Host{}, err
+		}
+		return vm(round), l.InstallProduct(ctx, vm(round))
+	})
+	if err != nil {
+		return r, err
+	}
+	return r, vm(rounds).Stop(ctx)
+}
+
+func compareJoins(ctx context.Context, r result, hostFor func(round int) (lab.Host, error)) (result, error) {
 	ours, err := lab.JoinCommand(ctx)
 	if err != nil {
 		return r, err
@@ -27,11 +52,15 @@ func joinToReady(ctx context.Context, _ *lab.Lab) (result, error) {
 	// The first round is not counted. It warms the page cache, and outlasts
 	// the seconds that SPIRE takes to notice an enrolment.
 	for round := range rounds + 1 {
-		baseline, err := timeJoin(ctx, lab.Node(1), theirs, "kubeadm reset --force")
+		host, err := hostFor(round)
 		if err != nil {
 			return r, err
 		}
-		value, err := timeJoin(ctx, lab.Node(1), ours, "spirelet leave --yes")
+		baseline, err := timeJoin(ctx, host, theirs, "kubeadm reset --force")
+		if err != nil {
+			return r, err
+		}
+		value, err := timeJoin(ctx, host, ours, "spirelet leave --yes")
 		if err != nil {
 			return r, err
 		}

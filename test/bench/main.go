@@ -7,7 +7,6 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"sync"
 
 	"github.com/spf13/cobra"
 
@@ -23,19 +22,40 @@ type row struct {
 	name  string
 	alone func(context.Context) (result, error)
 	inLab func(context.Context, *lab.Lab) (result, error)
-	// joined says that it needs the lab's first node joined.
-	joined bool
+	// needs is how far the lab must be set up.
+	needs stage
+}
+
+// Each stage builds on those before it.
+type stage int
+
+const (
+	joined stage = iota + 1
+	withClouds
+	rotated
+)
+
+var stages = [...]func(context.Context, *lab.Lab) error{
+	joined:     func(ctx context.Context, l *lab.Lab) error { return l.Join(ctx, lab.Node(1)) },
+	withClouds: func(ctx context.Context, l *lab.Lab) error { return l.OpenClouds(ctx, lab.Clouds...) },
+	rotated:    rotateNodes,
 }
 
 // In the lab the timed ones go first, while the machine is quiet.
 var rows = []row{
 	{name: "join_to_ready", inLab: joinToReady},
-	{name: "credential_exec", inLab: credentialExec, joined: true},
-	{name: "rotation_latency", inLab: rotationLatency, joined: true},
-	{name: "tpm_keygens_per_rotation", inLab: keygensPerRotation, joined: true},
-	{name: "daemon_rss_mb", inLab: daemonRSS, joined: true},
+	{name: "credential_exec", inLab: credentialExec, needs: joined},
+	{name: "rotation_latency", inLab: rotationLatency, needs: joined},
+	{name: "tpm_keygens_per_rotation", inLab: keygensPerRotation, needs: joined},
+	{name: "join_to_ready_unseen", inLab: joinToReadyUnseen, needs: withClouds},
+	{name: "daemon_rss_mb", inLab: daemonRSS, needs: rotated},
+	{name: "node_rss_mb", inLab: nodeRSS, needs: rotated},
 	{name: "transport_overhead", alone: transportOverhead},
 	{name: "cloud_api_calls", alone: cloudAPICalls},
+	{name: "policy_load_growth", alone: policyLoadGrowth},
+	{name: "attest_throughput", alone: attestThroughput},
+	{name: "attest_cost_growth", alone: attestCostGrowth},
+	{name: "power_cut_return", alone: powerCutReturn},
 }
 
 func main() {
@@ -88,10 +108,11 @@ func measureInLab(ctx context.Context, chosen []row) (results []result, err erro
 	if err := l.Up(ctx, lab.Cluster{Nodes: 1, NoJoin: true}); err != nil {
 		return nil, err
 	}
-	join := sync.OnceValue(func() error { return l.Join(ctx, lab.Node(1)) })
+	var reached stage
 	for _, row := range chosen {
-		if row.joined {
-			if err := join(); err != nil {
+		for reached < row.needs {
+			reached++
+			if err := stages[reached](ctx, l); err != nil {
 				return nil, err
 			}
 		}

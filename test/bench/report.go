@@ -19,6 +19,8 @@ type result struct {
 	limit             float64
 	// worst makes the largest value the figure, in place of the median.
 	worst bool
+	// atLeast makes the limit a floor, and reported says that there is none.
+	atLeast, reported bool
 }
 
 type figure struct {
@@ -30,6 +32,20 @@ type figure struct {
 func median(samples []float64) float64 {
 	sorted := slices.Sorted(slices.Values(samples))
 	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+}
+
+func (r result) judge(figure float64) (limit, verdict string) {
+	limit, met := fmt.Sprintf("<= %g", r.limit), figure <= r.limit
+	if r.atLeast {
+		limit, met = fmt.Sprintf(">= %g", r.limit), figure >= r.limit
+	}
+	switch {
+	case r.reported:
+		return "-", ""
+	case met:
+		return limit, "met"
+	}
+	return limit, "MISSED"
 }
 
 func report(w io.Writer, path string, results []result) error {
@@ -47,11 +63,8 @@ func report(w io.Writer, path string, results []result) error {
 			f.Ratio = new(f.Value / *f.Baseline)
 			judged, baseline, ratio = *f.Ratio, fmt.Sprintf("%.2f %s", *f.Baseline, r.unit), fmt.Sprintf("%.2f", *f.Ratio)
 		}
-		verdict := "met"
-		if judged > r.limit {
-			verdict = "MISSED"
-		}
-		fmt.Fprintf(table, "%s\t%.2f %s\t%s\t%s\t%g\t%s\t%.2f\n", r.name, f.Value, r.unit, baseline, ratio, r.limit, verdict, r.values)
+		limit, verdict := r.judge(judged)
+		fmt.Fprintf(table, "%s\t%.2f %s\t%s\t%s\t%s\t%s\t%.2f\n", r.name, f.Value, r.unit, baseline, ratio, limit, verdict, r.values)
 		figures[r.name] = f
 	}
 	if err := table.Flush(); err != nil {
