@@ -33,6 +33,9 @@ var errNoKey = errors.New("this machine has no host key")
 
 // load returns the machine's key, and makes one if it has none.
 func load(ctx context.Context, path, machine string) (*ecdsa.PrivateKey, error) {
+	if path == "" {
+		return nil, errors.New("the prover's configuration needs a HostKeyFile")
+	}
 	if key, err := read(path, machine); !errors.Is(err, errNoKey) {
 		return key, err
 	}

@@ -129,3 +129,11 @@ func TestADamagedKeyIsReplacedButALaterReleasesIsNot(t *testing.T) {
 		t.Errorf("got %v, and the file holds %s", err, kept)
 	}
 }
+
+func TestAProverWithNoKeyFileSaysSoAndWritesNothing(t *testing.T) {
+	t.Chdir(t.TempDir())
+	_, err := Prover(instance("a"), "").Identify(t.Context())
+	if written, _ := os.ReadDir("."); err == nil || !strings.Contains(err.Error(), "HostKeyFile") || len(written) > 0 {
+		t.Errorf("got %v, and the files %v", err, written)
+	}
+}
