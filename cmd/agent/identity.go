@@ -54,7 +54,7 @@ Nothing here is secret, but the hash must reach the server by a way that you tru
 			if evidence.IsCloud(cfg, root) {
 				return showInstance(cmd, cfg, root, asJSON)
 			}
-			id, err := evidence.TPM(cfg, root).Identity(cmd.Context())
+			id, err := evidence.TPM(cfg, root).Describe(cmd.Context())
 			if err != nil {
 				return err
 			}

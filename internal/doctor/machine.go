@@ -51,7 +51,7 @@ func checkTPM(ctx context.Context, n *node) (string, error) {
 	if evidence.IsCloud(cfg, n.root) {
 		return "", skipped(errors.New("this machine's evidence is its cloud's"))
 	}
-	id, err := evidence.TPM(cfg, n.root).Identity(ctx)
+	id, err := evidence.TPM(cfg, n.root).Describe(ctx)
 	return fmt.Sprintf("%s has the EK %s", cfg.TPM.Device, id.EKHash), err
 }
 

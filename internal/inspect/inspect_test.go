@@ -67,7 +67,7 @@ func TestFilesAreReadAsTPM2ToolsSavesThem(t *testing.T) {
 	for _, event := range boot {
 		chip.Extend(event.PCR, string(event.Data))
 	}
-	id, err := tpm.New(tpm.Config{Device: chip.Socket, RunDir: t.TempDir()}).Identity(t.Context())
+	id, err := tpm.New(tpm.Config{Device: chip.Socket, RunDir: t.TempDir()}).Describe(t.Context())
 	must(t, err)
 	tools := exec.CommandContext(t.Context(), "sh", "-ec", `
 		tpm2_createek -c ek.ctx -u ek.pub

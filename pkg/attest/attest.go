@@ -17,7 +17,8 @@ import (
 type Binding [32]byte
 
 // A Prover produces one kind of evidence. The formats of its messages are
-// agreed between it and the server's verifier of that kind.
+// agreed between it and the server's verifier of that kind. Each exchange calls
+// Identify, then Prove.
 type Prover interface {
 	// Kind names the evidence, such as "tpm".
 	Kind() string
@@ -52,15 +53,18 @@ type Request struct {
 	Keys string
 }
 
-// A Stream carries the exchange's messages. The server at its other end must
-// already be authenticated: whoever receives a proof can relay it.
+// A Stream carries the exchange's messages in SPIRE's AttestAgent call: the first
+// as the payload of the attestation type "spirelet", the rest as challenges and
+// their responses. The server must already have shown the ID
+// spiffe://DOMAIN/spire/server: whoever receives a proof can relay it.
 type Stream interface {
 	Send(message []byte) error
 	Recv() ([]byte, error)
 }
 
 // Run performs one exchange. If the server refuses the machine, the error is a
-// *Refusal; any other error is a fault that may pass.
+// *Refusal; any other error is a fault that may pass. Only the prover gets
+// ctx, so the stream needs a deadline of its own.
 func Run(ctx context.Context, stream Stream, prover Prover, request Request) (Grant, error) {
 	ctx, cancel := context.WithTimeout(ctx, wire.Deadline)
 	defer cancel()

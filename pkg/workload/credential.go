@@ -13,7 +13,8 @@ import (
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 )
 
-// Credential is an X.509 SVID whose key matches its certificate.
+// Credential is an X.509 SVID whose key matches its certificate. It comes from
+// [Parse] or [Watch]. What its methods return is shared, and must not be changed.
 type Credential struct {
 	svid *x509svid.SVID
 	pem  []byte

@@ -38,8 +38,8 @@ type Update struct {
 // reconnects after every failure. An open stream proves nothing: SPIRE stays
 // silent while its server is away and the credentials expire.
 //
-// The address is a URL, such as "unix:///run/spire/agent.sock". The stream
-// waits while handle runs.
+// The address is a URL, such as "unix:///run/spire/agent.sock". A malformed one is
+// the only error that Watch returns. The stream waits while handle runs.
 func Watch(ctx context.Context, address string, domain spiffeid.TrustDomain, handle func(Update)) error {
 	reconnect := backoff.Config{BaseDelay: firstRetry, Multiplier: 1.2, Jitter: 0.2, MaxDelay: lastRetry}
 	client, err := workloadapi.New(ctx,

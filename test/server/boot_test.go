@@ -32,7 +32,7 @@ func newMetal(t *testing.T, server *spiretest.Server, name, address string, bank
 	m.chip = swtpmtest.StartWith(t, swtpmtest.Options{Unmeasured: true, Banks: banks})
 	prover := tpm.New(tpm.Config{Device: m.chip.Socket, RunDir: t.TempDir(), EventLogFile: m.logFile})
 	m.prover, m.request = prover, attest.Request{TrustDomain: spiretest.TrustDomain, Purpose: attest.Agent}
-	id, err := prover.Identity(t.Context())
+	id, err := prover.Describe(t.Context())
 	must(t, err)
 	server.Must("enroll", name, "--ek", id.EKHash, "--address", address)
 	return m

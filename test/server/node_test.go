@@ -70,7 +70,7 @@ func newMachine(t *testing.T, server *spiretest.Server) *machine {
 	prover := tpm.New(tpm.Config{Device: m.chip.Socket, RunDir: t.TempDir()})
 	m.prover = prover
 	m.request = attest.Request{TrustDomain: spiretest.TrustDomain, Purpose: attest.Agent, Hostname: "host"}
-	id, err := prover.Identity(t.Context())
+	id, err := prover.Describe(t.Context())
 	must(t, err)
 	m.ek = id.EKHash
 	return m

@@ -24,11 +24,13 @@ import (
 // Kind names this evidence.
 const Kind = "aws"
 
-// Config says where the prover finds what it needs.
+// Config says where the metadata service and the host key are.
 type Config struct {
-	// Endpoint is the URL of the metadata service. Empty means EC2's, over IPv4.
+	// Endpoint is the URL of the metadata service, without a path. Empty means
+	// the cloud's own, over IPv4.
 	Endpoint string
-	// HostKeyFile holds the key that tells the host from its pods. It is made at first use.
+	// HostKeyFile holds the key that tells the host from its pods, and is needed.
+	// The key is made at first use.
 	HostKeyFile string
 }
 

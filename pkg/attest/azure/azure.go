@@ -20,9 +20,11 @@ const Kind = "azure"
 
 // Config says where the metadata service and the host key are.
 type Config struct {
-	// Endpoint is the metadata service's URL. Empty means Azure's own.
+	// Endpoint is the URL of the metadata service, without a path. Empty means
+	// the cloud's own, over IPv4.
 	Endpoint string
-	// HostKeyFile holds the host key, which is made on first use.
+	// HostKeyFile holds the key that tells the host from its pods, and is needed.
+	// The key is made at first use.
 	HostKeyFile string
 }
 

@@ -20,15 +20,17 @@ import (
 // Kind names this evidence.
 const Kind = "gcp"
 
-// Config says where a prover finds what it needs.
+// Config says where the metadata service and the host key are.
 type Config struct {
-	// Endpoint is the URL of the metadata server, without a path. Empty means the real one, over IPv4.
+	// Endpoint is the URL of the metadata service, without a path. Empty means
+	// the cloud's own, over IPv4.
 	Endpoint string
-	// HostKeyFile holds the key that tells the host from its pods. It is made at first use.
+	// HostKeyFile holds the key that tells the host from its pods, and is needed.
+	// The key is made at first use.
 	HostKeyFile string
 }
 
-// New returns a prover. It opens nothing until it is used.
+// New returns the prover. It opens nothing.
 func New(config Config) attest.Prover {
 	return hostkey.Prover(newMetadata(config.Endpoint), config.HostKeyFile)
 }

@@ -59,7 +59,7 @@ func mustAttest(t *testing.T, p *Prover) verify.Facts {
 
 func mustIdentity(t *testing.T, p *Prover) Identity {
 	t.Helper()
-	id, err := p.Identity(t.Context())
+	id, err := p.Describe(t.Context())
 	check(t, err)
 	return id
 }

@@ -3,8 +3,6 @@ package tpm
 import (
 	"bytes"
 	"fmt"
-	"io"
-	"os"
 
 	"github.com/google/go-tpm/tpm2"
 
@@ -29,12 +27,7 @@ func readPassword(path string) ([]byte, error) {
 }
 
 func readLine(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = file.Close() }()
-	line, err := io.ReadAll(io.LimitReader(file, 2*maxPassword))
+	line, err := readAtMost(path, 1<<10)
 	if err != nil {
 		return nil, err
 	}

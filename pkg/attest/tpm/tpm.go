@@ -20,7 +20,7 @@ import (
 // Kind names this evidence.
 const Kind = tpmwire.Kind
 
-// Config says how to reach a TPM.
+// Config says how to reach a TPM. Device and RunDir are needed.
 type Config struct {
 	// Device is a character device such as /dev/tpmrm0, or the Unix socket of
 	// a software TPM. A socket has no resource manager, so each call first
@@ -133,8 +133,8 @@ type Identity struct {
 	PCRs map[int]string `json:"pcrs"`
 }
 
-// Identity reads the TPM's identity.
-func (p *Prover) Identity(ctx context.Context) (Identity, error) {
+// Describe reads the TPM's identity. It needs no server.
+func (p *Prover) Describe(ctx context.Context) (Identity, error) {
 	return withChip(ctx, p, func(c *chip) (Identity, error) {
 		bank, err := c.bestBank()
 		if err != nil {
