@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/layout"
 )
 
-var nodeFiles = []string{layout.KubeletClientFile, layout.KubeletServingFile, layout.KubeProxyClientFile, layout.StateFile}
+var nodeFiles = []string{layout.KubeletClientFile, layout.KubeletServingFile, layout.KubeProxyClientFile, layout.CredentialFile("backup"), layout.StateFile}
 
 // joinedOn returns the daemon of a node that joined on machine.
 func joinedOn(t *testing.T, machine string) *daemon {

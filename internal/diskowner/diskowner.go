@@ -73,7 +73,7 @@ func move(root layout.Root, from, to string) error {
 // kubelet's settings are that machine's too.
 func Discard(root layout.Root) error {
 	var err error
-	for _, path := range []string{layout.KubeletDir, layout.KubeProxyDir, layout.StateFile} {
+	for _, path := range []string{layout.KubeletDir, layout.KubeProxyDir, layout.IdentityDir, layout.StateFile} {
 		err = errors.Join(err, os.RemoveAll(root.Path(path)))
 	}
 	return err
