@@ -3,7 +3,6 @@
 package cli
 
 import (
-	"bufio"
 	"context"
 	"encoding/json"
 	"errors"
@@ -114,8 +113,12 @@ func Confirm(cmd *cobra.Command, yes bool, question string) error {
 	fmt.Fprintf(cmd.ErrOrStderr(), "%s [y/N] ", question)
 	answers := make(chan string, 1)
 	go func() {
-		answer, _ := bufio.NewReader(cmd.InOrStdin()).ReadString('\n') // the end of input is a no
-		answers <- strings.ToLower(strings.TrimSpace(answer))
+		// Unbuffered, so that the answer to a later question stays in the input.
+		var answer string
+		if _, err := fmt.Fscanln(cmd.InOrStdin(), &answer); err != nil {
+			answer = "no"
+		}
+		answers <- strings.ToLower(answer)
 	}()
 	select {
 	case answer := <-answers:
