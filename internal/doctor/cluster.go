@@ -2,12 +2,6 @@ package doctor
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
-	"crypto/x509"
-	"encoding/base64"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"net/http"
@@ -17,6 +11,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubeapi"
+	"github.com/spirelet/spirelet/internal/kubeletcert"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/state"
 )
@@ -48,15 +43,11 @@ func checkAdmission(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	body, err := renewalRequest(granted.Node)
+	renewal, err := kubeletcert.DryRun(granted.Node)
 	if err != nil {
 		return "", err
 	}
-	return judgeAdmission(api.Do(ctx, kubeapi.Request{
-		Method: http.MethodPost,
-		Path:   "/apis/certificates.k8s.io/v1/certificatesigningrequests?dryRun=All",
-		Body:   body,
-	}, nil))
+	return judgeAdmission(api.Do(ctx, renewal, nil))
 }
 
 func judgeAdmission(answer error) (string, error) {
@@ -70,23 +61,6 @@ func judgeAdmission(answer error) (string, error) {
 	default:
 		return "", skipped(answer)
 	}
-}
-
-func renewalRequest(node string) ([]byte, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		return nil, err
-	}
-	subject := identity.Node{Name: node, Role: identity.KubeletClient}.Subject()
-	subject.Organization = subject.Organization[:1]
-	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: subject}, key)
-	if err != nil {
-		return nil, err
-	}
-	request := base64.StdEncoding.EncodeToString(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der}))
-	return fmt.Appendf(nil, `{"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest",
-		"metadata": {"generateName": "spirelet-doctor-"},
-		"spec": {"signerName": "kubernetes.io/kube-apiserver-client-kubelet", "usages": ["digital signature", "client auth"], "request": %q}}`, request), nil
 }
 
 func checkKubeProxy(ctx context.Context, n *node) (string, error) {

@@ -58,7 +58,6 @@ type Conf struct {
 	// CA, ClientCert and ClientKey are PEM, whether the kubeconfig embeds them
 	// or names files. They are nil if it has none or the file is gone.
 	CA, ClientCert, ClientKey []byte
-	Token                     string
 	// Ours is set if the kubeconfig uses spirelet's credential, in Mode.
 	Ours bool
 	Mode config.CredentialMode
@@ -70,7 +69,7 @@ func ReadKubeconfig(path string) (Conf, error) {
 	if err != nil {
 		return Conf{}, err
 	}
-	conf := Conf{Server: current.Server, Token: string(current.Token.Data)}
+	conf := Conf{Server: current.Server}
 	if current.PluginFile() == layout.KubeletClientFile {
 		conf.Ours, conf.Mode = true, config.ModeExec
 	} else if current.Cert.File == layout.KubeletClientFile {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/config"
+	"github.com/spirelet/spirelet/internal/kubeconfig"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 )
@@ -136,8 +137,17 @@ func TestPurgeTakesOnlyThisNodesClientCertificates(t *testing.T) {
 
 func TestAKubeconfigWithoutAUsableCredentialIsRefused(t *testing.T) {
 	root := layout.Root(t.TempDir())
-	put(t, root, "/exec.conf", kubelet.Kubeconfig("https://cp", config.ModeExec))
+	put(t, root, "/exec.conf", kubeconfig.Config{Server: "https://cp", CredentialFile: "/client.pem", Command: "/spirelet"}.Marshal())
 	if _, err := Connect(root.Path("/exec.conf")); err == nil || !strings.Contains(err.Error(), "neither a client certificate nor a token") {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestATokenIsNeverSentInTheClear(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	put(t, root, "/plain.conf", []byte(`{current-context: c, contexts: [{name: c, context: {cluster: c, user: u}}],
+  clusters: [{name: c, cluster: {server: "http://cp"}}], users: [{name: u, user: {token: t}}]}`))
+	if _, err := Connect(root.Path("/plain.conf")); err == nil || !strings.Contains(err.Error(), "not an https URL") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/ecdsa"
 	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
@@ -14,7 +13,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubeapi"
-	"github.com/spirelet/spirelet/internal/kubelet"
+	"github.com/spirelet/spirelet/internal/kubeconfig"
 )
 
 const (
@@ -47,23 +46,16 @@ type signingRequest struct {
 
 // Connect returns a client for a kubeconfig that holds a certificate or a token.
 func Connect(path string) (*kubeapi.Client, error) {
-	conf, err := kubelet.ReadKubeconfig(path)
+	current, err := kubeconfig.Read(path)
 	if err != nil {
 		return nil, err
 	}
-	var pair *tls.Certificate
-	if conf.ClientCert != nil {
-		if pair, err = Combine(conf).Pair(); err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
-		}
-	} else if conf.Token == "" {
-		return nil, hint.Wrap(fmt.Errorf("%s holds neither a client certificate nor a token", path), "use admin.conf, or a token from `kubeadm token create`")
-	}
-	api, err := kubeapi.New(conf.Server, conf.CA, pair)
+	current.Args = nil // a certificate that our own plugin hands out may send no CSR
+	api, err := kubeapi.FromKubeconfig(current)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, hint.Wrap(fmt.Errorf("%s: %w", path, err), "use admin.conf, or a token from `kubeadm token create`")
 	}
-	return api.WithToken(conf.Token), nil
+	return api, nil
 }
 
 // Request sends the CSR that a bootstrapping kubelet would, and waits for the
