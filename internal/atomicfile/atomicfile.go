@@ -55,6 +55,14 @@ func holds(path string, data []byte, mode fs.FileMode) bool {
 	return err == nil && bytes.Equal(current, data)
 }
 
+// Remove deletes path. One that is not there is no error.
+func Remove(path string) error {
+	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
 // RemoveLeftovers deletes the temporary files of writes to path that a crash
 // cut short. No other process may be writing path.
 func RemoveLeftovers(path string) error {

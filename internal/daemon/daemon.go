@@ -31,11 +31,9 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-const (
-	// startGrace is the longest that the kubelet waits for us at boot. Where
-	// SPIRE answers within it, the kubelet starts on fresh certificates.
-	startGrace = 3 * time.Second
-)
+// startGrace is the longest that the kubelet waits for us at boot. Where
+// SPIRE answers within it, the kubelet starts on fresh certificates.
+const startGrace = 3 * time.Second
 
 // Options are the daemon's settings.
 type Options struct {

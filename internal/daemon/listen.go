@@ -3,12 +3,11 @@ package daemon
 import (
 	"context"
 	"errors"
-	"io/fs"
 	"net"
 	"net/http"
-	"os"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/layout"
 )
 
@@ -20,7 +19,7 @@ const (
 // listenForStatus takes over the socket. The caller holds the lock beside it.
 func listenForStatus(root layout.Root) (net.Listener, error) {
 	path := root.Path(layout.StatusSocket)
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := atomicfile.Remove(path); err != nil {
 		return nil, err
 	}
 	return net.Listen("unix", path)

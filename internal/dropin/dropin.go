@@ -4,9 +4,7 @@
 package dropin
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -71,7 +69,7 @@ func Exists(root layout.Root) bool {
 // Remove deletes the drop-in, if it is there. The caller reloads systemd.
 func Remove(root layout.Root) error {
 	path := root.Path(layout.KubeletDropIn)
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := atomicfile.Remove(path); err != nil {
 		return err
 	}
 	_ = os.Remove(filepath.Dir(path)) // stays if it holds other drop-ins

@@ -41,7 +41,7 @@ func (j *joining) noteCopy(ctx context.Context, prover attest.Prover) error {
 // dropCopy makes a copy of another node's disk a machine that is no node. It
 // says nothing to the cluster: it could do so only as that node.
 func (j *joining) dropCopy(ctx context.Context) error {
-	if j.exists(layout.APIServerManifest) || j.exists(layout.ClusterCAKeyFile) {
+	if j.hasControlPlane() {
 		return hint.Wrap(fmt.Errorf("this disk is a copy of that of %s, a control-plane host", j.copyOf), "make the image from a machine that has no control plane")
 	}
 	if j.DryRun {

@@ -54,11 +54,10 @@ func (h *host) exists(path string) bool {
 	return err == nil
 }
 
-func (h *host) remove(path string) error {
-	if err := os.Remove(h.root.Path(path)); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+func (h *host) remove(path string) error { return atomicfile.Remove(h.root.Path(path)) }
+
+func (h *host) hasControlPlane() bool {
+	return h.exists(layout.APIServerManifest) || h.exists(layout.ClusterCAKeyFile)
 }
 
 // acquire shuts out every other join and leave, and connects to systemd.

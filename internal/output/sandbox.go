@@ -3,7 +3,6 @@ package output
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -49,7 +48,7 @@ func OpenSandbox(root layout.Root, outputs []config.Output, folders []string) er
 // CloseSandbox undoes OpenSandbox. The outputs' files stay.
 func CloseSandbox(root layout.Root) error {
 	path := root.Path(layout.OutputsDropIn)
-	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := atomicfile.Remove(path); err != nil {
 		return err
 	}
 	_ = os.Remove(filepath.Dir(path)) // it may hold the operator's own drop-ins

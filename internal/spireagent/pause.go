@@ -2,12 +2,11 @@ package spireagent
 
 import (
 	"context"
-	"errors"
-	"io/fs"
 	"math/rand/v2"
 	"os"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/layout"
 )
 
@@ -25,10 +24,7 @@ func NoteRefusal(root layout.Root) error {
 
 // EndPause lets a waiting agent start now. Call it after an attestation has passed.
 func EndPause(root layout.Root) error {
-	if err := os.Remove(root.Path(layout.AgentRefusedFile)); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return atomicfile.Remove(root.Path(layout.AgentRefusedFile))
 }
 
 func pause(ctx context.Context, root layout.Root) error {

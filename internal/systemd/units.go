@@ -2,8 +2,6 @@ package systemd
 
 import (
 	"bytes"
-	"errors"
-	"io/fs"
 	"os"
 	"path"
 	"regexp"
@@ -43,10 +41,7 @@ func InstallUnit(root layout.Root, unit, binary string) error {
 
 // RemoveUnit deletes what InstallUnit wrote, if anything.
 func RemoveUnit(root layout.Root, unit string) error {
-	if err := os.Remove(root.Path(path.Join(layout.UnitDir, unit))); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return atomicfile.Remove(root.Path(path.Join(layout.UnitDir, unit)))
 }
 
 // Quote makes text one word in a unit file, with no specifier expanded in it.
