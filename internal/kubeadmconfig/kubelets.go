@@ -2,7 +2,6 @@ package kubeadmconfig
 
 import (
 	"context"
-	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -15,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/peercert"
 )
 
 const (
@@ -52,16 +52,11 @@ func (k kubelet) fetchChain(ctx context.Context) ([]*x509.Certificate, error) {
 	if k.host == "" {
 		return nil, errors.New("its Node has no address")
 	}
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	// Nothing is sent, and verify judges the chain.
-	dialer := tls.Dialer{Config: &tls.Config{InsecureSkipVerify: true}}
-	conn, err := dialer.DialContext(ctx, "tcp", net.JoinHostPort(k.host, strconv.Itoa(k.port)))
+	chain, err := peercert.Chain(ctx, net.JoinHostPort(k.host, strconv.Itoa(k.port)), probeTimeout)
 	if err != nil {
 		return nil, fmt.Errorf("its kubelet cannot be reached from here: %w", err)
 	}
-	defer conn.Close()
-	return conn.(*tls.Conn).ConnectionState().PeerCertificates, nil
+	return chain, nil
 }
 
 // verify returns why an API server with these roots would refuse the kubelet.

@@ -2,7 +2,6 @@ package kubelet
 
 import (
 	"context"
-	"crypto/tls"
 	"crypto/x509"
 	"fmt"
 	"net/netip"
@@ -13,6 +12,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/peercert"
 	"github.com/spirelet/spirelet/internal/state"
 	"github.com/spirelet/spirelet/internal/trust"
 )
@@ -36,7 +36,7 @@ func Served(ctx context.Context, root layout.Root, granted state.State) (*x509.C
 // ServedChain is Served with the certificate's issuers.
 func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]*x509.Certificate, error) {
 	listen := listenAddress(root)
-	chain, err := handshake(ctx, listen)
+	chain, err := peercert.Chain(ctx, listen.String(), probeTimeout)
 	if err == nil {
 		return chain, nil
 	}
@@ -45,7 +45,7 @@ func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]
 	local, _ := trust.LocalAddresses()
 	for _, address := range granted.Addresses {
 		if slices.Contains(local, address) {
-			if chain, err := handshake(ctx, netip.AddrPortFrom(address, listen.Port())); err == nil {
+			if chain, err := peercert.Chain(ctx, netip.AddrPortFrom(address, listen.Port()).String(), probeTimeout); err == nil {
 				return chain, nil
 			}
 		}
@@ -66,17 +66,4 @@ func listenAddress(root layout.Root) netip.AddrPort {
 		address = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	}
 	return netip.AddrPortFrom(address, settings.Port)
-}
-
-func handshake(ctx context.Context, address netip.AddrPort) ([]*x509.Certificate, error) {
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	// Go sends no SNI to an IP address.
-	dialer := tls.Dialer{Config: &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS12}} // we only look at the certificate
-	conn, err := dialer.DialContext(ctx, "tcp", address.String())
-	if err != nil {
-		return nil, err
-	}
-	defer conn.Close()
-	return conn.(*tls.Conn).ConnectionState().PeerCertificates, nil
 }
