@@ -11,7 +11,7 @@ tests:
       - {series: 'spirelet_credential_expiry_timestamp_seconds{instance="a",role="kubelet-client"}', values: 6600x60}
       - {series: 'spirelet_credential_lifetime_seconds{instance="a",role="kubelet-client"}', values: 6600x60}
       - {series: 'spirelet_attestations_total{instance="a",result="refused"}', values: 0x50 1x10}
-      - {series: 'spirelet_kubelet_restarts_total{instance="a"}', values: 0x30 1x30}
+      - {series: 'spirelet_restarts_total{component="kubelet",instance="a"}', values: 0x30 1x30}
       - {series: 'spirelet_problem{instance="a",code="agent-unavailable",severity="warning"}', values: _x55 1x5}
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
@@ -47,7 +47,7 @@ tests:
       - {series: 'spirelet_attestations_total{instance="refused",result="refused"}', values: 0+1x30}
       - {series: 'spirelet_ready{instance="refused"}', values: 0x30}
       - {series: 'spirelet_credential_expiry_timestamp_seconds{instance="missing",role="kube-proxy"}', values: 0x30}
-      - {series: 'spirelet_kubelet_restarts_total{instance="restarting"}', values: 0+1x30}
+      - {series: 'spirelet_restarts_total{component="kubelet",instance="restarting"}', values: 0+1x30}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m

@@ -64,7 +64,7 @@ groups:
 
       - alert: SpireletRestartsKubeletOften
         # Before Kubernetes 1.36, one restart for each serving certificate is normal.
-        expr: increase(spirelet_kubelet_restarts_total[1h]) > 3
+        expr: increase(spirelet_restarts_total{component="kubelet"}[1h]) > 3
         labels:
           severity: warning
         annotations:

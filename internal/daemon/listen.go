@@ -9,6 +9,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/metrics"
 )
 
 const (
@@ -32,7 +33,7 @@ func (d *daemon) serveMetrics(ctx context.Context) {
 	}
 	server := &http.Server{
 		Addr:           d.Config.Listen,
-		Handler:        d.metrics.Handler(d.status, d.kubelet.Restarts),
+		Handler:        d.metrics.Handler(d.status, d.restarts),
 		ReadTimeout:    httpTimeout,
 		WriteTimeout:   httpTimeout,
 		MaxHeaderBytes: 16 << 10,
@@ -50,4 +51,8 @@ func (d *daemon) serveMetrics(ctx context.Context) {
 		case <-time.After(listenRetry):
 		}
 	}
+}
+
+func (d *daemon) restarts() metrics.Restarts {
+	return metrics.Restarts{Kubelet: d.kubelet.Restarts(), KubeProxy: d.kubeProxy.Restarts(), APIServer: d.apiServer.Restarts()}
 }

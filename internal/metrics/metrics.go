@@ -1,5 +1,5 @@
 // Package metrics serves the daemon's health and Prometheus metrics.
-// docs/operations.md lists the metrics; their names and labels are stable.
+// Their names and labels are stable.
 package metrics
 
 import (
@@ -30,8 +30,8 @@ var (
 	problemDesc   = describe("problem", "1 for each current problem or warning, by its code.", "code", "severity")
 	expiryDesc    = describe("credential_expiry_timestamp_seconds", "When the certificate on disk expires; 0 if there is none.", "role")
 	lifetimeDesc  = describe("credential_lifetime_seconds", "The whole lifetime of the certificate on disk; 0 if there is none.", "role")
-	rotationsDesc = describe("rotations_total", "Certificates installed.", "role")
-	restartsDesc  = describe("kubelet_restarts_total", "Restarts of the kubelet by spirelet.")
+	rotationsDesc = describe("credential_rotations_total", "Certificates installed.", "role")
+	restartsDesc  = describe("restarts_total", "Restarts of a Kubernetes component by spirelet.", "component")
 	outputDesc    = describe("output_healthy", "1 if the output is written and reloaded without a fault, else 0.", "output")
 	writesDesc    = describe("output_writes_total", "Writes of an output.", "output")
 	reloadsDesc   = describe("output_reloads_total", "Reload actions of an output that succeeded.", "output")
@@ -79,14 +79,20 @@ func (m *Metrics) Attested(took time.Duration, err error) {
 	m.duration.Observe(took.Seconds())
 }
 
+// Restarts counts how often the daemon has restarted each component.
+type Restarts struct{ Kubelet, KubeProxy, APIServer int }
+
 // Handler serves /metrics and /healthz.
-func (m *Metrics) Handler(current func() status.Status, kubeletRestarts func() int) http.Handler {
+func (m *Metrics) Handler(current func() status.Status, restarts func() Restarts) http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(m.attestations, m.duration,
 		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
 			collect(out, current())
-			out <- prometheus.MustNewConstMetric(restartsDesc, prometheus.CounterValue, float64(kubeletRestarts()))
+			counted := restarts()
+			counter(out, restartsDesc, counted.Kubelet, "kubelet")
+			counter(out, restartsDesc, counted.KubeProxy, "kube-proxy")
+			counter(out, restartsDesc, counted.APIServer, "kube-apiserver")
 		}))
 
 	mux := http.NewServeMux()
@@ -117,12 +123,12 @@ func collect(out chan<- prometheus.Metric, s status.Status) {
 	for _, c := range s.Credentials {
 		gauge(expiryDesc, float64(max(c.NotAfter.Unix(), 0)), string(c.Name))
 		gauge(lifetimeDesc, c.NotAfter.Sub(c.NotBefore).Seconds(), string(c.Name))
-		out <- prometheus.MustNewConstMetric(rotationsDesc, prometheus.CounterValue, float64(c.Rotations), string(c.Name))
+		counter(out, rotationsDesc, c.Rotations, string(c.Name))
 	}
 	for _, o := range s.Outputs {
 		gauge(outputDesc, oneIf(o.Problem == nil), o.Name)
-		out <- prometheus.MustNewConstMetric(writesDesc, prometheus.CounterValue, float64(o.Writes), o.Name)
-		out <- prometheus.MustNewConstMetric(reloadsDesc, prometheus.CounterValue, float64(o.Reloads), o.Name)
+		counter(out, writesDesc, o.Writes, o.Name)
+		counter(out, reloadsDesc, o.Reloads, o.Name)
 	}
 	for severity, problems := range map[string][]status.Problem{"problem": s.Problems, "warning": s.Warnings} {
 		seen := map[string]bool{}
@@ -133,6 +139,10 @@ func collect(out chan<- prometheus.Metric, s status.Status) {
 			}
 		}
 	}
+}
+
+func counter(out chan<- prometheus.Metric, desc *prometheus.Desc, count int, label string) {
+	out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(count), label)
 }
 
 func oneIf(condition bool) float64 {

@@ -22,7 +22,9 @@ func TestHealthAndMetricsFollowTheStatus(t *testing.T) {
 	m.Attested(time.Second, nil)
 	m.Attested(time.Second, &attest.Refusal{})
 	m.Attested(time.Second, errors.New("no TPM"))
-	handler := m.Handler(func() status.Status { return current }, func() int { return 2 })
+	handler := m.Handler(func() status.Status { return current }, func() metrics.Restarts {
+		return metrics.Restarts{Kubelet: 2, KubeProxy: 1}
+	})
 	get := func(path string) *httptest.ResponseRecorder {
 		response := httptest.NewRecorder()
 		handler.ServeHTTP(response, httptest.NewRequestWithContext(t.Context(), http.MethodGet, path, nil))
@@ -44,12 +46,14 @@ func TestHealthAndMetricsFollowTheStatus(t *testing.T) {
 		`spirelet_credential_expiry_timestamp_seconds{role="kubelet-client"} 1000`,
 		`spirelet_credential_expiry_timestamp_seconds{role="kube-proxy"} 0`,
 		`spirelet_credential_lifetime_seconds{role="kubelet-client"} 60`,
-		`spirelet_rotations_total{role="kubelet-client"} 3`,
+		`spirelet_credential_rotations_total{role="kubelet-client"} 3`,
 		`spirelet_attestations_total{result="granted"} 1`,
 		`spirelet_attestations_total{result="refused"} 1`,
 		`spirelet_attestations_total{result="error"} 1`,
 		`spirelet_attestation_duration_seconds_sum 3`,
-		`spirelet_kubelet_restarts_total 2`,
+		`spirelet_restarts_total{component="kubelet"} 2`,
+		`spirelet_restarts_total{component="kube-proxy"} 1`,
+		`spirelet_restarts_total{component="kube-apiserver"} 0`,
 		`spirelet_output_healthy{output="good"} 1`,
 		`spirelet_output_healthy{output="bad"} 0`,
 		`spirelet_output_writes_total{output="good"} 2`,
