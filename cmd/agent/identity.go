@@ -23,6 +23,7 @@ import (
 
 // machine is the output of `spirelet identity --json`.
 type machine struct {
+	Kind string `json:"kind"`
 	tpm.Identity
 	Hostname  string       `json:"hostname"`
 	Addresses []netip.Addr `json:"addresses"`
@@ -62,7 +63,7 @@ Nothing here is secret, but the hash must reach the server by a way that you tru
 			if err != nil {
 				return err
 			}
-			m := machine{id, claims.Hostname, append([]netip.Addr{}, claims.Addresses...)}
+			m := machine{tpm.Kind, id, claims.Hostname, append([]netip.Addr{}, claims.Addresses...)}
 			if asJSON {
 				return cli.PrintJSON(cmd.OutOrStdout(), m)
 			}

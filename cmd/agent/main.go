@@ -21,8 +21,8 @@ func rootCommand() *cobra.Command {
   spirelet doctor
 
 spirelet makes this machine a Kubernetes node with no join token. The machine
-proves itself by its TPM, gets short-lived certificates from SPIRE, and proves
-itself again for every new one.`,
+proves itself by its TPM or its cloud, gets short-lived certificates from SPIRE,
+and proves itself again for every new one.`,
 	}
 	root.AddCommand(
 		identityCommand(),
