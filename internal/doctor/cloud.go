@@ -5,18 +5,16 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/diskowner"
 	"github.com/spirelet/spirelet/internal/evidence"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/hostkey"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 func checkCloud(ctx context.Context, n *node) (string, error) {
-	cfg, err := config.LoadPartial(n.root.Path(layout.ConfigFile))
+	cfg, err := n.settings()
 	if err != nil {
-		return "", skipped(errors.New("the configuration cannot be read"))
+		return "", err
 	}
 	if !evidence.IsCloud(cfg, n.root) {
 		return "", skipped(errors.New("this machine's evidence is its TPM"))

@@ -33,7 +33,7 @@ func TestVerdicts(t *testing.T) {
 
 		{result(judgeAdmission(nil)), Failed, "would take a CSR"},
 		{denied(403, "ValidatingAdmissionPolicy 'spirelet-no-csr' with binding 'spirelet-no-csr' denied request"), OK, "refuses"},
-		{denied(403, `"spirelet-doctor-" is forbidden: RBAC`), Warning, "not by our policy"},
+		{denied(403, `"node-csr-" is forbidden: RBAC`), Warning, "not by our policy"},
 		{denied(401, "Unauthorized"), Skipped, "401"},
 		{result(judgeAdmission(errors.New("no route"))), Skipped, "no route"},
 

@@ -44,9 +44,9 @@ func checkConfig(_ context.Context, n *node) (string, error) {
 }
 
 func checkTPM(ctx context.Context, n *node) (string, error) {
-	cfg, err := config.LoadPartial(n.root.Path(layout.ConfigFile))
+	cfg, err := n.settings()
 	if err != nil {
-		return "", skipped(errors.New("the configuration cannot be read"))
+		return "", err
 	}
 	if evidence.IsCloud(cfg, n.root) {
 		return "", skipped(errors.New("this machine's evidence is its cloud's"))

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubeconfig"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -33,7 +32,7 @@ func checkManifests(_ context.Context, n *node) (string, error) {
 	} else if len(files) == 0 {
 		return "", skipped(errors.New("no static pod names a credential file"))
 	}
-	settings, _ := config.LoadPartial(n.root.Path(layout.ConfigFile)) // another check reports that
+	settings, _ := n.settings() // another check reports that
 	set := newCredentialSet(settings.Outputs, files)
 	var others []string
 	for _, file := range files {

@@ -23,6 +23,7 @@ var errNotJoined = errors.New("this machine has not joined")
 // node holds what several checks need, each fetched once.
 type node struct {
 	root        layout.Root
+	settings    func() (config.Config, error)
 	state       func() (state.State, error)
 	attestation func() (attestation, error)
 	api         func() (*kubeapi.Client, error)
@@ -36,6 +37,13 @@ type attestation struct {
 
 func newNode(ctx context.Context, root layout.Root) *node {
 	n := &node{root: root}
+	n.settings = sync.OnceValues(func() (config.Config, error) {
+		cfg, err := config.LoadPartial(root.Path(layout.ConfigFile))
+		if err != nil {
+			return cfg, skipped(errors.New("the configuration cannot be read")) // checkConfig says why
+		}
+		return cfg, nil
+	})
 	n.state = sync.OnceValues(func() (state.State, error) {
 		granted, err := state.Load(root)
 		if errors.Is(err, fs.ErrNotExist) {

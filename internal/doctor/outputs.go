@@ -8,15 +8,17 @@ import (
 
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/output"
 	"github.com/spirelet/spirelet/internal/status"
 )
 
 // checkOutputs gives each output's first fault: in its settings, or else in the daemon's work.
 func checkOutputs(ctx context.Context, n *node) (string, error) {
-	settings, err := config.LoadPartial(n.root.Path(layout.ConfigFile))
-	if err != nil || len(settings.Outputs) == 0 {
+	settings, err := n.settings()
+	if err != nil {
+		return "", err
+	}
+	if len(settings.Outputs) == 0 {
 		return "", skipped(errors.New("the configuration has no outputs"))
 	}
 	granted, err := n.state()
