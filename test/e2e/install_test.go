@@ -91,7 +91,7 @@ func TestPackages(t *testing.T) {
 	})
 }
 
-// initCluster is the "A new cluster" of docs/kubeadm.md.
+// initCluster is steps 2 and 3 of docs/bare-metal.md.
 func initCluster(t *testing.T, l *lab.Lab) {
 	t.Helper()
 	must(t, l.InitServer(t.Context(), 0, 0))
@@ -103,8 +103,8 @@ func initCluster(t *testing.T, l *lab.Lab) {
 	sh(t, cp, "spirelet-server cluster apply --kubeadm-config "+lab.KubeadmConfigFile)
 }
 
-// installDeb installs the package that was built last.
-func installDeb(t *testing.T, name string, hosts ...lab.Host) {
+// newestDeb returns the file of the package that was built last.
+func newestDeb(t *testing.T, name string) string {
 	t.Helper()
 	files, err := filepath.Glob("../../build/packages/" + name + "_*_" + runtime.GOARCH + ".deb")
 	must(t, err)
@@ -120,6 +120,12 @@ func installDeb(t *testing.T, name string, hosts ...lab.Host) {
 	if newest == "" {
 		t.Fatalf("there is no %s deb: run `make debs`", name)
 	}
+	return newest
+}
+
+func installDeb(t *testing.T, name string, hosts ...lab.Host) {
+	t.Helper()
+	newest := newestDeb(t, name)
 	must(t, lab.Each(t.Context(), hosts, func(ctx context.Context, h lab.Host) error {
 		if err := h.CopyFile(ctx, newest, "/root/"+name+".deb"); err != nil {
 			return err
