@@ -1,5 +1,5 @@
-// Package process finds this host's Kubernetes components in /proc, whether
-// they run as units or in containers. It needs no capability.
+// Package process finds this host's programs in /proc, whether they run as
+// units or in containers. It needs no capability.
 package process
 
 import (
@@ -38,22 +38,52 @@ type Process struct {
 	startTick int64
 }
 
-// Find returns root's processes of a program. Anyone can start a process under
-// any name, so those of other users do not count.
+// Find returns root's processes of a program on the host's network. Anyone can
+// start a process under any name and with any flags, and any pod can be root.
 func Find(root layout.Root, program string) (found []Process) {
 	proc := root.Path("/proc")
-	entries, _ := os.ReadDir(proc) // without /proc, nothing can be seen to run
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
-		}
-		p := Process{PID: pid, dir: filepath.Join(proc, entry.Name())}
-		if p.read("comm") == program[:min(len(program), maxName)]+"\n" && p.describe(proc) {
+	for _, p := range list(proc) {
+		// The kernel's short name goes first: a process that hangs can block a read of its arguments.
+		if p.read("comm") == program[:min(len(program), maxName)]+"\n" && p.sharesNetwork(proc) && p.describe(proc) && p.runs(program) {
 			found = append(found, p)
 		}
 	}
 	return found
+}
+
+// Named returns whatever calls itself program, of any user and in any pod. It
+// sets only PID and Args.
+func Named(root layout.Root, program string) (found []Process) {
+	for _, p := range list(root.Path("/proc")) {
+		if p.Args = split(p.read("cmdline")); p.runs(program) {
+			found = append(found, p)
+		}
+	}
+	return found
+}
+
+func list(proc string) (all []Process) {
+	entries, _ := os.ReadDir(proc) // without /proc, nothing can be seen to run
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			all = append(all, Process{PID: pid, dir: filepath.Join(proc, entry.Name())})
+		}
+	}
+	return all
+}
+
+func split(cmdline string) []string {
+	return strings.Split(strings.TrimSuffix(cmdline, "\x00"), "\x00")
+}
+
+func (p Process) runs(program string) bool { return filepath.Base(p.Args[0]) == program }
+
+// sharesNetwork goes by a file of which each network namespace has its own.
+// Reading ns/net would take CAP_SYS_PTRACE.
+func (p Process) sharesNetwork(proc string) bool {
+	ours, _ := os.Stat(filepath.Join(proc, "self/net/dev"))
+	its, err := os.Stat(filepath.Join(p.dir, "net/dev"))
+	return err == nil && os.SameFile(ours, its)
 }
 
 // describe fills in p, and reports whether it is a live process of root's.
@@ -67,7 +97,7 @@ func (p *Process) describe(proc string) bool {
 		return false
 	}
 	p.Started = now.Add(time.Duration(p.startTick-1)*tick - up)
-	p.Args = strings.Split(strings.TrimSuffix(p.read("cmdline"), "\x00"), "\x00")
+	p.Args = split(p.read("cmdline"))
 	var ofRoot, nested bool
 	for line := range strings.Lines(p.read("status")) {
 		switch fields := strings.Fields(line); {

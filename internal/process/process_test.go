@@ -23,7 +23,7 @@ func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
 	}
 	p := Process{PID: cmd.Process.Pid, dir: fmt.Sprint("/proc/", cmd.Process.Pid)}
 	p.describe("/proc")
-	if p.Started.Before(before.Add(-time.Minute)) || p.Started.After(time.Now()) || p.Args[2] != script || p.Contained || !p.Mounts("/") {
+	if p.Started.Before(before.Add(-time.Minute)) || p.Started.After(time.Now()) || p.Args[2] != script || p.Contained || !p.Mounts("/") || !p.sharesNetwork("/proc") {
 		t.Errorf("started at %v: got %+v", before, p)
 	}
 

@@ -2,6 +2,7 @@
 package processtest
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -23,6 +24,8 @@ type Process struct {
 	// InnerPID is its PID in a container, or 0.
 	InnerPID      int
 	Mount, Cgroup string
+	// OwnNetwork is set for a pod without hostNetwork.
+	OwnNetwork bool
 }
 
 // Start makes p appear, and returns what makes it end.
@@ -37,11 +40,16 @@ func Start(t testing.TB, root layout.Root, p Process) (end func()) {
 	if p.InnerPID != 0 {
 		pids += fmt.Sprintf("\t%d", p.InnerPID)
 	}
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	network := "../self/net"
+	if p.OwnNetwork {
+		network = "own-net"
+	}
+	if err := errors.Join(os.MkdirAll(dir, 0o700), os.MkdirAll(filepath.Join(dir, network), 0o700), os.Symlink(network, dir+"/net")); err != nil {
 		t.Fatal(err)
 	}
 	for file, text := range map[string]string{
 		"../uptime": fmt.Sprintf("%.2f 0.00\n", uptime.Seconds()),
+		"net/dev":   "",
 		"comm":      fmt.Sprintf("%.15s\n", name),
 		"cmdline":   strings.Join(p.Args, "\x00") + "\x00",
 		"stat":      fmt.Sprintf("%d (%s) S%s %d 0\n", pid, name, strings.Repeat(" 0", 18), (uptime-p.Age).Milliseconds()/10),

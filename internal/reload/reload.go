@@ -5,15 +5,15 @@ package reload
 
 import (
 	"context"
-	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/process"
 	"github.com/spirelet/spirelet/internal/systemd"
 )
 
@@ -26,12 +26,11 @@ func Run(ctx context.Context, output config.Output) error {
 	action := *output.Reload
 	command, patience := action.Command, action.Timeout
 	if action.Process != "" {
-		pids, err := readers("/proc", action.Process, output.Paths())
-		if err != nil || len(pids) == 0 {
-			return err
+		pids := readers("/", action.Process, output.Paths())
+		if len(pids) == 0 {
+			return nil
 		}
-		// The shell's own kill is on every host. The script is fixed, and the rest are numbers.
-		command = append([]string{"/bin/sh", "-c", `kill "$@"`, "kill", "-" + strconv.Itoa(int(action.Signal))}, pids...)
+		command = kill(action.Signal, pids)
 	}
 	if command != nil {
 		patience += answerGrace
@@ -55,20 +54,21 @@ func Run(ctx context.Context, output config.Output) error {
 
 // readers returns the processes of a program whose arguments name one of the
 // files. The name alone would also match another cluster's API server in a pod.
-func readers(proc, program string, files []string) (pids []string, err error) {
-	entries, err := os.ReadDir(proc)
-	for _, entry := range entries {
-		if _, err := strconv.ParseUint(entry.Name(), 10, 32); err != nil {
-			continue
-		}
-		line, _ := os.ReadFile(filepath.Join(proc, entry.Name(), "cmdline")) // it may have ended
-		words := strings.Split(string(line), "\x00")
-		if filepath.Base(words[0]) == program && slices.ContainsFunc(words[1:], func(word string) bool {
+func readers(root layout.Root, program string, files []string) (pids []string) {
+	for _, p := range process.Named(root, program) {
+		if slices.ContainsFunc(p.Args[1:], func(word string) bool {
 			_, value, _ := strings.Cut(word, "=")
 			return slices.Contains(files, word) || slices.Contains(files, value)
 		}) {
-			pids = append(pids, entry.Name())
+			pids = append(pids, strconv.Itoa(p.PID))
 		}
 	}
-	return pids, err
+	return pids
+}
+
+// kill returns a command that uses the shell's own kill, which every host has.
+// A process that has ended is no failure: each retry would signal the others again.
+func kill(signal syscall.Signal, pids []string) []string {
+	const script = `signal=$1; shift; for pid; do kill "-$signal" "$pid" || [ ! -e "/proc/$pid" ] || exit; done`
+	return append([]string{"/bin/sh", "-c", script, "kill", strconv.Itoa(int(signal))}, pids...)
 }

@@ -1,27 +1,45 @@
 package reload
 
 import (
-	"os"
-	"path/filepath"
-	"slices"
+	"os/exec"
+	"strconv"
 	"strings"
+	"syscall"
 	"testing"
+
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/processtest"
 )
 
 func TestOnlyTheProgramThatNamesTheFileIsSignalled(t *testing.T) {
-	proc := t.TempDir()
-	for pid, line := range map[string]string{
-		"1": "/usr/bin/etcd --cert-file=/srv/a", "2": "etcd --cert-file /srv/a", "self": "etcd /srv/a",
-		"3": "etcd --cert-file=/srv/a2", "4": "vi /srv/a", "5": "",
+	for line, want := range map[string]int{
+		"/usr/bin/etcd --cert-file=/srv/a": 1, "etcd --cert-file /srv/a": 1, "etcd --cert-file=/srv/a2": 0, "vi /srv/a": 0, "etcd": 0,
 	} {
-		if err := os.Mkdir(filepath.Join(proc, pid), 0o700); err != nil {
-			t.Fatal(err)
-		}
-		if err := os.WriteFile(filepath.Join(proc, pid, "cmdline"), []byte(strings.ReplaceAll(line, " ", "\x00")), 0o600); err != nil {
-			t.Fatal(err)
+		root := layout.Root(t.TempDir())
+		processtest.Start(t, root, processtest.Process{Args: strings.Fields(line), UID: 1000, InnerPID: 7, OwnNetwork: true})
+		if got := readers(root, "etcd", []string{"/srv/a"}); len(got) != want {
+			t.Errorf("%s: got %v", line, got)
 		}
 	}
-	if got, err := readers(proc, "etcd", []string{"/srv/a"}); err != nil || !slices.Equal(got, []string{"1", "2"}) {
-		t.Errorf("got %v, %v", got, err)
+}
+
+func TestAProcessThatHasEndedMeanwhileFailsNoReload(t *testing.T) {
+	reader := exec.CommandContext(t.Context(), "sleep", "60")
+	if err := reader.Start(); err != nil {
+		t.Fatal(err)
+	}
+	send := func(signal syscall.Signal) error {
+		const ended = "8388608" // above any PID that Linux gives out
+		command := kill(signal, []string{ended, strconv.Itoa(reader.Process.Pid)})
+		return exec.CommandContext(t.Context(), command[0], command[1:]...).Run()
+	}
+	if send(999) == nil {
+		t.Error("a signal that was not delivered counts as a reload")
+	}
+	if err := send(syscall.SIGTERM); err != nil {
+		t.Fatal(err)
+	}
+	if err := reader.Wait(); err == nil || !strings.Contains(err.Error(), "terminated") {
+		t.Errorf("the other process ended with %v", err)
 	}
 }
