@@ -138,7 +138,7 @@ func TestAKubeletThatStartedBeforeItsSettingsChangedNeedsOneRestart(t *testing.T
 	for _, path := range []string{layout.KubeletKubeconfig, layout.KubeletCAFile} {
 		root, started := layout.Root(t.TempDir()), time.Now().Add(-time.Minute)
 		write(t, root, layout.KubeletDropIn, nil)
-		write(t, root, layout.KubeletCAFile, nil)
+		write(t, root, layout.KubeletCAFile, []byte(svidtest.NewCA(t).PEM()))
 		write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
 		probe := kubelet.Probe(root, kubelet.Sight{
 			Served:  func(context.Context) ([]*x509.Certificate, error) { return []*x509.Certificate{{}}, nil },

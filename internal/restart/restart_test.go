@@ -16,6 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/process"
 	"github.com/spirelet/spirelet/internal/processtest"
 	"github.com/spirelet/spirelet/internal/restart"
+	"github.com/spirelet/spirelet/internal/svidtest"
 )
 
 const ca, kubeconfig = layout.KubeProxyCAFile, layout.KubeProxyKubeconfig
@@ -31,36 +32,53 @@ func write(t *testing.T, root layout.Root, path, text string) {
 
 func TestOneChangeIsOneRestartInTheNodesTurnOrAtOnceIfItCannotWait(t *testing.T) {
 	const turn = 3 * time.Minute
+	first, second, third := svidtest.NewCA(t).PEM(), svidtest.NewCA(t).PEM(), svidtest.NewCA(t).PEM()
+	old, more := first+second, first+second+third
 	for name, tc := range map[string]struct {
 		path, text        string
 		outgrown, stopped bool
+		// late says that the component starts after the daemon's first look.
+		late bool
 		// want is about how long after the change the restart comes, or -1 for never.
 		want time.Duration
 	}{
-		"a further CA":                  {path: ca, text: "old new", want: turn},
-		"a CA that is needed now":       {path: ca, text: "old new", outgrown: true},
+		"a further CA":                  {path: ca, text: more, want: turn},
+		"a CA that is needed now":       {path: ca, text: more, outgrown: true},
 		"another endpoint":              {path: kubeconfig, text: "moved"},
-		"a file restored as it was":     {path: ca, text: "old", want: -1},
-		"a component that does not run": {path: ca, text: "old new", stopped: true, want: -1},
+		"a file restored as it was":     {path: ca, text: old, want: -1},
+		"the same CAs in another order": {path: ca, text: second + first, want: -1},
+		"a file that it cannot load":    {path: ca, text: "", want: -1},
+		"a file touched after a boot":   {path: ca, text: old, late: true, want: -1},
+		"a component that does not run": {path: ca, text: more, stopped: true, want: -1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				root := layout.Root(t.TempDir())
-				write(t, root, ca, "old")
+				write(t, root, ca, old)
 				write(t, root, kubeconfig, "here")
-				started := time.Now()
+				started, running := time.Now(), func() bool { return true }
+				if tc.late {
+					boot := started.Add(30 * time.Second)
+					running = func() bool { return time.Now().After(boot) }
+					started = boot
+				}
 				if tc.stopped {
 					started = time.Time{}
 				}
 				var restarts []time.Time
 				run := func(during func()) {
 					inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig, Outgrown: func(_ context.Context, held []byte) bool {
-						return tc.outgrown && string(held) == "old"
+						return tc.outgrown && string(held) == old
 					}}
 					watcher := &restart.Watcher{
 						Log: slog.New(slog.DiscardHandler), Delay: func() time.Duration { return turn },
 						Probe: func(ctx context.Context) restart.Need {
-							return inputs.Need(ctx, func() (time.Time, error) { return started, nil })
+							return inputs.Need(ctx, func() (time.Time, error) {
+								if !running() {
+									return time.Time{}, nil
+								}
+								return started, nil
+							})
 						},
 						Restart: func(context.Context) error { started = time.Now(); restarts = append(restarts, started); return nil },
 					}
@@ -71,13 +89,13 @@ func TestOneChangeIsOneRestartInTheNodesTurnOrAtOnceIfItCannotWait(t *testing.T)
 				}
 				changed := time.Now().Add(time.Minute)
 				run(func() { write(t, root, tc.path, tc.text) })
+				run(func() {}) // a new daemon
 				if tc.want < 0 {
 					if len(restarts) > 0 {
 						t.Errorf("restarted at %v", restarts)
 					}
 					return
 				}
-				run(func() {}) // a new daemon
 				if len(restarts) != 1 || restarts[0].Sub(changed) < tc.want || restarts[0].Sub(changed) > tc.want+15*time.Second {
 					t.Errorf("changed at %v, restarted at %v, want once after %v", changed, restarts, tc.want)
 				}
@@ -86,9 +104,27 @@ func TestOneChangeIsOneRestartInTheNodesTurnOrAtOnceIfItCannotWait(t *testing.T)
 	}
 }
 
+func TestAFileThatWasLostForAWhileRestartsNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		root := layout.Root(t.TempDir())
+		inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig}
+		write(t, root, ca, svidtest.NewCA(t).PEM())
+		time.Sleep(time.Second)
+		write(t, root, kubeconfig, "here")
+		started := time.Now()
+		for _, step := range []func(){func() {}, func() { _ = os.Remove(root.Path(kubeconfig)) }, func() { write(t, root, kubeconfig, "here") }} {
+			time.Sleep(time.Second)
+			step()
+			if need := inputs.Need(t.Context(), func() (time.Time, error) { return started, nil }); need.Reason != "" {
+				t.Fatal(need.Reason)
+			}
+		}
+	})
+}
+
 func TestATimeFromBeforeTheClockWasSetBackRestartsNothing(t *testing.T) {
 	root, later := layout.Root(t.TempDir()), time.Now().Add(48*time.Hour)
-	write(t, root, ca, "old")
+	write(t, root, ca, svidtest.NewCA(t).PEM())
 	if err := os.Chtimes(root.Path(ca), later, later); err != nil {
 		t.Fatal(err)
 	}
@@ -111,14 +147,14 @@ func TestNodesTurnsAreSpreadEvenly(t *testing.T) {
 }
 
 func TestOnlyOurKubeProxyIsLookedAfter(t *testing.T) {
-	root := layout.Root(t.TempDir())
-	write(t, root, ca, "changed")
 	for mount, want := range map[string]bool{"/var/lib/kube-proxy": false, layout.KubeProxyDir: true} {
-		stop := processtest.Start(t, root, processtest.Process{Args: []string{"kube-proxy"}, Age: time.Hour, InnerPID: 1, Mount: mount})
+		root := layout.Root(t.TempDir())
+		write(t, root, ca, svidtest.NewCA(t).PEM())
+		write(t, root, kubeconfig, "here")
+		processtest.Start(t, root, processtest.Process{Args: []string{"kube-proxy"}, Age: time.Hour, InnerPID: 1, Mount: mount})
 		if proxy := restart.NewKubeProxy(root, restart.Host{}, nil); (proxy.Probe(t.Context()).Reason != "") != want {
 			t.Errorf("with %s mounted: want a need for a restart to be %v", mount, want)
 		}
-		stop()
 	}
 }
 

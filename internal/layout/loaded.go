@@ -1,0 +1,4 @@
+package layout
+
+// LoadedDir says what each running component has read of its CA file and kubeconfig.
+const LoadedDir = RunDir + "/daemon/loaded"
