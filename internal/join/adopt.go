@@ -190,7 +190,7 @@ func (h *host) unlabel(ctx context.Context, c *cluster) {
 	if err := c.label(ctx, false); err != nil && !absent(err) {
 		h.warn("%v. If the Node stays, run `kubectl label node %s %s-`", err, c.node, layout.KubeProxyLabel)
 	}
-	// One that stays only makes a replacement of the root wait for this node.
+	// One that stays only makes a replacement of a CA wait for this node.
 	_ = c.patchNode(ctx, "", []byte(`{"metadata":{"annotations":{"`+layout.HoldingsAnnotation+`":null}}}`))
 }
 

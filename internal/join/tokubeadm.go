@@ -260,6 +260,7 @@ func (r *returning) switchBack(ctx context.Context, kubeconfig []byte) (node, er
 // handBackProxy fails nothing: in an emergency, our kube-proxy is of no use anyway.
 func (r *returning) handBackProxy(ctx context.Context, n node) {
 	if n.Metadata.Labels[layout.KubeProxyLabel] == "" {
+		r.unlabel(ctx, r.cluster) // for the annotation
 		return
 	}
 	r.step("kube-proxy", "Moving kube-proxy back to kubeadm's DaemonSet")
