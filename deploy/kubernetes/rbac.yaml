@@ -5,6 +5,46 @@ metadata:
   name: spirelet-api-server-restart
   namespace: kube-system
 ---
+# RBAC cannot tell a worker from a control plane. With this, no node can free
+# another's turn, and one that keeps the turn does so under its own name.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: spirelet-api-server-restart
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [configmaps]
+        resourceNames: [spirelet-api-server-restart]
+  matchConditions:
+    - name: by-a-node
+      expression: "has(request.userInfo.groups) && 'spirelet:nodes' in request.userInfo.groups"
+  validations:
+    - expression: >-
+        [oldObject, object].all(o, !has(o.data) || o.data.all(key, key == 'holder' &&
+        (o.data[key] == '' || 'system:node:' + o.data[key] == request.userInfo.username)))
+      reason: Forbidden
+      message: a node may only take a free turn, and hand on its own
+    - expression: >-
+        !has(object.immutable) && !has(object.binaryData) &&
+        ['finalizers', 'ownerReferences', 'labels', 'annotations'].all(field, field in dyn(object.metadata) ?
+        field in dyn(oldObject.metadata) && dyn(object.metadata)[field] == dyn(oldObject.metadata)[field] :
+        !(field in dyn(oldObject.metadata)))
+      reason: Forbidden
+      message: a node may change only the holder
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: spirelet-api-server-restart
+spec:
+  policyName: spirelet-api-server-restart
+  validationActions: [Deny]
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

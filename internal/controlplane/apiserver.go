@@ -21,9 +21,18 @@ import (
 // listening. Left alone, it would wait a minute for its watches to end.
 const drainTime = 10 * time.Second
 
-// RunningAPIServer returns the host's API server if it has our file for one of
-// these flags, or the zero Process.
-func RunningAPIServer(root layout.Root, flags ...string) process.Process {
+// The API server's flags that name our file. It reloads only the first.
+const (
+	clientCAFlag  = "client-ca-file"
+	kubeletCAFlag = "kubelet-certificate-authority"
+)
+
+// RunningAPIServer returns the host's API server if it knows its clients by our
+// file, or the zero Process.
+func RunningAPIServer(root layout.Root) process.Process { return naming(root, clientCAFlag) }
+
+// naming returns the host's API server if it has our file for one of these flags.
+func naming(root layout.Root, flags ...string) process.Process {
 	if _, err := os.Stat(root.Path(layout.APIServerCAFile)); err != nil {
 		return process.Process{} // spares workers the search
 	}
@@ -37,12 +46,6 @@ func RunningAPIServer(root layout.Root, flags ...string) process.Process {
 	})
 }
 
-// The API server's flags that name our file. It reloads only the first.
-const (
-	ClientCAFlag  = "client-ca-file"
-	KubeletCAFlag = "kubelet-certificate-authority"
-)
-
 // APIServer restarts this host's API server when the CAs by which it knows
 // kubelets have changed, and no other API server is restarting.
 type APIServer struct {
@@ -50,18 +53,22 @@ type APIServer struct {
 	// connect returns a client of the cluster's endpoint, and the node's name.
 	connect func() (*kubeapi.Client, string, error)
 	inputs  restart.Inputs
+	settle  time.Duration
 
 	mu sync.Mutex
 	// unlocked is set once this node is known not to hold the lock. It may have, before a crash.
 	unlocked bool
+	// readySince is when the API server was first seen to be ready, or zero.
+	readySince time.Time
 }
 
 // NewAPIServer takes a function that returns a client of the cluster's endpoint, and the node's name.
-func NewAPIServer(root layout.Root, host restart.Host, connect func() (*kubeapi.Client, string, error)) *APIServer {
-	return &APIServer{host: host, connect: connect, inputs: restart.Inputs{Root: root, CAFile: layout.APIServerCAFile}}
+// It keeps the turn until its API server has been ready for settle: a load balancer takes it back late.
+func NewAPIServer(root layout.Root, host restart.Host, settle time.Duration, connect func() (*kubeapi.Client, string, error)) *APIServer {
+	return &APIServer{host: host, connect: connect, settle: settle, inputs: restart.Inputs{Root: root, CAFile: layout.APIServerCAFile}}
 }
 
-func (a *APIServer) find() process.Process { return RunningAPIServer(a.inputs.Root, KubeletCAFlag) }
+func (a *APIServer) find() process.Process { return naming(a.inputs.Root, kubeletCAFlag) }
 
 // Probe is for a restart.Watcher. It also hands on the turn, once the API
 // server is back. One that never comes back keeps all the others running.
@@ -70,25 +77,29 @@ func (a *APIServer) Probe(ctx context.Context) restart.Need {
 	defer a.mu.Unlock()
 	need := a.inputs.Need(ctx, func() (time.Time, error) { return a.find().Started, nil })
 	if need.Reason == "" && !a.unlocked {
-		if p := RunningAPIServer(a.inputs.Root, KubeletCAFlag, ClientCAFlag); p.PID != 0 {
-			a.unlocked = a.unlockIfReady(ctx, p) == nil
+		if p := naming(a.inputs.Root, kubeletCAFlag, clientCAFlag); p.PID != 0 {
+			a.unlocked = a.unlockIfReady(ctx, p, a.settle)
 		}
 	}
 	return need
 }
 
-func (a *APIServer) unlockIfReady(ctx context.Context, p process.Process) error {
+func (a *APIServer) unlockIfReady(ctx context.Context, p process.Process, settle time.Duration) bool {
 	api, node, err := a.connect()
 	if err != nil {
-		return err
+		return false
 	}
 	defer api.Close()
 	own := api.At(localAddress(p.Args))
 	defer own.Close()
 	if err := own.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/readyz"}, nil); err != nil {
-		return err
+		a.readySince = time.Time{}
+		return false
 	}
-	return unlock(ctx, api, node)
+	if a.readySince.Before(p.Started) { // one that crashed meanwhile begins anew
+		a.readySince = time.Now()
+	}
+	return time.Since(a.readySince) >= settle && unlock(ctx, api, node) == nil
 }
 
 // Restart is for a restart.Watcher.
@@ -104,14 +115,14 @@ func (a *APIServer) Restart(ctx context.Context) error {
 		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
 	}
 	defer api.Close()
-	a.unlocked = false // even an attempt that fails may have taken it
+	a.unlocked, a.readySince = false, time.Time{} // even an attempt that fails may have taken it
 	if err := lock(ctx, api, node); err != nil {
 		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
 	}
 	delay, _ := dropin.Value(p.Args, "shutdown-delay-duration")
 	grace, _ := time.ParseDuration(delay)
 	if err = a.host.Restart(ctx, p, grace+drainTime); err != nil && ctx.Err() == nil && p.Alive() {
-		_ = a.unlockIfReady(ctx, p) // it serves on, so the others need not wait
+		a.unlockIfReady(ctx, p, 0) // it serves on, so the others need not wait
 	}
 	return err
 }

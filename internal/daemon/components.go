@@ -44,7 +44,7 @@ func (d *daemon) newComponents() components {
 		return err
 	}}
 	kubeletProbe := kubelet.Probe(d.Root, kubelet.Sight{Served: served, Started: kubeletStart, Outgrown: d.outgrown})
-	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.outgrown), controlplane.NewAPIServer(d.Root, host, d.connect)
+	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.outgrown), controlplane.NewAPIServer(d.Root, host, d.Config.RestartSpread/10, d.connect)
 	return components{
 		kubelet:   watcher("the kubelet", kubeletProbe, d.Config.Kubelet.Restart, func(ctx context.Context) error { return restartUnit(ctx, layout.KubeletUnit) }),
 		kubeProxy: watcher("kube-proxy", proxy.Probe, true, proxy.Restart),

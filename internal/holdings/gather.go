@@ -16,10 +16,20 @@ import (
 	"github.com/spirelet/spirelet/internal/state"
 )
 
+const (
+	controllerManagerConf = "/etc/kubernetes/controller-manager.conf"
+	schedulerConf         = "/etc/kubernetes/scheduler.conf"
+)
+
 // kubeadm's own clients of the API server.
-var kubeconfigs = []string{
-	"/etc/kubernetes/admin.conf", "/etc/kubernetes/super-admin.conf",
-	"/etc/kubernetes/controller-manager.conf", "/etc/kubernetes/scheduler.conf",
+var kubeconfigs = []string{"/etc/kubernetes/admin.conf", "/etc/kubernetes/super-admin.conf", controllerManagerConf, schedulerConf}
+
+// components names the file of each one's client certificate. The time of ca.crt
+// alone says too little: a copy may keep it, and the renewal comes later.
+var components = []struct{ program, certFile string }{
+	{"kube-apiserver", "/etc/kubernetes/pki/apiserver-kubelet-client.crt"},
+	{"kube-controller-manager", controllerManagerConf},
+	{"kube-scheduler", schedulerConf},
 }
 
 type gathering struct {
@@ -54,7 +64,7 @@ func gather(root layout.Root, granted state.State) *gathering {
 }
 
 func (g *gathering) controlPlane(granted state.State) {
-	apiServer := controlplane.RunningAPIServer(g.root, controlplane.ClientCAFlag)
+	apiServer := controlplane.RunningAPIServer(g.root)
 	if apiServer.PID == 0 && !controlplane.Named(g.root) {
 		return
 	}
@@ -78,10 +88,11 @@ func (g *gathering) controlPlane(granted state.State) {
 		conf, _ := kubelet.ReadKubeconfig(g.root.Path(path)) // not every host has each
 		g.use(path, parseChain(conf.ClientCert))
 	}
-	for _, program := range []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
-		older := func(p process.Process) bool { return g.startedBefore(p, layout.ClusterCAFile) }
-		if slices.ContainsFunc(process.Find(g.root, program), older) {
-			plane.Older = append(plane.Older, program)
+	for _, c := range components {
+		if slices.ContainsFunc(process.Find(g.root, c.program), func(p process.Process) bool {
+			return g.startedBefore(p, layout.ClusterCAFile) || g.startedBefore(p, c.certFile)
+		}) {
+			plane.Older = append(plane.Older, c.program)
 		}
 	}
 }

@@ -46,7 +46,7 @@ type ControlPlane struct {
 	Addresses []string `json:"addresses"`
 	// CA is the content of the host's own ca.crt.
 	CA []identity.Digest `json:"ca"`
-	// Older names the components that started before that file was written.
+	// Older names the components that started before that file, or their own certificate, was written.
 	Older []string `json:"older,omitempty"`
 }
 

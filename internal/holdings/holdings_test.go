@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -28,16 +29,17 @@ import (
 func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) {
 	root, cluster, old, next := layout.Root(t.TempDir()), svidtest.NewCA(t), svidtest.NewCA(t), svidtest.NewCA(t)
 	for path, text := range map[string]string{
-		layout.KubeletDropIn:     "",
-		layout.KubeletKubeconfig: string(kubelet.Kubeconfig("https://cp:6443", config.ModeExec)),
-		layout.BundleFile:        old.PEM() + next.PEM(),
-		layout.KubeletCAFile:     cluster.PEM(),
-		layout.ClusterCAFile:     cluster.PEM(),
-		layout.APIServerCAFile:   cluster.PEM() + old.PEM() + next.PEM(),
-		layout.KubeletClientFile: string(next.Node("cp", identity.KubeletClient, time.Hour).PEM()),
-		"/own-client-ca.crt":     cluster.PEM(),
-		"/etcd-trust.crt":        old.PEM(),
-		"/to-kubelets.pem":       string(old.Node("cp", identity.KubeletClient, time.Hour).PEM()),
+		layout.KubeletDropIn:             "",
+		layout.KubeletKubeconfig:         string(kubelet.Kubeconfig("https://cp:6443", config.ModeExec)),
+		layout.BundleFile:                old.PEM() + next.PEM(),
+		layout.KubeletCAFile:             cluster.PEM(),
+		layout.ClusterCAFile:             cluster.PEM(),
+		layout.APIServerCAFile:           cluster.PEM() + old.PEM() + next.PEM(),
+		layout.KubeletClientFile:         string(next.Node("cp", identity.KubeletClient, time.Hour).PEM()),
+		"/own-client-ca.crt":             cluster.PEM(),
+		"/etc/kubernetes/scheduler.conf": "",
+		"/etcd-trust.crt":                old.PEM(),
+		"/to-kubelets.pem":               string(old.Node("cp", identity.KubeletClient, time.Hour).PEM()),
 	} {
 		if _, err := atomicfile.Ensure(root.Path(path), []byte(text), 0o600, 0o700); err != nil {
 			t.Fatal(err)
@@ -51,6 +53,11 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 	} {
 		processtest.Start(t, root, processtest.Process{Args: strings.Fields(line), Age: time.Hour})
 	}
+	// The scheduler was restarted after the CA was copied, but before its certificate was renewed.
+	if err := os.Chtimes(root.Path(layout.ClusterCAFile), time.Time{}, time.Now().Add(-30*time.Minute)); err != nil {
+		t.Fatal(err)
+	}
+	processtest.Start(t, root, processtest.Process{Args: []string{"kube-scheduler"}, Age: time.Minute})
 
 	ctx, done := context.WithTimeout(t.Context(), time.Minute)
 	defer done()
@@ -95,7 +102,7 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 	if !slices.Equal(held.Uses, []holdings.Use{{File: "/to-kubelets.pem", CA: identity.CertDigest(old.Root)}, {File: layout.KubeletClientFile, CA: identity.CertDigest(next.Root)}}) {
 		t.Errorf("it uses %v", held.Uses)
 	}
-	if plane := held.ControlPlane; !slices.Equal(held.Pending, []string{"etcd", "the kubelet"}) || !slices.Equal(plane.Older, []string{"kube-apiserver", "kube-controller-manager"}) || !slices.Equal(plane.Addresses, []string{"10.0.0.1"}) {
+	if plane := held.ControlPlane; !slices.Equal(held.Pending, []string{"etcd", "the kubelet"}) || !slices.Equal(plane.Older, []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"}) || !slices.Equal(plane.Addresses, []string{"10.0.0.1"}) {
 		t.Errorf("pending are %v, and the control plane is %+v", held.Pending, plane)
 	}
 }

@@ -6,10 +6,14 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/spirelet/spirelet/internal/cli"
 	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 )
+
+// maxReason bounds a reason, which quotes the node.
+const maxReason = 300
 
 // Laggard is something that is not ready for the next step. Its JSON is stable.
 type Laggard struct {
@@ -41,29 +45,63 @@ func (s survey) ours() survey {
 	return s
 }
 
+// watched leaves out the API servers on which no daemon reports.
+func (s survey) watched() survey {
+	s.apiServers = slices.DeleteFunc(slices.Clone(s.apiServers), func(address string) bool { return s.reporters(address) == 0 })
+	return s
+}
+
+// reporters counts the nodes that say they run an API server.
+func (s survey) reporters(address string) (count int) {
+	for _, n := range s.nodes {
+		if n.hasAPIServer(address) {
+			count++
+		}
+	}
+	return count
+}
+
 // judge asks why of each node's holdings. Who has reported nothing always lags,
 // and a host whose API server runs is not dead, so it lags firmly.
 func (s survey) judge(why func(*holdings.Holdings) string) (laggards []Laggard) {
-	unwatched := s.apiServers
 	for _, n := range s.nodes {
-		laggard := Laggard{Name: n.name, Reason: n.silence}
+		reason := n.silence
 		if n.held != nil {
-			laggard.Reason, laggard.Firm = why(n.held), slices.ContainsFunc(s.apiServers, n.hasAPIServer)
-			unwatched = slices.DeleteFunc(slices.Clone(unwatched), n.hasAPIServer)
+			reason = why(n.held)
 		}
-		if laggard.Reason != "" {
-			laggards = append(laggards, laggard)
+		if reason != "" {
+			reason = cli.Printable(fmt.Sprintf("%.*s", maxReason, reason))
+			laggards = append(laggards, Laggard{n.name, reason, slices.ContainsFunc(s.apiServers, n.hasAPIServer)})
 		}
 	}
-	for _, address := range unwatched {
-		laggards = append(laggards, Laggard{Name: address, Reason: "no spirelet daemon reports on this API server, so its CA file and its restart are yours to see to"})
+	for _, address := range s.apiServers {
+		if s.reporters(address) == 0 {
+			laggards = append(laggards, Laggard{Name: address, Reason: "no spirelet daemon reports on this API server, so its CA file and its restart are yours to see to"})
+		}
 	}
 	return laggards
 }
 
 func (n node) hasAPIServer(address string) bool {
 	host, _, _ := net.SplitHostPort(address)
-	return n.held.ControlPlane != nil && slices.Contains(n.held.ControlPlane.Addresses, host)
+	return n.held != nil && n.held.ControlPlane != nil && slices.Contains(n.held.ControlPlane.Addresses, host)
+}
+
+// contested reports whether several nodes say that they run one API server.
+func (s survey) contested() bool {
+	return slices.ContainsFunc(s.apiServers, func(address string) bool { return s.reporters(address) > 1 })
+}
+
+// disown takes from each node the addresses that the server grants to others
+// only. A worker could otherwise lag as a control plane, which --force heeds.
+func (s survey) disown(owners map[string][]string) {
+	for _, n := range s.nodes {
+		if n.held != nil && n.held.ControlPlane != nil {
+			n.held.ControlPlane.Addresses = slices.DeleteFunc(n.held.ControlPlane.Addresses, func(address string) bool {
+				return len(owners[address]) > 0 && !slices.Contains(owners[address], n.name)
+			})
+		}
+	}
 }
 
 // lacking lists who does not yet trust next wherever it trusts one of old.
@@ -97,7 +135,7 @@ func (s survey) unswitched(old []identity.Digest, next identity.Digest) []Laggar
 		case overlap(plane.CA, old) || len(plane.CA) > 0 && !slices.Contains(plane.CA, next):
 			return layout.ClusterCAFile + " has not been replaced"
 		case len(plane.Older) > 0:
-			return strings.Join(plane.Older, " and ") + " started before " + layout.ClusterCAFile + " was replaced"
+			return strings.Join(plane.Older, " and ") + " started before this host's CA and certificates were replaced"
 		}
 		return firstUse(held, old)
 	})

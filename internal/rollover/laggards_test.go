@@ -2,12 +2,14 @@ package rollover
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/svidtest"
 )
 
 func TestWhoLags(t *testing.T) {
@@ -34,6 +36,9 @@ func TestWhoLags(t *testing.T) {
 		"an API server with no daemon":   {held: trusting(digests{next}), apiServers: []string{"[fd00::1]:6443"}, check: lacking, want: "[fd00::1]:6443 no spirelet daemon"},
 		"an API server that lost both":   {held: &holdings.Holdings{Trusts: []holdings.Trust{{CAs: digests{next}}, {File: layout.APIServerCAFile}}}, check: lacking, want: layout.APIServerCAFile},
 		"a host that signs with the old": {held: &holdings.Holdings{ControlPlane: &holdings.ControlPlane{CA: digests{next, old}}}, check: unswitched, want: "not been replaced"},
+		"a node's text stays one short line": {
+			held: &holdings.Holdings{Pending: []string{"a\nb" + strings.Repeat("c", 1000)}}, check: unswitched, want: `a\nb` + strings.Repeat("c", maxReason-3) + " false",
+		},
 		"a component that was not restarted": {
 			held: &holdings.Holdings{ControlPlane: &holdings.ControlPlane{CA: digests{next}, Older: []string{"kube-scheduler"}}}, check: unswitched, want: "kube-scheduler started before",
 		},
@@ -42,5 +47,21 @@ func TestWhoLags(t *testing.T) {
 		if (len(got) == 0) != (tc.want == "") || !strings.Contains(fmt.Sprint(got), tc.want) {
 			t.Errorf("%s: got %v, want %q", name, got, tc.want)
 		}
+	}
+}
+
+func TestForceRevokesNoRootThatARunningControlPlaneStillUses(t *testing.T) {
+	old := svidtest.NewCA(t).Root
+	uses := []holdings.Use{{File: "etcd-client.pem", CA: identity.CertDigest(old)}}
+	got, err := leftRoot(old)(t.Context(), nil, survey{
+		nodes: []node{
+			{name: "cp", held: &holdings.Holdings{Uses: uses, ControlPlane: &holdings.ControlPlane{Addresses: []string{"10.0.0.1"}}}},
+			{name: "dead-cp", held: &holdings.Holdings{Uses: uses, ControlPlane: &holdings.ControlPlane{Addresses: []string{"10.0.0.2"}}}},
+		},
+		apiServers: []string{"10.0.0.1:6443", "10.0.0.3:6443"}, // the second has no daemon
+	})
+	const reason = "etcd-client.pem is still under the old one"
+	if err != nil || !slices.Equal(got, []Laggard{{"cp", reason, true}, {"dead-cp", reason, false}}) {
+		t.Errorf("got %v, %v", got, err)
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/spirelet/spirelet/internal/fleet"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/holdings"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
@@ -133,7 +134,30 @@ func (r *Rollover) survey(ctx context.Context, client *cluster.Client) (s survey
 		}
 		s.nodes = append(s.nodes, n)
 	}
+	if s.contested() {
+		owners, err := r.owners(ctx)
+		if err != nil {
+			return s, err
+		}
+		s.disown(owners)
+	}
 	return s, nil
+}
+
+// owners returns, for each address, the nodes whose serving certificates name it.
+func (r *Rollover) owners(ctx context.Context) (map[string][]string, error) {
+	state, err := r.registry.Read(ctx)
+	if err != nil {
+		return nil, err
+	}
+	owners := map[string][]string{}
+	for _, name := range state.Names() {
+		serving, _ := state.Entry(identity.Node{Name: name, Role: identity.KubeletServing})
+		for _, address := range serving.Addresses {
+			owners[address.String()] = append(owners[address.String()], name)
+		}
+	}
+	return owners, nil
 }
 
 // attested returns the names whose agents may fetch certificates now.

@@ -27,6 +27,8 @@ const (
 	retireRoot   = "spirelet-server root retire"
 )
 
+var errUnfinished = hint.Wrap(errors.New("the last replacement is not finished"), "run `%s` first", retireRoot)
+
 func otherUpstream(err error) error {
 	if !errors.Is(err, registry.ErrOtherUpstream) {
 		return err
@@ -41,7 +43,7 @@ func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error 
 		return err
 	}
 	if roots.Old != nil {
-		return hint.Wrap(errors.New("the last replacement is not finished"), "run `%s` first", retireRoot)
+		return errUnfinished
 	}
 	if len(roots.Active.SubjectKeyId) == 0 {
 		return errors.New("the present root has no subject key identifier, so SPIRE could never revoke it")
@@ -79,14 +81,18 @@ func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 	if err != nil {
 		return err
 	}
-	switch {
-	case roots.Next != nil:
+	switch step, err := r.rootStep(ctx, roots); {
+	case err != nil:
+		return err
+	case step == idle:
+		return hint.Wrap(errors.New("there is no new root"), "run `%s` first", addRoot)
+	case step == added:
 		if err := r.swapRoot(ctx, roots); err != nil {
 			return err
 		}
 		roots = serverhost.Roots{Active: roots.Next, Old: roots.Active}
-	case roots.Old == nil:
-		return hint.Wrap(errors.New("there is no new root"), "run `%s` first", addRoot)
+	case step != activating && roots.Next != nil:
+		return errUnfinished
 	}
 	if err := serverhost.FinishSwap(r.root); err != nil {
 		return err
@@ -135,21 +141,16 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	inactive := hint.Wrap(errors.New("the new root is not active yet"), "run `%s` first", activateRoot)
-	if roots.Next != nil {
-		return inactive
-	}
-	if roots.Old == nil {
-		r.Report("there is no old root")
-		return nil
-	}
 	step, err := r.rootStep(ctx, roots)
 	if err != nil {
 		return err
 	}
 	switch step {
-	case activating:
-		return inactive
+	case idle:
+		r.Report("there is no old root")
+		return nil
+	case added, activating:
+		return hint.Wrap(errors.New("the new root is not active yet"), "run `%s` first", activateRoot)
 	case activated:
 		if err := r.await(ctx, "the old root was not revoked", leftRoot(roots.Old)); err != nil {
 			return err
@@ -160,7 +161,7 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 		if err := r.registry.Revoke(ctx, roots.Old); err != nil {
 			return err
 		}
-	default:
+	case retiring:
 	}
 	if !roots.Revoked {
 		if err := serverhost.UnpinOldRoot(r.root); err != nil {
@@ -183,7 +184,7 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 
 func (r *Rollover) rootStep(ctx context.Context, roots serverhost.Roots) (Step, error) {
 	switch {
-	case roots.Next != nil:
+	case roots.Old == nil && roots.Next != nil:
 		return added, nil
 	case roots.Old == nil:
 		return idle, nil
@@ -229,8 +230,8 @@ func (r *Rollover) trustNextRoot(roots serverhost.Roots) check {
 
 func leftRoot(old *x509.Certificate) check {
 	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
-		s.apiServers = nil // one without a daemon has no SVID
-		return s.ours().using(certset.Set{old}.Digests()), nil
+		// An API server without a daemon has no SVID.
+		return s.ours().watched().using(certset.Set{old}.Digests()), nil
 	}
 }
 

@@ -24,6 +24,7 @@ import (
 )
 
 // Roots are this server's. During a replacement, first Next is set, and then Old.
+// Both are set if the next root was copied here before the last replacement was finished.
 type Roots struct {
 	Active, Next, Old *x509.Certificate
 	// Revoked says that SPIRE has dropped Old, which nodes may still hold.
@@ -43,7 +44,7 @@ func ReadRoots(root layout.Root) (r Roots, err error) {
 			return Roots{}, err
 		}
 	}
-	if r.Next != nil && r.Old != nil {
+	if r.Next != nil && r.Active.Equal(r.Old) {
 		r.Active, r.Next = r.Next, nil
 	}
 	return r, nil
@@ -126,8 +127,15 @@ func SwapRoot(root layout.Root) error {
 // FinishSwap completes a swap that was cut short. SPIRE does not start on a key
 // and a certificate that do not match.
 func FinishSwap(root layout.Root) error {
-	if !exists(root.Path(layout.OldRootCertFile)) {
+	old, err := ReadCertificates(root.Path(layout.OldRootCertFile))
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
+	} else if err != nil {
+		return err
+	}
+	// The certificate moves last. Once it has, these files are a later root's.
+	if active, err := ReadRoot(root); err != nil || !active.Equal(old[0]) {
+		return err
 	}
 	for _, move := range [][2]string{{layout.NextRootKeyFile, layout.RootKeyFile}, {layout.NextRootCertFile, layout.RootCertFile}} {
 		if err := os.Rename(root.Path(move[0]), root.Path(move[1])); err != nil && !errors.Is(err, fs.ErrNotExist) {

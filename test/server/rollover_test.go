@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"slices"
 	"strings"
@@ -91,6 +92,8 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	activate, retire := words("root activate --yes"), words("root retire --yes")
 	b.report(certset.Set{old}, old)
 	b.addNode("by-token")
+	_, err = server.Discover().Check(ctx, enrolled(t, server, "cp", "127.0.0.1").prover, "")
+	must(t, err)
 
 	server.MustFail(activate, "no new root")
 	server.MustFail(words("root add"), "--yes")
@@ -122,13 +125,19 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	server.MustFail(retire, "not active yet")
 	server.Stop()
 	server.Start()
+	early := server.Root.Path(layout.NextRootCertFile) // as if copied from another server
+	must(t, os.WriteFile(early, certset.Set{newCA(t, nil, nil).certificate}.PEM(), 0o600))
 	server.Must(activate...)
+	server.MustFail(activate, "not finished")
+	server.MustFail(retire, "was not revoked")
+	must(t, os.Remove(early))
 	server.Must(activate...)
 	if standing, err := server.Registry.Standing(ctx, old); err != nil || !standing.Tainted || signer() != next {
 		t.Fatalf("after activate, SPIRE must sign under the new root and have tainted the old: %+v, %v", standing, err)
 	}
 
 	server.MustFail(words("root add --yes"), "not finished")
+	server.MustFail(append(retire, "--force"), "was not revoked", "--force does not pass over this")
 	server.MustFail(retire, "was not revoked", "cp: client.pem is still under the old one")
 	b.report(both, next)
 	server.MustFail(retire, "revoked, but not gone everywhere", "still holds the old one")
@@ -149,6 +158,8 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	if !bundle().Equal(certset.Set{next}) || signer() != next {
 		t.Fatal("a restart of SPIRE undid the replacement")
 	}
+	below := newCA(t, own, nil)
+	server.MustFail([]string{"root", "add", "--yes", "--ca-cert", below.certFile, "--ca-key", below.keyFile}, "was signed by it")
 	// A dead node is named, and passed over on demand.
 	server.Must("root", "add", "--yes")
 	roots, err := serverhost.ReadRoots(server.Root)
@@ -157,6 +168,8 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	b.report(roots.All(), next)
 	b.Kubectl("", "annotate node by-token "+layout.HoldingsAnnotation+`={"version":1}`)
 	server.MustFail(activate, "by-token: it holds neither")
+	// So is one that says it runs another's API server.
+	b.Kubectl("", "annotate --overwrite node by-token "+layout.HoldingsAnnotation+`={"version":1,"controlPlane":{"addresses":["127.0.0.1"]}}`)
 	spiretest.Eventually(t, "the API server to accept the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 1 })
 	server.Must(append(activate, "--force")...)
 	b.TrustClients(certset.Set{roots.Next}.PEM())
@@ -240,9 +253,9 @@ func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
 			Age:  age, Cgroup: "/system.slice/kube-apiserver.service",
 		})
 	}
-	boot := func(h *host, name string) {
+	boot := func(h *host, name string, settle time.Duration) {
 		unit := restart.Host{RestartUnit: func(context.Context, string, int) (bool, error) { h.stop(); h.restarts++; return true, nil }}
-		h.APIServer = controlplane.NewAPIServer(h.root, unit, func() (*kubeapi.Client, string, error) {
+		h.APIServer = controlplane.NewAPIServer(h.root, unit, settle, func() (*kubeapi.Client, string, error) {
 			minted, err := server.Registry.Mint(ctx, identity.Node{Name: name, Role: identity.KubeletClient})
 			must(t, err)
 			api, err := kubeapi.New(b.URL, b.ServerCA.PEM, &minted)
@@ -252,10 +265,10 @@ func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
 	hosts := make([]*host, 5)
 	for i := range hosts {
 		hosts[i] = &host{root: layout.Root(t.TempDir())}
-		_, err := atomicfile.Ensure(hosts[i].root.Path(layout.APIServerCAFile), []byte("changed"), 0o600, 0o700)
+		_, err := atomicfile.Ensure(hosts[i].root.Path(layout.APIServerCAFile), b.ServerCA.PEM, 0o600, 0o700)
 		must(t, err)
 		start(hosts[i], time.Minute)
-		boot(hosts[i], fmt.Sprint("cp", i))
+		boot(hosts[i], fmt.Sprint("cp", i), 0)
 	}
 	if err := hosts[0].Restart(ctx); !errors.Is(err, restart.ErrNotNow) || !strings.Contains(err.Error(), "cluster apply") {
 		t.Fatalf("without the lock: %v", err)
@@ -283,15 +296,49 @@ func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
 			t.Fatalf("%v were down, and then %v too", down, more)
 		}
 		server.Must("cluster", "apply", "--kube-proxy=false")
-		boot(hosts[down[0]], fmt.Sprint("cp", down[0])) // its daemon crashed
+		boot(hosts[down[0]], fmt.Sprint("cp", down[0]), time.Hour) // its daemon crashed
 		if more := round(); len(more) > 0 {
 			t.Fatalf("%v restarted while %v had not come back", more, down)
 		}
 		start(hosts[down[0]], -time.Minute)
+		if more := append(round(), round()...); len(more) > 0 {
+			t.Fatalf("%v restarted before a load balancer could have taken %v back", more, down)
+		}
+		boot(hosts[down[0]], fmt.Sprint("cp", down[0]), 0)
 	}
 	for i, h := range hosts {
 		if h.Probe(ctx).Reason != "" || h.restarts != 1 {
 			t.Errorf("cp%d restarted %d times", i, h.restarts)
 		}
 	}
+}
+
+func TestTheClusterLetsANodeTakeAndHandOnOnlyItsOwnTurn(t *testing.T) {
+	t.Parallel()
+	server, b := startRollover(t)
+	server.Must("cluster", "apply", "--kube-proxy=false")
+	patch := func(node, query, body string) error {
+		minted, err := server.Registry.Mint(t.Context(), identity.Node{Name: node, Role: identity.KubeletClient})
+		must(t, err)
+		api, err := kubeapi.New(b.URL, b.ServerCA.PEM, &minted)
+		must(t, err)
+		defer api.Close()
+		path := "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock + query
+		return api.Do(t.Context(), kubeapi.Request{Method: http.MethodPatch, Path: path, ContentType: kubeapi.MergePatch, Body: []byte(body)}, nil)
+	}
+	refused := func(body, why string) {
+		t.Helper()
+		spiretest.Eventually(t, "a refusal of "+body, func() bool { return strings.Contains(fmt.Sprint(patch("worker", "?dryRun=All", body)), why) })
+	}
+	refused(`{"data": {"holder": "cp"}}`, "free turn")
+	refused(`{"data": {"other": ""}}`, "free turn")
+	refused(`{"immutable": true}`, "only the holder")
+	refused(`{"metadata": {"finalizers": ["example.org/stay"]}}`, "only the holder")
+	b.Kubectl("", "-n kube-system label configmap "+layout.RestartLock+" team=platform")
+	refused(`{"metadata": {"labels": null}}`, "only the holder")
+	must(t, patch("cp", "", `{"data": {"holder": "cp"}}`))
+	for _, body := range []string{`{"data": {"holder": ""}}`, `{"data": null}`, `{"data": {"holder": "worker"}}`} {
+		refused(body, "free turn")
+	}
+	must(t, patch("cp", "", `{"data": {"holder": ""}}`))
 }
