@@ -5,22 +5,22 @@ import (
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/azurewire"
+	"github.com/spirelet/spirelet/internal/gcpwire"
 )
 
 // Covers reports whether a provider would ask about an instance. It says
 // nothing of any other, and that silence must never pass for the instance's end.
 func (c Config) Covers(kind string, id ID) bool {
-	account, rest, _ := strings.Cut(string(id), "/")
-	place, _, _ := strings.Cut(rest, "/")
 	return slices.ContainsFunc(c.Scopes, func(s Scope) bool {
 		switch kind {
 		case Azure:
 			vm, err := azurewire.ParseID(string(id))
 			return err == nil && vm.MayBeIn(s.Account, s.MemberOf)
 		case GCP:
-			zone, inRegion := strings.CutPrefix(place, s.Region+"-")
-			return s.Account == account && inRegion && !strings.Contains(zone, "-")
+			vm, err := gcpwire.Parse(string(id))
+			zone, inRegion := strings.CutPrefix(vm.Zone, s.Region+"-")
+			return err == nil && vm.Project == s.Account && inRegion && !strings.Contains(zone, "-")
 		}
-		return s.Account == account && place == s.Region
+		return strings.HasPrefix(string(id), s.Account+"/"+s.Region+"/")
 	})
 }

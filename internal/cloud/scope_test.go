@@ -18,6 +18,8 @@ func TestAScopeCoversOnlyWhatItsProviderAsksAbout(t *testing.T) {
 		{cloud.AWS, "1/eu-west-1/i-1", cloud.Scope{Account: "1", Region: "eu-west"}, false},
 		{cloud.GCP, "p/europe-west1-b/1", cloud.Scope{Account: "p", Region: "europe-west1"}, true},
 		{cloud.GCP, "p/europe-west1-b/1", cloud.Scope{Account: "p", Region: "europe"}, false},
+		{cloud.GCP, "example.com_p/europe-west1-b/1", cloud.Scope{Account: "example.com:p", Region: "europe-west1"}, true},
+		{cloud.GCP, "example.com_p/europe-west1-b/1", cloud.Scope{Account: "p", Region: "europe-west1"}, false},
 		{cloud.Azure, uuid + "/" + uuid + "/nodes..w-1", cloud.Scope{Account: uuid, MemberOf: "resource-group/nodes"}, true},
 		{cloud.Azure, uuid + "/" + uuid + "/nodes..w-1", cloud.Scope{Account: uuid, MemberOf: "resource-group/other"}, false},
 	} {
