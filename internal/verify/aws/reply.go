@@ -1,32 +1,18 @@
 package aws
 
 import (
-	"bytes"
 	"encoding/xml"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"regexp"
 	"strings"
 
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/smithy-go"
-)
 
-// fetch returns a reply with its whole body, which has at most limit bytes.
-func fetch(client *http.Client, request *http.Request, limit int) (http.Response, []byte, error) {
-	reply, err := client.Do(request)
-	if err != nil {
-		return http.Response{}, nil, err
-	}
-	defer reply.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(reply.Body, int64(limit)+1))
-	if len(body) > limit {
-		return http.Response{}, nil, fmt.Errorf("the reply is over the limit of %d bytes", limit)
-	}
-	return *reply, body, err
-}
+	"github.com/spirelet/spirelet/internal/cloud"
+)
 
 // checkedClient hands the SDK only whole replies of a bounded size.
 type checkedClient struct {
@@ -38,7 +24,7 @@ type checkedClient struct {
 }
 
 func (c checkedClient) Do(request *http.Request) (*http.Response, error) {
-	reply, body, err := fetch(c.client, request, c.limit)
+	reply, body, err := cloud.Fetch(c.client, request, c.limit)
 	if err != nil {
 		return nil, err
 	}
@@ -48,7 +34,6 @@ func (c checkedClient) Do(request *http.Request) (*http.Response, error) {
 			return nil, fmt.Errorf("the reply, with status %d, is not a valid %s", reply.StatusCode, c.root)
 		}
 	}
-	reply.Body = io.NopCloser(bytes.NewReader(body))
 	return &reply, nil
 }
 

@@ -111,7 +111,7 @@ func (s *site) whoSigned(ctx context.Context, proof awswire.Proof, binding attes
 	proof.AddTo(request.Header)
 	// A private endpoint is dialled by its own name. The Host header stays the one that was signed.
 	request.URL.Host = s.stsURL.Host
-	reply, body, err := fetch(s.client, request, maxSTSReply)
+	reply, body, err := cloud.Fetch(s.client, request, maxSTSReply)
 	if err != nil {
 		return caller{}, fmt.Errorf("asking STS: %w", err)
 	}

@@ -124,7 +124,7 @@ var badReplies = []struct {
 	}, "unexpected EOF"},
 	{"endless", func(reply *http.Response, body string) {
 		reply.Body = io.NopCloser(io.MultiReader(strings.NewReader(body), spaces{}))
-	}, "over the limit"},
+	}, "larger than"},
 	{"redirect", func(reply *http.Response, _ string) {
 		reply.StatusCode = http.StatusTemporaryRedirect
 		reply.Header.Set("Location", "https://elsewhere.invalid/")

@@ -120,6 +120,13 @@ func (p *provider) confirm(ctx context.Context, vm azurewire.VM) error {
 	return nil
 }
 
+// Remember implements cloud.Rememberer: an enrolled VM was found at its place once.
+func (p *provider) Remember(id cloud.ID) {
+	if vm, err := azurewire.ParseID(string(id)); err == nil {
+		p.confirmed.add(vm)
+	}
+}
+
 func (p *provider) Describe(ctx context.Context, ids []cloud.ID) (map[cloud.ID]cloud.Instance, error) {
 	instances := make(map[cloud.ID]cloud.Instance, len(ids))
 	for _, id := range ids {

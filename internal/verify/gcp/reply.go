@@ -5,11 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
 	"strings"
 	"time"
+
+	"github.com/spirelet/spirelet/internal/cloud"
 )
 
 const requestTimeout = 20 * time.Second
@@ -36,20 +37,13 @@ func isNotFound(err error) bool {
 
 // fetchJSON decodes a reply of at most limit bytes into the struct that into points to.
 func fetchJSON[T any](client *http.Client, request *http.Request, limit int, into *T) (http.Header, error) {
-	response, err := client.Do(request)
+	response, body, err := cloud.Fetch(client, request, limit)
 	if failure, ok := errors.AsType[*url.Error](err); ok {
 		return nil, fmt.Errorf("%s: %w", request.URL.Host, failure.Err) // without a query that names 100 instances
 	}
-	if err != nil {
-		return nil, err
-	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(response.Body, int64(limit)+1))
 	switch {
 	case err != nil:
-		return nil, fmt.Errorf("reading the reply: %w", err)
-	case len(body) > limit:
-		return nil, fmt.Errorf("the reply is longer than %d bytes", limit)
+		return nil, err
 	case response.StatusCode != http.StatusOK:
 		// A gateway's error may echo the request.
 		if token, ok := strings.CutPrefix(request.Header.Get("Authorization"), "Bearer "); ok {
