@@ -1,9 +1,7 @@
 package main
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 
 	"github.com/spf13/cobra"
 
@@ -12,7 +10,6 @@ import (
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/serverhost"
 )
 
@@ -34,12 +31,8 @@ Run it before the first node joins, and again after an upgrade of spirelet or
 Kubernetes. kube-proxy keeps the cluster's KubeProxyConfiguration.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if !cmd.Flags().Changed("kube-proxy") {
-				if p, err := policy.Load(layout.RootFromEnv().Path(layout.PolicyFile)); err == nil {
-					o.KubeProxy = p.Cluster.KubeProxy
-				} else if !errors.Is(err, fs.ErrNotExist) {
-					return err
-				}
+			if err := kubeProxyFromPolicy(cmd, &o.KubeProxy); err != nil {
+				return err
 			}
 			client, err := cluster.Connect(c.kubeconfig)
 			if err != nil {
@@ -70,7 +63,7 @@ Kubernetes. kube-proxy keeps the cluster's KubeProxyConfiguration.`,
 func clusterRemoveCommand() *cobra.Command {
 	var c common
 	var keepGuards, force bool
-	var caHash string
+	var caHashes []string
 	cmd := &cobra.Command{
 		Use:   "remove",
 		Short: "Take spirelet out of the cluster",
@@ -83,7 +76,7 @@ extension-apiserver-authentication ConfigMap and deletes the admission policies
 and the RBAC. It does not need SPIRE, and can be run again.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			root, err := rootHash(caHash)
+			roots, err := rootHashes(caHashes)
 			if err != nil && !keepGuards {
 				return err
 			}
@@ -98,25 +91,34 @@ and the RBAC. It does not need SPIRE, and can be run again.`,
 			if err := client.HandBack(cmd.Context(), console.Report); err != nil || keepGuards {
 				return err
 			}
-			return client.Remove(cmd.Context(), root, force, console.Report)
+			return client.Remove(cmd.Context(), roots, force, console.Report)
 		},
 	}
 	c.addKubeconfig(cmd)
 	c.addYes(cmd)
 	flags := cmd.Flags()
 	flags.BoolVar(&keepGuards, "keep-guards", false, "only undo enforce and give back kube-proxy")
-	flags.StringVar(&caHash, "ca-hash", "", "`hash` of the SPIRE root, from the join line (default: this host's root)")
+	flags.StringSliceVar(&caHashes, "ca-hash", nil, "`hash` of the SPIRE root, as often as the join line has it (default: this host's roots)")
 	flags.BoolVar(&force, "force", false, "do not ask the API servers whether they still trust the root")
 	return cmd
 }
 
-func rootHash(flag string) (identity.Digest, error) {
-	if flag != "" {
-		return identity.ParseDigest(flag)
+// rootHashes has both roots if a replacement was left half done.
+func rootHashes(given []string) ([]identity.Digest, error) {
+	if len(given) == 0 {
+		roots, err := serverhost.ReadRoots(layout.RootFromEnv())
+		if err != nil {
+			return nil, hint.Wrap(err, "away from the server host, pass the --ca-hash of the join line")
+		}
+		roots.Revoked = false // the cluster may still hold one that SPIRE has dropped
+		return roots.All().Digests(), nil
 	}
-	root, err := serverhost.ReadRoot(layout.RootFromEnv())
-	if err != nil {
-		return identity.Digest{}, hint.Wrap(err, "away from the server host, pass the --ca-hash of the join line")
+	hashes := make([]identity.Digest, len(given))
+	for i, text := range given {
+		var err error
+		if hashes[i], err = identity.ParseDigest(text); err != nil {
+			return nil, fmt.Errorf("--ca-hash: %w", err)
+		}
 	}
-	return identity.CertDigest(root), nil
+	return hashes, nil
 }

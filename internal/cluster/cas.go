@@ -1,24 +1,19 @@
 package cluster
 
 import (
-	"bytes"
 	"context"
-	"crypto/x509"
 	"fmt"
-	"slices"
 
 	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/identity"
 )
 
-// APIServers returns the HOST:PORT of each API server that runs.
-func (c *Client) APIServers(ctx context.Context) ([]string, error) { return c.apiServers(ctx) }
-
-// NamesClientCA reports whether a server answers, and asks for client certificates under a CA of this name.
-func NamesClientCA(ctx context.Context, address string, ca *x509.Certificate) bool {
-	names, _ := acceptableCAs(ctx, address)
-	return slices.ContainsFunc(names, func(name []byte) bool { return bytes.Equal(name, ca.RawSubject) })
-}
+const (
+	// The API servers add their client CAs to this ConfigMap, and take none out
+	// before it expires. Aggregated API servers trust all that it holds.
+	authenticationName = "extension-apiserver-authentication"
+	clientCAKey        = "client-ca-file"
+)
 
 // NodeAnnotations returns, by the name of each Node, its value of an annotation or "".
 func (c *Client) NodeAnnotations(ctx context.Context, key string) (map[string]string, error) {
@@ -42,26 +37,31 @@ func (c *Client) PodsCA(ctx context.Context) (certset.Set, error) {
 	return certset.Parse([]byte(published.Data["ca.crt"]))
 }
 
+// clientCAs returns the cluster's own copy of the client CAs, and its version.
+func (c *Client) clientCAs(ctx context.Context) (trusted certset.Set, version string, err error) {
+	var published configMap
+	if _, err = c.find(ctx, configMaps+authenticationName, &published); err == nil {
+		trusted, err = certset.Parse([]byte(published.Data[clientCAKey]))
+	}
+	if err != nil {
+		return nil, "", fmt.Errorf("reading the cluster's client CAs: %w", err)
+	}
+	return trusted, published.Metadata.ResourceVersion, nil
+}
+
 // DropClientCAs takes CAs out of the cluster's own copy of the client CAs. An
 // API server that still trusts one puts it back.
 func (c *Client) DropClientCAs(ctx context.Context, keys []identity.Digest, report Report) error {
 	return untilUnopposed(func() error {
-		var published configMap
-		if _, err := c.find(ctx, authenticationPath, &published); err != nil {
+		trusted, version, err := c.clientCAs(ctx)
+		if err != nil || !trusted.HasAny(keys...) {
 			return err
-		}
-		trusted, err := certset.Parse([]byte(published.Data[clientCAKey]))
-		if err != nil {
-			return fmt.Errorf("reading the cluster's client CAs: %w", err)
-		}
-		if !trusted.HasAny(keys...) {
-			return nil
 		}
 		data := map[string]string{clientCAKey: string(trusted.Without(keys...).PEM())}
-		if err := c.patch(ctx, authenticationPath, published.Metadata.ResourceVersion, map[string]any{"data": data}); err != nil {
+		if err := c.patch(ctx, configMaps+authenticationName, version, map[string]any{"data": data}); err != nil {
 			return err
 		}
-		report("took it out of ConfigMap kube-system/%s", published.Metadata.Name)
+		report("took it out of ConfigMap kube-system/%s", authenticationName)
 		return nil
 	})
 }

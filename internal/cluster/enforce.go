@@ -34,21 +34,27 @@ func (c *Client) Unenforce(ctx context.Context, report Report) error {
 	return c.awaitEnforcement(ctx, false)
 }
 
-// awaitEnforcement asks for a dry run of a kubelet's CSR. An API server takes a
-// second or so to act on a policy.
 func (c *Client) awaitEnforcement(ctx context.Context, wanted bool) error {
-	probe, err := kubeletcert.DryRun(enforcePolicy)
+	csr, err := kubeletcert.DryRun(enforcePolicy)
 	if err != nil {
 		return err
 	}
+	return awaitPolicy(ctx, enforcePolicy, wanted, func() error {
+		return c.send(ctx, csr.Method, csr.Path, runtime.ContentTypeJSON, csr.Body)
+	})
+}
+
+// awaitPolicy repeats a dry run until the named admission policy denies it, or
+// no longer does. An API server takes a second or so to act on a policy.
+func awaitPolicy(ctx context.Context, policy string, denies bool, dryRun func() error) error {
 	return eventually(ctx, func() (string, error) {
-		err := c.send(ctx, probe.Method, probe.Path, runtime.ContentTypeJSON, probe.Body)
-		denied := apierrors.IsForbidden(err) && strings.Contains(err.Error(), enforcePolicy)
+		err := dryRun()
+		denied := apierrors.IsForbidden(err) && strings.Contains(err.Error(), policy)
 		switch {
-		case err != nil && !denied:
-			return "", fmt.Errorf("testing the admission policy %s: %w", enforcePolicy, err)
-		case denied != wanted:
-			return "the API server has not acted on the admission policy " + enforcePolicy, nil
+		case err != nil && !denied && !apierrors.IsAlreadyExists(err):
+			return "", fmt.Errorf("testing the admission policy %s: %w", policy, err)
+		case denied != denies:
+			return "the API server has not acted on the admission policy " + policy, nil
 		}
 		return "", nil
 	})

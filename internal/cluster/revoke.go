@@ -101,20 +101,10 @@ func (c *Client) Allow(ctx context.Context, name string) error {
 	return c.awaitDenial(ctx, name, false)
 }
 
-// awaitDenial asks for a dry run of creating the Node. An API server takes a
-// second or so to act on a policy.
 func (c *Client) awaitDenial(ctx context.Context, name string, wanted bool) error {
 	node := fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Node","metadata":{"name":%q}}`, name)
-	return eventually(ctx, func() (string, error) {
-		err := c.send(ctx, http.MethodPost, nodes+"?dryRun=All", runtime.ContentTypeJSON, node)
-		denied := apierrors.IsForbidden(err) && strings.Contains(err.Error(), revokedPolicy)
-		switch {
-		case err != nil && !denied && !apierrors.IsAlreadyExists(err):
-			return "", fmt.Errorf("testing the admission policy %s: %w", revokedPolicy, err)
-		case denied != wanted:
-			return "the API server has not acted on the admission policy " + revokedPolicy, nil
-		}
-		return "", nil
+	return awaitPolicy(ctx, revokedPolicy, wanted, func() error {
+		return c.send(ctx, http.MethodPost, nodes+"?dryRun=All", runtime.ContentTypeJSON, node)
 	})
 }
 

@@ -18,6 +18,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/certset"
+	"github.com/spirelet/spirelet/internal/cluster"
 	"github.com/spirelet/spirelet/internal/fleet"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubetest"
@@ -250,13 +252,25 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 			t.Errorf("kubeadm's DaemonSet still has %s", left)
 		}
 	})
-	step("once the API server has dropped the root, nothing of ours remains", func() {
+	const clientCAs = "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"
+	next, err := serverhost.AddRoot(server.Root, server.Domain, "", "", nil)
+	must(t, err)
+	step("the second root of an unfinished replacement keeps the guards too", func() {
+		text := certset.Set{next}.PEM()
+		b.TrustClients(text)
+		b.await(client, events, event, "401 Unauthorized")
+		spiretest.Eventually(t, "the root to be published", func() bool { return strings.Contains(b.Kubectl("", clientCAs), string(text)) })
+		server.MustFail(words("cluster remove --yes"), "still trusted")
+		server.MustFail(words("cluster remove --yes --ca-hash "+identity.CertDigest(next).String()+" --ca-hash "+madeUpEK(7)), "still trusted")
+	})
+
+	step("once the API server has dropped the roots, nothing of ours remains", func() {
 		clusterCA := b.CA.PEM
 		b.TrustClients(nil)
-		b.await(client, events, event, "401 Unauthorized")
+		spiretest.Eventually(t, "the root to be dropped", func() bool { return !cluster.NamesClientCA(t.Context(), strings.TrimPrefix(b.URL, "https://"), next) })
 		server.Must(words("cluster remove --yes")...)
 		server.Must(words("cluster remove --yes")...)
-		if got := b.Kubectl("", "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"); got != string(clusterCA) {
+		if got := b.Kubectl("", clientCAs); got != string(clusterCA) {
 			t.Errorf("aggregated servers trust:\n%s", got)
 		}
 		all := words(b.Kubectl("", "get -A -o name validatingadmissionpolicies,validatingadmissionpolicybindings,clusterroles,roles,rolebindings,daemonsets,configmaps"))

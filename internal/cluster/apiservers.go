@@ -1,0 +1,71 @@
+package cluster
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"net"
+	"net/url"
+	"slices"
+	"strconv"
+	"time"
+)
+
+const handshakeTimeout = 5 * time.Second
+
+// APIServers returns the HOST:PORT of each API server that runs.
+func (c *Client) APIServers(ctx context.Context) ([]string, error) {
+	var slice struct {
+		Endpoints []struct{ Addresses []string }
+		Ports     []struct{ Port int }
+	}
+	if _, err := c.find(ctx, "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes", &slice); err != nil {
+		return nil, fmt.Errorf("listing the API servers: %w", err)
+	}
+	var addresses []string
+	for _, endpoint := range slice.Endpoints {
+		for _, address := range endpoint.Addresses {
+			for _, port := range slice.Ports {
+				addresses = append(addresses, net.JoinHostPort(address, strconv.Itoa(port.Port)))
+			}
+		}
+	}
+	if len(addresses) > 0 {
+		return addresses, nil
+	}
+	server, err := url.Parse(c.Server)
+	if err != nil {
+		return nil, err
+	}
+	if server.Port() == "" {
+		return []string{net.JoinHostPort(server.Hostname(), "443")}, nil
+	}
+	return []string{server.Host}, nil
+}
+
+// NamesClientCA reports whether a server answers, and asks for client certificates under a CA of this name.
+func NamesClientCA(ctx context.Context, address string, ca *x509.Certificate) bool {
+	named, _ := namesClientCA(ctx, address, ca)
+	return named
+}
+
+func namesClientCA(ctx context.Context, address string, cas ...*x509.Certificate) (named bool, err error) {
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	dialer := tls.Dialer{Config: &tls.Config{
+		InsecureSkipVerify: true, // nothing is sent, and the address may be missing from its certificate
+		GetClientCertificate: func(request *tls.CertificateRequestInfo) (*tls.Certificate, error) {
+			for _, ca := range cas {
+				named = named || slices.ContainsFunc(request.AcceptableCAs, func(name []byte) bool { return bytes.Equal(name, ca.RawSubject) })
+			}
+			return &tls.Certificate{}, nil
+		},
+	}}
+	conn, err := dialer.DialContext(ctx, "tcp", address)
+	if err != nil {
+		return false, err
+	}
+	return named, conn.Close()
+}
