@@ -47,6 +47,15 @@ func TestTheImageFollowsAnUpgradeThatLeftKubeadmsDaemonSetBehind(t *testing.T) {
 	}
 }
 
+func TestKubeProxysModeIsNeverLeftToItsDefault(t *testing.T) {
+	for given, want := range map[string]string{"": "iptables", "mode:": "iptables", `mode: ""`: "iptables", "mode: nftables": "nftables"} {
+		config, err := editProxyConfig(emptyProxyConfig+given+"\n", layout.KubeProxyKubeconfig, "")
+		if err != nil || strings.Count(config, "mode:") != 1 || !strings.Contains(config, want) {
+			t.Errorf("%q became %q, %v", given, config, err)
+		}
+	}
+}
+
 func TestTheManifestsKeepValuesAsTextAndUseOurNames(t *testing.T) {
 	files, err := fs.ReadDir(deploy.Manifests, "kubernetes")
 	if err != nil {

@@ -45,7 +45,7 @@ func readProxyConfig(path string) (string, error) {
 	}
 }
 
-// editProxyConfig sets the kubeconfig and, as kubeadm would, a missing clusterCIDR.
+// editProxyConfig sets the kubeconfig and, as kubeadm would, a missing clusterCIDR and mode.
 func editProxyConfig(config, kubeconfig, podSubnet string) (string, error) {
 	file, err := yamlfile.Parse("the "+proxyConfigKind, []byte(config))
 	if err != nil {
@@ -62,6 +62,14 @@ func editProxyConfig(config, kubeconfig, podSubnet string) (string, error) {
 	root.Ensure("clientConnection").Set("kubeconfig", yamlfile.String(kubeconfig))
 	if root.Get("clusterCIDR").IsNull() && podSubnet != "" {
 		root.Set("clusterCIDR", yamlfile.String(podSubnet))
+	}
+	var given struct{ Mode string }
+	if err := yaml.Unmarshal([]byte(config), &given); err != nil {
+		return "", fmt.Errorf("the %s: %w", proxyConfigKind, err)
+	}
+	// kube-proxy's default is to become nftables, which an upgrade must not switch to unasked.
+	if given.Mode == "" {
+		root.Set("mode", yamlfile.String("iptables"))
 	}
 	text, err := file.Bytes()
 	return string(text), err

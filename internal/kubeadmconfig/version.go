@@ -32,7 +32,7 @@ func checkAge(doc yamlfile.Value) error {
 	for _, r := range retired[i:] {
 		releases = append(releases, r.migratedBy)
 	}
-	return hint.Wrap(doc.Wrap(fmt.Errorf("apiVersion %s is too old to read: spirelet and today's kubeadm need v1beta3 or v1beta4", version)),
+	return hint.Wrap(doc.Wrap(fmt.Errorf("apiVersion %s is too old to read: spirelet needs v1beta3 or v1beta4, and kubeadm 1.37 and later only take v1beta4", version)),
 		"run `kubeadm config migrate --old-config FILE --new-config NEW` with kubeadm %s; or start again from `kubeadm config print init-defaults`",
 		strings.Join(releases, ", then "))
 }

@@ -11,6 +11,8 @@ identities:
   # Keep its lifetime at 15 minutes or more: the API server looks at the file only every five.
   - name: apiserver-kubelet-client
     user: kube-apiserver-kubelet-client
+    # Take the group out if a ClusterRoleBinding gives this user system:kubelet-api-admin,
+    # as kubeadm 1.37 and patch releases since May 2026 do.
     groups: [kubeadm:cluster-admins]
     privileged: true
   - name: apiserver-etcd-client
