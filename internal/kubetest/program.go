@@ -4,17 +4,23 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
 )
 
 // Program finds a program that the lab has downloaded, or skips the test.
+// Its Kubernetes is that of SPIRELET_LAB_KUBERNETES, or else the newest.
 func Program(t testing.TB, name string) string {
 	t.Helper()
 	cache, err := os.UserCacheDir()
 	must(t, err)
-	paths, _ := filepath.Glob(filepath.Join(cache, "spirelet", "lab", "*", "usr", "bin", name))
+	layer := "*"
+	if version := os.Getenv("SPIRELET_LAB_KUBERNETES"); version != "" && strings.HasPrefix(name, "kube") {
+		layer = "kubernetes-" + version
+	}
+	paths, _ := filepath.Glob(filepath.Join(cache, "spirelet", "lab", layer, "usr", "bin", name))
 	if len(paths) == 0 {
 		t.Skipf("needs %s: run `make demo` once", name)
 	}

@@ -43,17 +43,25 @@ func (l *Lab) fillCache(ctx context.Context) error {
 		return err
 	})
 	group.Go(func() (err error) {
-		kubernetes, err = cached("kubernetes-"+l.kubernetes, func(dir string) error { return l.fetchKubernetes(groupCtx, dir) })
+		kubernetes, err = l.cachedKubernetes(groupCtx, l.kubernetes)
 		return err
 	})
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	images, err := cached("images-"+l.kubernetes+"-"+shortHash(debianRecipe(), imagesRevision), func(dir string) error {
-		return l.buildImages(ctx, dir, debian, kubernetes)
-	})
+	images, err := l.cachedImages(ctx, l.kubernetes, debian, kubernetes)
 	l.layers = []string{images, kubernetes, debian}
 	return err
+}
+
+func (l *Lab) cachedKubernetes(ctx context.Context, version string) (string, error) {
+	return cached("kubernetes-"+version, func(dir string) error { return l.fetchKubernetes(ctx, version, dir) })
+}
+
+func (l *Lab) cachedImages(ctx context.Context, version, debian, kubernetes string) (string, error) {
+	return cached("images-"+version+"-"+shortHash(debianRecipe(), imagesRevision), func(dir string) error {
+		return l.buildImages(ctx, version, dir, debian, kubernetes)
+	})
 }
 
 // cached returns the cache's folder of that name, which fill makes if it is
@@ -86,7 +94,7 @@ func shortHash(parts ...string) string {
 }
 
 func (l *Lab) buildSPIRE(ctx context.Context) (string, error) {
-	script := filepath.Join(l.checkout, "tools", "spire.sh")
+	script := filepath.Join(l.checkout, l.spireModule, "spire.sh")
 	if !exists(script) {
 		return "", hint.Wrap(fmt.Errorf("%s is missing", script), "run the lab from bin/ in a checkout of the project")
 	}

@@ -19,6 +19,8 @@ const (
 
 	// imagesRevision is part of the cache's key: raise it when an image changes.
 	imagesRevision = "1"
+
+	registryDir = "/usr/share/registry/v2"
 )
 
 var libraryPath = regexp.MustCompile(`/\S+`)
@@ -31,7 +33,7 @@ type image struct {
 }
 
 // buildImages writes the files that the hosts' registry serves into layer.
-func (l *Lab) buildImages(ctx context.Context, layer, debian, kubernetes string) error {
+func (l *Lab) buildImages(ctx context.Context, version, layer, debian, kubernetes string) error {
 	l.say("images: putting together busybox, pause and kube-proxy (once)")
 	scratch := filepath.Join(layer, "scratch")
 	busybox, proxy := filepath.Join(scratch, "busybox"), filepath.Join(scratch, "kube-proxy")
@@ -44,9 +46,9 @@ func (l *Lab) buildImages(ctx context.Context, layer, debian, kubernetes string)
 	for _, i := range []image{
 		{"busybox", "latest", []string{"sh"}, busybox},
 		{"pause", "latest", []string{"sleep", "infinity"}, busybox},
-		{"kube-proxy", "v" + l.kubernetes, []string{"kube-proxy"}, proxy},
+		{"kube-proxy", "v" + version, []string{"kube-proxy"}, proxy},
 	} {
-		if err := i.publish(ctx, filepath.Join(layer, "usr/share/registry/v2", i.name)); err != nil {
+		if err := i.publish(ctx, filepath.Join(layer, registryDir, i.name)); err != nil {
 			return fmt.Errorf("image %s: %w", i.name, err)
 		}
 	}

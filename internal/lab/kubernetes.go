@@ -34,25 +34,25 @@ func checkVersion(version string) error {
 
 // fetchKubernetes fills layer's usr/bin from PATH, conda-forge or the official
 // release, whichever is the first to have every program.
-func (l *Lab) fetchKubernetes(ctx context.Context, layer string) error {
+func (l *Lab) fetchKubernetes(ctx context.Context, version, layer string) error {
 	bin := filepath.Join(layer, "usr/bin")
 	if err := os.MkdirAll(bin, 0o755); err != nil {
 		return err
 	}
-	if paths, ok := kubernetesOnPath(ctx, l.kubernetes); ok {
-		l.say("Kubernetes %s: copying from PATH", l.kubernetes)
+	if paths, ok := kubernetesOnPath(ctx, version); ok {
+		l.say("Kubernetes %s: copying from PATH", version)
 		return copyPrograms(ctx, paths, bin)
 	}
 	var condaErr error
 	if _, err := exec.LookPath("micromamba"); err == nil {
-		l.say("Kubernetes %s: fetching from conda-forge (once)", l.kubernetes)
-		if condaErr = kubernetesFromConda(ctx, l.kubernetes, filepath.Join(layer, "conda"), bin); condaErr == nil {
+		l.say("Kubernetes %s: fetching from conda-forge (once)", version)
+		if condaErr = kubernetesFromConda(ctx, version, filepath.Join(layer, "conda"), bin); condaErr == nil {
 			return nil
 		}
 	}
 	for _, program := range kubernetesPrograms {
-		l.say("Kubernetes %s: downloading %s (once)", l.kubernetes, program)
-		url := fmt.Sprintf("%s/v%s/bin/linux/%s/%s", kubernetesReleases, l.kubernetes, runtime.GOARCH, program)
+		l.say("Kubernetes %s: downloading %s (once)", version, program)
+		url := fmt.Sprintf("%s/v%s/bin/linux/%s/%s", kubernetesReleases, version, runtime.GOARCH, program)
 		if err := downloadProgram(ctx, url, filepath.Join(bin, program)); err != nil {
 			return errors.Join(condaErr, err)
 		}

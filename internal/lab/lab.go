@@ -9,6 +9,7 @@
 package lab
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,6 +39,8 @@ type Options struct {
 	Checkout string
 	// Kubernetes is a version without the "v"; empty means DefaultKubernetes.
 	Kubernetes string
+	// SPIREModule is the checkout's folder that pins SPIRE; empty means tools.
+	SPIREModule string
 	// Progress gets a line for each step; nil discards them.
 	Progress io.Writer
 }
@@ -47,6 +50,7 @@ type Lab struct {
 	checkout    string
 	kubernetes  string
 	layers      []string // of every host's disk, topmost first
+	spireModule string
 	spireDir    func() (string, error)
 	cancelSPIRE context.CancelFunc
 	lock        *flock.Flock
@@ -66,11 +70,12 @@ func New(ctx context.Context, options Options) (*Lab, error) {
 		return nil, err
 	}
 	l := &Lab{
-		checkout:   checkout,
-		kubernetes: options.Kubernetes,
-		lock:       flock.New(lockFile),
-		started:    time.Now(),
-		progress:   options.Progress,
+		checkout:    checkout,
+		kubernetes:  options.Kubernetes,
+		spireModule: cmp.Or(options.SPIREModule, "tools"),
+		lock:        flock.New(lockFile),
+		started:     time.Now(),
+		progress:    options.Progress,
 	}
 	if l.kubernetes == "" {
 		l.kubernetes = DefaultKubernetes

@@ -5,6 +5,7 @@ package spiretest
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -160,7 +161,7 @@ var (
 		if err != nil {
 			return "", err
 		}
-		return output(filepath.Join(module, "tools", "spire.sh"))
+		return output(filepath.Join(module, cmp.Or(os.Getenv("SPIRELET_LAB_SPIRE"), "tools"), "spire.sh"))
 	})
 
 	// The binary stays in the cache, so the tests of several packages link it once.
