@@ -29,7 +29,20 @@ func (s Server) Check(ctx context.Context, prover attest.Prover, keys string) (a
 		return attest.Grant{}, err
 	}
 	request.Keys = keys
+	grant, err := s.checkOnce(ctx, prover, request)
+	if _, cut := errors.AsType[cutOff](err); cut && ctx.Err() == nil {
+		return s.checkOnce(ctx, prover, request) // another server may have the same name
+	}
+	return grant, err
+}
 
+// cutOff is the error of an exchange whose server died. Its own faults, such
+// as being busy, are not worth a second try at once.
+type cutOff struct{ error }
+
+func (c cutOff) Unwrap() error { return c.error }
+
+func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request attest.Request) (attest.Grant, error) {
 	config := s.tlsConfig()
 	explain := s.watchClock(config)
 	conn, err := dial(s.Address, config)
@@ -41,19 +54,26 @@ func (s Server) Check(ctx context.Context, prover attest.Prover, keys string) (a
 	if err != nil {
 		return attest.Grant{}, explain(serverError(s.Address, err))
 	}
-	stream := &attestStream{address: s.Address, call: call}
-	grant, err := attest.Run(ctx, stream, prover, request)
+	grant, err := (&attestStream{address: s.Address, call: call}).run(ctx, prover, request)
+	if _, refused := errors.AsType[*attest.Refusal](err); err != nil && !refused && broke(ctx, conn) {
+		err = cutOff{err}
+	}
+	return grant, err
+}
+
+func (s *attestStream) run(ctx context.Context, prover attest.Prover, request attest.Request) (attest.Grant, error) {
+	grant, err := attest.Run(ctx, s, prover, request)
 	if refusal, ok := errors.AsType[*attest.Refusal](err); ok {
-		_, _ = call.Recv() // lets the server end the call with its own verdict, which SPIRE logs
+		_, _ = s.call.Recv() // lets the server end the call with its own verdict, which SPIRE logs
 		return attest.Grant{}, hint.Wrap(err, "%s", refusal.Hint)
 	}
 	if err != nil {
 		return attest.Grant{}, err
 	}
 	// SPIRE has its own say, such as a ban, after our plugin.
-	last, err := call.Recv()
+	last, err := s.call.Recv()
 	if err != nil {
-		return attest.Grant{}, serverError(s.Address, err)
+		return attest.Grant{}, serverError(s.address, err)
 	}
 	if last.GetResult() == nil {
 		return attest.Grant{}, errors.New("the server did not conclude the attestation")

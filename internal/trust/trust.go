@@ -16,8 +16,6 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"github.com/spiffe/go-spiffe/v2/spiffetls/tlsconfig"
 	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/status"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
@@ -95,11 +93,6 @@ func SaveBundle(root layout.Root, bundle *x509bundle.Bundle) error {
 // holder could otherwise relay our proof.
 func (s Server) tlsConfig() *tls.Config {
 	return tlsconfig.TLSClientConfig(s.Bundle, tlsconfig.AuthorizeID(identity.ServerID(s.Bundle.TrustDomain())))
-}
-
-func dial(address string, config *tls.Config) (*grpc.ClientConn, error) {
-	// Like the agent under systemd, which sees no proxy variable.
-	return grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy())
 }
 
 func fetchRoots(ctx context.Context, address string, config *tls.Config) ([]*x509.Certificate, error) {
