@@ -135,9 +135,32 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	if len(p.GrantAddresses(node, c.Addresses)) == 0 {
 		return refuse(noAddress(node, c.Addresses))
 	}
-	d := grant(p, state, node.Name, node.HasRange(), Entries(p, node, c.Addresses))
+	addresses := p.GrantAddresses(node, c.Addresses)
+	if serving, ok := state.Entry(identity.Node{Name: node.Name, Role: identity.KubeletServing}); ok && node.HasRange() {
+		addresses = followClaims(p, serving.Addresses, addresses, c.Addresses)
+	}
+	d := grant(p, state, node.Name, node.HasRange(), EntriesOf(p, c.Machine, node.Name, addresses, node.Identities...))
 	d.Warnings = finding.warnings()
 	return d
+}
+
+// followClaims adds to the stored addresses only one that the node claims, and
+// drops only one that it does not. So servers whose policies differ never undo
+// each other's writes, each of which costs a new certificate and so another attestation.
+func followClaims(p *policy.Policy, stored, granted, claimed []netip.Addr) []netip.Addr {
+	claims := func(a netip.Addr) bool {
+		return slices.ContainsFunc(claimed, func(c netip.Addr) bool { return c.Unmap() == a })
+	}
+	addresses := slices.DeleteFunc(slices.Clone(granted), func(a netip.Addr) bool { return !claims(a) && !slices.Contains(stored, a) })
+	for _, a := range p.FreeAddresses(stored) {
+		if claims(a) && !slices.Contains(addresses, a) {
+			addresses = append(addresses, a)
+		}
+	}
+	if len(addresses) == 0 {
+		return granted
+	}
+	return addresses
 }
 
 // grant describes the entries as they are stored, since those make the
