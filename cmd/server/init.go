@@ -18,7 +18,7 @@ import (
 )
 
 const nextSteps = `
-Nodes keep working through a SPIRE outage of %v. Back up %s and %s.
+Nodes keep working through a SPIRE outage of %v. Keep the file of "spirelet-server backup FILE" safe.
 
 Next:
   spirelet-server kubeadm-config kubeadm.yaml     # for a running cluster: --running
@@ -30,17 +30,31 @@ Next:
 
 func initCommand() *cobra.Command {
 	o := serverhost.Options{Lifetimes: policy.DefaultLifetimes()}
-	var domain string
+	var domain, from string
+	var database databaseFlags
 	var noStart bool
 	cmd := &cobra.Command{
-		Use:   "init --trust-domain NAME --address HOST:PORT --api-server URL",
+		Use:   "init (--trust-domain NAME --address HOST:PORT --api-server URL | --from FILE)",
 		Short: "Set up and start the server on this host",
 		Long: `  spirelet-server init --trust-domain prod.example --address spire.example:8081 --api-server https://cp.example:6443
+  ssh spire1 spirelet-server backup - | spirelet-server init --from -
 
 Writes a root, an empty policy, SPIRE's configuration and a systemd unit, and
-starts the unit. Running it again keeps every file that exists.`,
+starts the unit. Running it again keeps every file that exists.
+
+With --from, the root, the policy and the settings are a backup's. That restores
+a lost server or, on PostgreSQL, adds a further one.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if o.PostgreSQL, err = database.parse(cmd); err != nil {
+				return err
+			}
+			if from != "" {
+				if o.From, err = readBackup(cmd, from); err != nil {
+					return fmt.Errorf("--from: %w", err)
+				}
+				return runInit(cmd, o, !noStart)
+			}
 			if o.TrustDomain, err = spiffeid.TrustDomainFromString(domain); err != nil {
 				return fmt.Errorf("--trust-domain: %w", err)
 			}
@@ -61,7 +75,7 @@ starts the unit. Running it again keeps every file that exists.`,
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&domain, "trust-domain", "", "SPIFFE trust domain, a `name` of this cluster alone")
-	flags.StringVar(&o.Address, "address", "", "`HOST:PORT` at which nodes reach this server")
+	flags.StringVar(&o.Address, "address", "", "`HOST:PORT` at which nodes reach this server, and any further one")
 	flags.TextVar(&o.Listen, "listen", netip.AddrPort{}, "`IP:PORT` to listen on (default: every interface, at the port of --address)")
 	flags.StringVar(&o.Cluster.APIServer, "api-server", "", "`URL` at which nodes reach the cluster")
 	flags.StringVar(&o.Cluster.CAFile, "cluster-ca", layout.ClusterCAFile, "`file` on this host with the cluster's CA certificate; it need not exist yet")
@@ -70,11 +84,17 @@ starts the unit. Running it again keeps every file that exists.`,
 	flags.Var((*yamlfile.Duration)(&o.Lifetimes.Serving), "serving-ttl", "lifetime of kubelets' serving certificates")
 	flags.StringVar(&o.CACertFile, "ca-cert", "", "`file` with your own CA, to use as the root")
 	flags.StringVar(&o.CAKeyFile, "ca-key", "", "`file` with that CA's key")
+	flags.StringVar(&database.url, "database", "", "`URL` of a PostgreSQL database, without the password (default: SQLite on this host)")
+	database.add(cmd, "database-")
+	flags.StringVar(&from, "from", "", "backup `file` of another server, or - for standard input")
 	flags.BoolVar(&noStart, "no-start", false, "write the files, and leave systemd alone")
 	addMetricsAddress(cmd, &o.MetricsAddress)
 	cmd.MarkFlagsRequiredTogether("ca-cert", "ca-key")
 	for _, name := range []string{"trust-domain", "address", "api-server"} {
-		_ = cmd.MarkFlagRequired(name) // fails only for a flag that does not exist
+		cmd.MarkFlagsOneRequired(name, "from")
+	}
+	for _, name := range []string{"trust-domain", "api-server", "cluster-ca", "kube-proxy", "ttl", "serving-ttl", "ca-cert"} {
+		cmd.MarkFlagsMutuallyExclusive(name, "from")
 	}
 	return cmd
 }
@@ -86,13 +106,13 @@ func runInit(cmd *cobra.Command, o serverhost.Options, start bool) error {
 			return err
 		}
 	}
-	err := serverhost.Init(root, o, func(path string, written bool) {
+	err := serverhost.Init(cmd.Context(), root, o, func(path string, written bool) {
 		if written {
 			console.Report("wrote %s", path)
 		} else {
 			console.Report("kept %s", path)
 		}
-	})
+	}, console.Warn)
 	if err != nil {
 		return err
 	}
@@ -113,13 +133,17 @@ func runInit(cmd *cobra.Command, o serverhost.Options, start bool) error {
 	}
 	fleet.WarnOfHost(root, p, console.Warn)
 	if start {
-		if err := serverhost.Start(cmd.Context()); err != nil {
+		if err := serverhost.Start(cmd.Context(), o.From != nil); err != nil {
 			return err
 		}
 		console.Report("started %s", layout.ServerUnit)
 	}
+	if o.From != nil {
+		console.Report("run `spirelet-server policy check`: files that the policy names, but for the cluster CA, are yours to copy")
+		return nil
+	}
 	outage := yamlfile.Duration(lifetime.Outage(p.Lifetimes.Client).Truncate(time.Second))
-	fmt.Fprintf(cmd.OutOrStdout(), nextSteps, outage, layout.ServerStateDir, layout.ConfigDir)
+	fmt.Fprintf(cmd.OutOrStdout(), nextSteps, outage)
 	return nil
 }
 

@@ -25,6 +25,8 @@ cluster by their TPMs or their clouds' proofs, and manages those machines.`,
 	}
 	root.AddCommand(
 		initCommand(),
+		backupCommand(),
+		databaseCommand(),
 		kubeadmConfigCommand(),
 		clusterCommand(),
 		joinCommand(),

@@ -14,7 +14,9 @@ func runCommand() *cobra.Command {
 		Use:   "run",
 		Short: "Start SPIRE (what spirelet-server.service runs)",
 		Args:  cobra.NoArgs,
-		RunE:  func(*cobra.Command, []string) error { return serverhost.Exec(layout.RootFromEnv()) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return serverhost.Exec(cmd.Context(), layout.RootFromEnv())
+		},
 	}
 }
 

@@ -9,7 +9,7 @@ groups:
           severity: critical
         annotations:
           summary: The SPIRE server {{ $labels.instance }} is down
-          description: No node can join or renew. See `journalctl -u spirelet-server` there.
+          description: Unless another server is up, no node can join or renew. See `journalctl -u spirelet-server` there.
 
       - alert: SpireletPolicyBroken
         expr: spirelet_server_policy_valid == 0
@@ -19,6 +19,24 @@ groups:
         annotations:
           summary: The policy on {{ $labels.instance }} is broken
           description: The last good one is in force. Run `spirelet-server policy check` there.
+
+      - alert: SpireletPoliciesDiffer
+        expr: count by (trust_domain) (count by (trust_domain, sha256) (spirelet_server_policy_info)) > 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The servers of {{ $labels.trust_domain }} have {{ $value }} different policies
+          description: A node's fate depends on which it asks. Run `spirelet-server policy apply FILE` with the same file on each.
+
+      - alert: SpireletDatastoreDown
+        expr: spirelet_server_datastore_up == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The SPIRE server {{ $labels.instance }} cannot use its datastore
+          description: No node can join or renew through it. See `journalctl -u spirelet-server` there.
 
       - alert: SpireletServerFlooded
         expr: spirelet_server_unproven_streams >= 1000

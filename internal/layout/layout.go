@@ -91,6 +91,13 @@ const (
 	ClusterCAChangeFile = ServerStateDir + "/cluster-ca-change.json"
 
 	ActivityFile = ServerStateDir + "/activity.json"
+	// The password, in the format of PostgreSQL's .pgpass, and the CAs of the database's certificate.
+	DatabasePasswordFile = ServerStateDir + "/database.pgpass"
+	DatabaseCAFile       = ServerStateDir + "/database-ca.crt"
+	// RecordsFile is this server's copy of the datastore's revocations and pinned keys.
+	RecordsFile = ServerStateDir + "/records.json"
+	// StagedEntriesFile holds a backup's or a former datastore's entries, until the next start.
+	StagedEntriesFile = ServerStateDir + "/staged-entries.json"
 	// LastGoodPolicyFile serves a server that starts while the policy is broken.
 	LastGoodPolicyFile = ServerStateDir + "/last-good-policy.yaml"
 )

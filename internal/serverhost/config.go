@@ -2,6 +2,7 @@ package serverhost
 
 import (
 	"bytes"
+	"context"
 	_ "embed"
 	"fmt"
 	"os"
@@ -23,8 +24,10 @@ const (
 	caTTL       = 6 * policy.MaxLifetime
 	maxAgentTTL = time.Hour
 
-	// binaryVariable keeps our own path out of server.conf, which is written only once.
-	binaryVariable = "SPIRELET_SERVER_BINARY"
+	// These keep what may change out of server.conf, which is written only once.
+	binaryVariable       = "SPIRELET_SERVER_BINARY"
+	databaseTypeVariable = "SPIRELET_DATABASE_TYPE"
+	databaseVariable     = "SPIRELET_DATABASE"
 )
 
 //go:embed server.conf.tmpl
@@ -86,7 +89,7 @@ func AgentTTLWarning(root layout.Root, l policy.Lifetimes) string {
 }
 
 // Exec replaces this process with spire-server.
-func Exec(root layout.Root) error {
+func Exec(ctx context.Context, root layout.Root) error {
 	spire, err := layout.FindSPIRE("spire-server")
 	if err != nil {
 		return err
@@ -101,9 +104,31 @@ func Exec(root layout.Root) error {
 	if err := FinishSwap(root); err != nil {
 		return err
 	}
-	quoted := strconv.Quote(self)
-	if err := os.Setenv(binaryVariable, quoted[1:len(quoted)-1]); err != nil {
+	kind, connection, err := datastore(ctx, root)
+	if err != nil {
 		return err
 	}
+	for name, value := range map[string]string{binaryVariable: self, databaseTypeVariable: kind, databaseVariable: connection} {
+		quoted := strconv.Quote(value)
+		if err := os.Setenv(name, quoted[1:len(quoted)-1]); err != nil {
+			return err
+		}
+	}
 	return syscall.Exec(spire, []string{spire, "run", "-expandEnv", "-config", root.Path(layout.ServerConfigFile)}, os.Environ())
+}
+
+// datastore returns SPIRE's database_type and connection_string.
+func datastore(ctx context.Context, root layout.Root) (kind, connection string, err error) {
+	settings, err := Load(root)
+	if err != nil || settings.Database == "" {
+		return "sqlite3", filepath.Join(dataDir(root), "datastore.sqlite3"), err
+	}
+	anchor, err := ReadRoot(root)
+	if err != nil {
+		return "", "", err
+	}
+	if connection, err = connectionString(root, settings.Database); err != nil {
+		return "", "", err
+	}
+	return "postgres", connection, checkDatabase(ctx, connection, settings.TrustDomain, anchor)
 }

@@ -1,6 +1,7 @@
 package serverhost
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,11 +30,19 @@ type Options struct {
 	Lifetimes      policy.Lifetimes
 	// CACertFile and CAKeyFile name the operator's CA. Without them a root is made.
 	CACertFile, CAKeyFile string
+	// PostgreSQL is zero for SQLite, or for the database that the host has.
+	PostgreSQL Database
+	// From, if set, gives all but Listen and MetricsAddress. Address and PostgreSQL override it.
+	From *Backup
 }
 
 // Init writes those of the server's files that are absent, and the unit. It
 // calls report for the root, the policy and SPIRE's configuration.
-func Init(root layout.Root, o Options, report func(path string, written bool)) error {
+func Init(ctx context.Context, root layout.Root, o Options, report func(path string, written bool), warn func(format string, args ...any)) error {
+	if o.From != nil {
+		o.TrustDomain, o.Address, o.Lifetimes = o.From.Settings.TrustDomain, cmp.Or(o.Address, o.From.Settings.Address), o.From.policy.ShortestLifetimes()
+		o.PostgreSQL = o.PostgreSQL.or(o.From.database())
+	}
 	port, err := parsePort(o.Address)
 	if err != nil {
 		return err
@@ -41,7 +50,8 @@ func Init(root layout.Root, o Options, report func(path string, written bool)) e
 	if !o.Listen.IsValid() {
 		o.Listen = netip.AddrPortFrom(netip.IPv4Unspecified(), port) // Go takes IPv6 callers there too
 	}
-	if old, err := Load(root); err == nil && old.TrustDomain != o.TrustDomain {
+	old, err := Load(root)
+	if err == nil && old.TrustDomain != o.TrustDomain {
 		return hint.Wrap(fmt.Errorf("this host serves the trust domain %s already", old.TrustDomain),
 			"a trust domain cannot be renamed; to start over, stop %s and move away %s, %s and %s",
 			layout.ServerUnit, layout.ServerStateDir, layout.ServerConfigFile, layout.PolicyFile)
@@ -52,6 +62,10 @@ func Init(root layout.Root, o Options, report func(path string, written bool)) e
 	if err != nil {
 		return err
 	}
+	if o.PostgreSQL, err = chooseDatabase(ctx, root, old, o, ca); err != nil {
+		return err
+	}
+	o.Database = o.PostgreSQL.url
 	config, err := renderConfig(root, o, ca)
 	if err != nil {
 		return err
@@ -64,29 +78,64 @@ func Init(root layout.Root, o Options, report func(path string, written bool)) e
 	if err := o.save(root); err != nil {
 		return hint.Wrap(err, "run this as root")
 	}
-	if isNew {
-		if err := ca.save(root.Path(layout.RootCertFile), root.Path(layout.RootKeyFile)); err != nil {
-			return err
-		}
-	}
-	report(root.Path(layout.RootCertFile), isNew)
-
-	path := root.Path(layout.PolicyFile)
-	if err = policy.Create(path, o.Cluster, o.Lifetimes); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := o.PostgreSQL.saveFiles(root); err != nil {
 		return err
 	}
-	report(path, err == nil)
+	if o.From != nil {
+		err = o.From.unpack(root, isNew, report)
+	} else {
+		err = createFiles(root, o, ca, isNew, report)
+	}
+	if err != nil {
+		return err
+	}
 
-	path = root.Path(layout.ServerConfigFile)
+	path := root.Path(layout.ServerConfigFile)
 	absent := !exists(path)
 	if absent {
-		// Not for all to read: it may come to hold a database password.
+		// Not for all to read: an edit may add a secret.
 		if err := atomicfile.Write(path, config, 0o600); err != nil {
 			return err
 		}
 	}
 	report(path, absent)
+	if o.From != nil {
+		if err := o.From.keepConfig(root, warn); err != nil {
+			return err
+		}
+		if o.Database == "" {
+			warn("the backup is of a server on SQLite, which cannot share its datastore: that server must not run again")
+		}
+	}
 	return systemd.InstallUnit(root, layout.ServerUnit, self)
+}
+
+func createFiles(root layout.Root, o Options, ca authority, withRoot bool, report func(path string, written bool)) error {
+	if withRoot {
+		if err := ca.save(root.Path(layout.RootCertFile), root.Path(layout.RootKeyFile)); err != nil {
+			return err
+		}
+	}
+	report(root.Path(layout.RootCertFile), withRoot)
+	path := root.Path(layout.PolicyFile)
+	err := policy.Create(path, o.Cluster, o.Lifetimes)
+	if err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	report(path, err == nil)
+	return nil
+}
+
+// chooseDatabase never leaves a datastore that is in use: only SetDatabase takes the entries along.
+func chooseDatabase(ctx context.Context, root layout.Root, old Settings, o Options, ca authority) (Database, error) {
+	d := o.PostgreSQL.or(storedDatabase(root, old))
+	switch {
+	case o.PostgreSQL.url == "":
+		return d, nil
+	case d.url != old.Database && old.Address != "" && exists(dataDir(root)):
+		return d, hint.Wrap(errors.New("this server has another datastore already"), "to move it, see `spirelet-server database --help`")
+	}
+	return d, d.try(ctx, o.TrustDomain, ca.certificate)
 }
 
 func exists(path string) bool {
@@ -103,6 +152,15 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 	}
 	certFile := root.Path(layout.RootCertFile)
 	switch {
+	case o.From != nil && !exists(certFile):
+		return o.From.root, true, nil
+	case o.From != nil:
+		stored, err := ReadRoot(root)
+		if err == nil && !stored.Equal(o.From.root.certificate) {
+			err = hint.Wrap(fmt.Errorf("the backup has another root than this server's, %s", certFile),
+				"if the backup's is the one in force, stop %s and move away %s", layout.ServerUnit, layout.ServerStateDir)
+		}
+		return o.From.root, false, err
 	case exists(certFile):
 		stored, err := ReadRoot(root)
 		if err == nil && ca.certificate != nil && !stored.Equal(ca.certificate) {
@@ -123,8 +181,8 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 	return ca, true, err
 }
 
-// Start enables the unit, and returns once SPIRE answers.
-func Start(ctx context.Context) error {
+// Start enables the unit, and returns once SPIRE answers. With anew, one that runs is restarted.
+func Start(ctx context.Context, anew bool) error {
 	conn, err := systemd.Connect(ctx)
 	if err != nil {
 		return err
@@ -132,6 +190,9 @@ func Start(ctx context.Context) error {
 	defer conn.Close()
 	if err := conn.Enable(ctx, layout.ServerUnit); err != nil {
 		return err
+	}
+	if anew {
+		return conn.Restart(ctx, layout.ServerUnit)
 	}
 	return conn.Start(ctx, layout.ServerUnit)
 }

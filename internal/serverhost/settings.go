@@ -26,6 +26,8 @@ type Settings struct {
 	TrustDomain spiffeid.TrustDomain `json:"trustDomain"`
 	// Address is the HOST:PORT that nodes dial.
 	Address string `json:"address"`
+	// Database is PostgreSQL's URL, with no password. It is empty for SQLite.
+	Database string `json:"database,omitempty"`
 }
 
 type settingsFile struct {

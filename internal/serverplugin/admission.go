@@ -43,6 +43,9 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 	// A caller must not escape its eviction, or the last look for a tombstone, by hanging up.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), settleTimeout)
 	defer cancel()
+	if err := e.awaitRepair(ctx); err != nil {
+		return attest.Grant{}, err
+	}
 	p := e.policy.current()
 	readEventLog(p, e.candidate)
 	settle := e.settle

@@ -153,6 +153,7 @@ func testAttestor(t testing.TB, eks ...string) (*attestor, *journal) {
 	absent, _ := policy.NewSource(a.root.Path(layout.PolicyFile), nil)
 	a.policy = &livePolicy{source: absent, copied: p}
 	a.activity = activity.NewLog(a.root, nil)
+	close(a.repaired)
 	return a, log
 }
 

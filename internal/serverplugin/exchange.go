@@ -32,6 +32,8 @@ const (
 	errClusterCA publicFault = "the server cannot read the cluster CA file that its policy names"
 	errCloud     publicFault = "the cloud's API does not answer the server; its journal says why"
 	errCluster   publicFault = "the server cannot ask the API server whether this name is free; does the API server trust the SPIRE root?"
+	errDatastore publicFault = "the server has not been able to use its datastore since it started"
+	errContested publicFault = "the node's name is passing to another instance"
 	errOther     publicFault = "the server could not finish the attestation; its journal says why"
 )
 

@@ -1,10 +1,10 @@
 package serverplugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/admit"
@@ -52,12 +52,6 @@ func (e *exchange) settleInstance(ctx context.Context, p *policy.Policy) (admit.
 }
 
 func (e *exchange) decideAndWrite(ctx context.Context, p *policy.Policy, found admit.Findings) (admit.Decision, *registry.State, error) {
-	// SPIRE can create an entry if it is absent, but cannot move one if it is unchanged.
-	if found.Name != "" {
-		lock := &e.nameLocks[int(crc32.ChecksumIEEE([]byte(found.Name))%nameLocks)]
-		lock.Lock()
-		defer lock.Unlock()
-	}
 	state, err := e.registry.ReadAbout(ctx, e.candidate.Machine, found.Name, p.Grantable(found.Name)...)
 	if err != nil {
 		return admit.Decision{Node: found.Name}, nil, err
@@ -68,7 +62,23 @@ func (e *exchange) decideAndWrite(ctx context.Context, p *policy.Policy, found a
 		return d, state, err
 	}
 	d = e.withoutUnmade(d)
+	if err := e.claimSuccession(ctx, d.Displace); err != nil {
+		return d, state, err
+	}
 	return d, state, e.write(ctx, d)
+}
+
+// claimSuccession lets one of several instances take a name over, on any number of servers.
+func (e *exchange) claimSuccession(ctx context.Context, holders []identity.Machine) error {
+	for _, holder := range holders {
+		if holder.Instance() == e.candidate.Machine.Instance() {
+			continue // only its key changes, and the pin decides that
+		}
+		if won, err := e.registry.ClaimSuccession(ctx, holder, e.candidate.Machine); !won {
+			return cmp.Or[error](err, errContested)
+		}
+	}
+	return nil
 }
 
 func (e *exchange) answer(ctx context.Context, p *policy.Policy, state *registry.State, d admit.Decision, found *admit.Findings) (err error) {

@@ -2,6 +2,7 @@ package serverplugin
 
 import (
 	"context"
+	"encoding/hex"
 	"net/http"
 	"time"
 
@@ -48,22 +49,38 @@ func (m metrics) observe(kind, purpose, result, code string, took time.Duration)
 	}
 }
 
+var policyInfoDesc = prometheus.NewDesc(metricsPrefix+"policy_info", "Always 1. The labels name the policy in force.", []string{"trust_domain", "sha256"}, nil)
+
+// policyInfo has one series, whose label changes with the policy.
+type policyInfo struct{ *attestor }
+
+func (policyInfo) Describe(out chan<- *prometheus.Desc) { out <- policyInfoDesc }
+
+func (p policyInfo) Collect(out chan<- prometheus.Metric) {
+	out <- prometheus.MustNewConstMetric(policyInfoDesc, prometheus.GaugeValue, 1, p.domain.Name(), hex.EncodeToString(p.policy.current().Hash[:]))
+}
+
 // serveMetrics keeps trying while the port is busy: nodes matter more than graphs.
 func (a *attestor) serveMetrics(ctx context.Context) {
 	gauge := func(name, help string, value func() float64) prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricsPrefix + name, Help: help}, value)
+	}
+	flag := func(name, help string, set func() bool) prometheus.Collector {
+		return gauge(name, help, func() float64 {
+			if set() {
+				return 1
+			}
+			return 0
+		})
 	}
 	collected := prometheus.NewRegistry()
 	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
 		a.bootMismatches("enforced", false), a.bootMismatches("report-only", true),
 		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.gate.size()) }),
 		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.current().Nodes)) }),
-		gauge("policy_valid", "1 if the policy file is the policy in force, else 0.", func() float64 {
-			if a.policy.valid() {
-				return 1
-			}
-			return 0
-		}),
+		flag("policy_valid", "1 if the policy file is the policy in force, else 0.", a.policy.valid),
+		flag("datastore_up", "1 if the datastore answered at the last look, else 0.", a.datastoreUp.Load),
+		policyInfo{a},
 		gauge("root_expiry_timestamp_seconds", "When the root expires; 0 if it cannot be read.", func() float64 {
 			root, err := serverhost.ReadRoot(a.root)
 			if err != nil {

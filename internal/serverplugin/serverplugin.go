@@ -6,6 +6,7 @@ package serverplugin
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
@@ -61,9 +62,6 @@ func ServeAttestor(root layout.Root, clouds *instance.Clouds, metricsAddress str
 	background.Wait()
 }
 
-// nameLocks is how many locks the cloud nodes' names share.
-const nameLocks = 256
-
 type attestor struct {
 	attestorv1.UnimplementedNodeAttestorServer
 	configv1.UnimplementedConfigServer
@@ -71,13 +69,15 @@ type attestor struct {
 	root             layout.Root
 	verifiers        map[string]verify.Verifier
 	clouds           *instance.Clouds
-	nameLocks        [nameLocks]sync.Mutex
 	metricsAddress   string
 	ekCAs            ekcert.Source
 	gate             *gate
 	lookups, logging turnstile
 	metrics          metrics
 	spawn            func(func(context.Context))
+	// repaired is closed once the datastore lacks nothing that this server has seen in it.
+	repaired    chan struct{}
+	datastoreUp atomic.Bool
 
 	// SPIRE has these set before it takes any caller.
 	log      hclog.Logger
@@ -96,6 +96,7 @@ func newAttestor(root layout.Root, verifiers map[string]verify.Verifier, metrics
 		lookups:        newTurnstile(maxLookups),
 		logging:        newTurnstile(maxUnlogged),
 		metrics:        newMetrics(),
+		repaired:       make(chan struct{}),
 	}
 }
 
@@ -127,6 +128,7 @@ func (a *attestor) start(trustDomain string) (err error) {
 	}
 	a.activity = activity.NewLog(a.root, records)
 
+	a.spawn(a.watchDatastore)
 	a.spawn(a.supervise)
 	a.spawn(a.policy.watch)
 	a.spawn(a.pruneGone)

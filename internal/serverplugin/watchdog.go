@@ -40,7 +40,7 @@ func composerLives(root layout.Root) bool {
 // supervise says that the unit is ready once SPIRE answers. systemd starts the
 // watchdog only then, so a slow datastore does not trip it.
 func (a *attestor) supervise(ctx context.Context) {
-	if a.registry.Await(ctx) != nil {
+	if a.awaitRepair(ctx) != nil {
 		return
 	}
 	systemd.NotifyReady()

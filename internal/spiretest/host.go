@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -47,7 +48,7 @@ type Host struct {
 }
 
 // NewHost runs the `init` of a spirelet-server binary with these extra flags,
-// and leaves the server stopped. The caller must Close it.
+// and leaves the server stopped. The flags may have --from. The caller must Close it.
 func NewHost(binary string, initFlags ...string) (*Host, error) {
 	dir, err := os.MkdirTemp("", "spire") // t.TempDir is too long for a socket's path
 	if err != nil {
@@ -78,9 +79,11 @@ func (h *Host) init(flags []string) error {
 	if err := writeClusterCA(h.ClusterCAFile); err != nil {
 		return err
 	}
-	_, err = h.Run(append([]string{"init", "--no-start", "--trust-domain", TrustDomain, "--address", h.Address, "--listen", h.Address,
-		"--metrics-address", h.Metrics, "--api-server", APIServer, "--cluster-ca", h.ClusterCAFile}, flags...)...)
-	if err != nil {
+	args := []string{"init", "--no-start", "--address", h.Address, "--listen", h.Address, "--metrics-address", h.Metrics}
+	if !slices.Contains(flags, "--from") {
+		args = append(args, "--trust-domain", TrustDomain, "--api-server", APIServer, "--cluster-ca", h.ClusterCAFile)
+	}
+	if _, err = h.Run(append(args, flags...)...); err != nil {
 		return err
 	}
 	root, err := serverhost.ReadRoot(h.Root)
@@ -101,7 +104,7 @@ func (h *Host) Start(ctx context.Context) error {
 	defer log.Close()
 	process := h.Command("run")
 	process.Stdout, process.Stderr = log, log
-	process.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	process.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
 	if err := process.Start(); err != nil {
 		return err
 	}
@@ -130,6 +133,12 @@ func (h *Host) Stop() {
 	_ = process.Process.Signal(syscall.SIGTERM) // it may have died
 	defer time.AfterFunc(patience, func() { _ = process.Process.Kill() }).Stop()
 	_ = process.Wait()
+}
+
+// Kill ends the server and its plugins at once, as a crash of its unit does.
+func (h *Host) Kill() {
+	_ = syscall.Kill(-h.PID(), syscall.SIGKILL) // it may have died
+	h.Stop()
 }
 
 // Close stops the server and removes its files.

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spirelet/spirelet/internal/atomicfile"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/serverhost"
+)
+
+func backupCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "backup FILE",
+		Short: "Write all that restores this server, or sets up a further one",
+		Long: `  spirelet-server backup /root/spirelet.backup
+  spirelet-server backup - | ssh spire2 spirelet-server init --from -
+
+The server keeps running. The file holds the root's key and the database's
+password, so whoever reads it can administer the cluster. "init --from" takes it.`,
+		Args: cobra.ExactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			console := new(common).console(cmd)
+			text, omitted, err := serverhost.NewBackup(cmd.Context(), layout.RootFromEnv())
+			if err != nil {
+				return err
+			}
+			if len(omitted) > 0 {
+				console.Warn("only a copy of the datastore itself keeps %s", strings.Join(omitted, "; "))
+			}
+			if args[0] == "-" {
+				_, err := cmd.OutOrStdout().Write(text)
+				return err
+			}
+			if err := atomicfile.Write(args[0], text, 0o600); err != nil {
+				return err
+			}
+			console.Report("wrote %s, which holds the root's key", args[0])
+			return nil
+		},
+	}
+}
+
+func readBackup(cmd *cobra.Command, path string) (*serverhost.Backup, error) {
+	text, err := readInput(cmd, path)
+	if err != nil {
+		return nil, err
+	}
+	return serverhost.ParseBackup(text)
+}
+
+// readInput reads a file, or standard input for "-".
+func readInput(cmd *cobra.Command, path string) ([]byte, error) {
+	if path == "-" {
+		return io.ReadAll(cmd.InOrStdin())
+	}
+	return os.ReadFile(path)
+}
