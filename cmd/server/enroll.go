@@ -18,6 +18,7 @@ func enrollCommand() *cobra.Command {
 	var enrolment fleet.Enrolment
 	var from, ek, profile string
 	var addresses, identities []string
+	var printOnly bool
 	cmd := &cobra.Command{
 		Use:   "enroll (NAME --ek HASH --address IP | --from FILE)",
 		Short: "Let machines join, each under a name",
@@ -25,6 +26,7 @@ func enrollCommand() *cobra.Command {
   spirelet-server enroll --from inventory.csv
   spirelet-server enroll rack1-07 --ek sha256:77b1... --replace    # a new motherboard
   spirelet-server enroll rack1-07 --identity backup --replace
+  spirelet-server enroll --from inventory.csv --print               # for a policy in Git
 
 Adds nodes to the policy, all or none. "spirelet identity" on a machine prints
 its hash. A node that is enrolled already keeps each setting that you leave out.`,
@@ -56,6 +58,11 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 					enrolment.Nodes[i].BootProfile = profile
 				}
 			}
+			if printOnly {
+				rows, err := enrolment.Rows()
+				fmt.Fprintf(cmd.OutOrStdout(), "%s", rows)
+				return err
+			}
 			return new(common).withFleet(cmd, func(f *fleet.Fleet) error { return f.Enroll(cmd.Context(), enrolment) })
 		},
 	}
@@ -66,6 +73,8 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 	flags.StringSliceVar(&identities, "identity", nil, "`names` of all the policy's identities that the node gets; empty for none")
 	flags.StringVar(&from, "from", "", "CSV `file` with a node in each row")
 	flags.BoolVar(&enrolment.Replace, "replace", false, "change nodes that are enrolled; a TPM that loses its name is shut out")
+	flags.BoolVar(&printOnly, "print", false, "print the rows for the policy's \"nodes:\", and change nothing; works on any machine")
+	cmd.MarkFlagsMutuallyExclusive("print", "replace")
 	cmd.MarkFlagsMutuallyExclusive("from", "ek")
 	cmd.MarkFlagsMutuallyExclusive("from", "address")
 	return cmd

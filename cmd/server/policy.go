@@ -51,17 +51,22 @@ from the server host, only the file is checked.`,
 func policyApplyCommand() *cobra.Command {
 	var c common
 	cmd := &cobra.Command{
-		Use:   "apply",
+		Use:   "apply [FILE]",
 		Short: "Bring the nodes' certificates in line with the policy",
 		Long: `  spirelet-server policy apply
+  spirelet-server policy apply new-policy.yaml    # makes it this server's policy
 
 The server follows the file by itself in whom it admits. Run this after you
 changed a lifetime, kubeProxy, an identity, or the address or TPM of a node. It
 asks before it takes a name or an identity from a machine. Nodes that left the
 policy are for "prune".`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			return c.withFleet(cmd, func(f *fleet.Fleet) error { return f.Apply(cmd.Context()) })
+		Args: cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var file string
+			if len(args) == 1 {
+				file = args[0]
+			}
+			return c.withFleet(cmd, func(f *fleet.Fleet) error { return f.Apply(cmd.Context(), file) })
 		},
 	}
 	c.addYes(cmd)

@@ -70,10 +70,20 @@ func (f *Fleet) Enroll(ctx context.Context, e Enrolment) error {
 	return nil
 }
 
-func (e Enrolment) write(editor *policy.Editor) ([]policy.Node, error) {
+// Rows returns the nodes as lines for a policy that is kept elsewhere.
+func (e Enrolment) Rows() ([]byte, error) {
+	nodes, err := e.complete(new(policy.Policy))
+	if err != nil {
+		return nil, err
+	}
+	return policy.Rows(nodes)
+}
+
+// complete gives the nodes the settings that they keep from p.
+func (e Enrolment) complete(p *policy.Policy) ([]policy.Node, error) {
 	nodes := make([]policy.Node, len(e.Nodes))
 	for i, node := range e.Nodes {
-		old, _ := editor.Policy().NodeByName(node.Name)
+		old, _ := p.NodeByName(node.Name)
 		if node.EK == (identity.Digest{}) {
 			node.EK = old.EK
 		}
@@ -91,10 +101,18 @@ func (e Enrolment) write(editor *policy.Editor) ([]policy.Node, error) {
 		}
 		nodes[i] = node
 	}
+	return nodes, nil
+}
+
+func (e Enrolment) write(editor *policy.Editor) ([]policy.Node, error) {
+	nodes, err := e.complete(editor.Policy())
+	if err != nil {
+		return nil, err
+	}
 	if e.Replace {
 		return nodes, editor.Put(nodes...)
 	}
-	err := editor.Add(nodes...)
+	err = editor.Add(nodes...)
 	if errors.Is(err, policy.ErrEnrolled) {
 		err = hint.Wrap(err, replaceHint)
 	}

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
 // Check returns an error that names each working node which a policy would refuse.
@@ -89,10 +91,21 @@ func (s survey) lastSeen(name string) (activity.Record, bool) {
 }
 
 // Apply brings the entries of the policy's nodes and of cloud nodes in line with it. Others are for Prune.
-func (f *Fleet) Apply(ctx context.Context) error {
-	p, err := policy.Load(f.policyFile())
+// A file, if one is named, becomes this server's policy, unless it has a mistake or the operator declines.
+func (f *Fleet) Apply(ctx context.Context, file string) error {
+	path := cmp.Or(file, f.policyFile())
+	text, err := yamlfile.ReadBytes(path)
 	if err != nil {
 		return err
+	}
+	p, err := policy.Parse(path, text)
+	if err != nil {
+		return err
+	}
+	if file != "" {
+		if err := f.clouds.Check(p.Cloud); err != nil {
+			return err
+		}
 	}
 	WarnOfHost(f.root, p, f.Warn)
 	state, err := f.registry.Read(ctx)
@@ -115,6 +128,12 @@ func (f *Fleet) Apply(ctx context.Context) error {
 		if err := f.Confirm("Stop renewing " + describeLosses(pl.delete) + "?"); err != nil {
 			return err
 		}
+	}
+	if file != "" {
+		if err := policy.Replace(f.policyFile(), text); err != nil {
+			return err
+		}
+		f.Report("the policy of this server is now %s (sha256 %x)", file, p.Hash)
 	}
 	if err := f.carryOut(ctx, pl, state); err != nil {
 		return err
