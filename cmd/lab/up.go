@@ -15,12 +15,14 @@ import (
 func upCommand() *cobra.Command {
 	var cluster lab.Cluster
 	var kubernetes, attestor string
+	var servers int
 	cmd := &cobra.Command{
 		Use:   "up",
 		Short: "Build the cluster, and wait until every node is Ready",
 		Long: `  spirelet-lab up
   spirelet-lab up --nodes 2 --ttl 60s --serving-ttl 90s
   spirelet-lab up --attestor aws
+  spirelet-lab up --servers 2
   spirelet-lab up --no-join --kubernetes 1.32.3
 
 Boots the hosts cp, node1, node2 and so on, installs spirelet from bin/, and
@@ -35,6 +37,11 @@ builds what it needs into your cache folder.`,
 				cluster.Cloud = attestor
 			} else if attestor != "tpm" {
 				return fmt.Errorf("--attestor must be one of tpm, %s", strings.Join(lab.Clouds, ", "))
+			}
+			if cluster.TwoServers = servers == 2; servers != 1 && !cluster.TwoServers {
+				return errors.New("--servers must be 1 or 2")
+			} else if cluster.TwoServers && cluster.Cloud != "" {
+				return errors.New("the fake clouds serve one server: with --servers 2, leave out --attestor")
 			}
 			l, err := newLab(cmd, kubernetes)
 			if err != nil {
@@ -54,6 +61,7 @@ builds what it needs into your cache folder.`,
 	}
 	flags := cmd.Flags()
 	flags.IntVar(&cluster.Nodes, "nodes", 1, "how many nodes to boot, besides cp")
+	flags.IntVar(&servers, "servers", 1, "how many SPIRE servers; 2 adds the hosts spire2 and db, with PostgreSQL")
 	flags.StringVar(&attestor, "attestor", "tpm", "the nodes' `kind`: tpm, or VMs in a fake aws, gcp or azure")
 	flags.DurationVar(&cluster.TTL, "ttl", 0, "lifetime of client certificates (default: spirelet's)")
 	flags.DurationVar(&cluster.ServingTTL, "serving-ttl", 0, "lifetime of serving certificates (default: spirelet's)")

@@ -26,11 +26,17 @@ var (
 	SecondControlPlane = Host{"cp2", 11}
 )
 
+// The hosts of a lab with two SPIRE servers.
+var (
+	SecondServer = Host{"spire2", 12}
+	Database     = Host{"db", 13}
+)
+
 // Node returns node1, node2 and so on.
 func Node(n int) Host { return Host{fmt.Sprintf("node%d", n), 100 + n} }
 
 func possibleHosts() []Host {
-	hosts := []Host{ControlPlane, SecondControlPlane}
+	hosts := []Host{ControlPlane, SecondControlPlane, SecondServer, Database}
 	for n := 1; n <= MaxNodes; n++ {
 		hosts = append(hosts, Node(n))
 	}

@@ -77,6 +77,9 @@ func hostsFile() string {
 	for _, h := range possibleHosts() {
 		text += h.Address() + " " + h.name + "\n"
 	}
+	for _, h := range Servers {
+		text += h.Address() + " " + sharedName + "\n"
+	}
 	return text
 }
 

@@ -23,6 +23,8 @@ type Cluster struct {
 	TTL, ServingTTL time.Duration
 	// Cloud, if set, makes the nodes VMs in one of [Clouds], which need no enrolment.
 	Cloud string
+	// TwoServers adds [SecondServer] and [Database]. Its nodes must have TPMs.
+	TwoServers bool
 	// NoJoin leaves the nodes enrolled, but not joined.
 	NoJoin bool
 }
@@ -38,23 +40,44 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	if cluster.Cloud == "" {
 		hosts = append(hosts, nodes...)
 	}
+	if cluster.TwoServers {
+		hosts = append(hosts, SecondServer)
+	}
 	if err := l.Boot(ctx, hosts...); err != nil {
 		return err
 	}
 	if err := l.InstallProduct(ctx, hosts...); err != nil {
 		return err
 	}
-	if err := l.InitServer(ctx, cluster.TTL, cluster.ServingTTL); err != nil {
+	var flags []string
+	if cluster.TwoServers {
+		database, err := l.startDatabase(ctx)
+		if err != nil {
+			return err
+		}
+		flags = append(database, "--address", SharedSPIREAddress)
+	}
+	if err := l.InitServer(ctx, cluster.TTL, cluster.ServingTTL, flags...); err != nil {
 		return err
 	}
 	if err := l.initTrustingControlPlane(ctx); err != nil {
 		return err
 	}
-	if err := ControlPlane.WaitReady(ctx); err != nil || len(nodes) == 0 {
+	if err := ControlPlane.WaitReady(ctx); err != nil {
 		return err
 	}
-	if err := l.readyToJoin(ctx, cluster.Cloud, nodes); err != nil || cluster.NoJoin {
-		return err
+	if len(nodes) > 0 {
+		if err := l.readyToJoin(ctx, cluster.Cloud, nodes); err != nil {
+			return err
+		}
+	}
+	if cluster.TwoServers { // now, so that it takes over a policy with the nodes
+		if err := l.addServer(ctx); err != nil {
+			return err
+		}
+	}
+	if len(nodes) == 0 || cluster.NoJoin {
+		return nil
 	}
 	return l.Join(ctx, nodes...)
 }
@@ -101,7 +124,7 @@ func (l *Lab) InstallProduct(ctx context.Context, hosts ...Host) error {
 }
 
 // InitServer runs `spirelet-server init` on [ControlPlane]. A zero lifetime leaves the default.
-func (l *Lab) InitServer(ctx context.Context, ttl, servingTTL time.Duration) error {
+func (l *Lab) InitServer(ctx context.Context, ttl, servingTTL time.Duration, flags ...string) error {
 	l.say("cp: spirelet-server init")
 	argv := []string{"spirelet-server", "init", "--trust-domain", TrustDomain, "--address", SPIREAddress, "--api-server", APIServer}
 	if ttl != 0 {
@@ -110,7 +133,7 @@ func (l *Lab) InitServer(ctx context.Context, ttl, servingTTL time.Duration) err
 	if servingTTL != 0 {
 		argv = append(argv, "--serving-ttl", servingTTL.String())
 	}
-	_, err := ControlPlane.Run(ctx, argv...)
+	_, err := ControlPlane.Run(ctx, append(argv, flags...)...)
 	return err
 }
 

@@ -50,9 +50,14 @@ func (h Host) Installs(ctx context.Context, since time.Time) ([]Install, error) 
 }
 
 // VerifiedKeys returns the key hashes of the host's rotation checks that the
-// server, by its own audit log, has granted since a time.
+// servers that run, by their own audit logs, have granted since a time.
 func (h Host) VerifiedKeys(ctx context.Context, since time.Time) (map[string]bool, error) {
 	lines, err := ControlPlane.JournalLines(ctx, layout.ServerUnit, since, "msg=attestation ")
+	if err == nil && SecondServer.Running() {
+		var more []string
+		more, err = SecondServer.JournalLines(ctx, layout.ServerUnit, since, "msg=attestation ")
+		lines = append(lines, more...)
+	}
 	name, verified := h.NodeName(), map[string]bool{}
 	for _, line := range lines {
 		if fields := logFields(line); fields["node"] == name && fields["result"] == "granted" && fields["keys"] != "" {
