@@ -13,6 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/process"
 	"github.com/spirelet/spirelet/internal/sink"
 )
 
@@ -37,7 +38,7 @@ func checkDropIn(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	args, err := dropin.CommandLine(pid)
+	args, err := process.CommandLine(pid)
 	if err != nil {
 		return "", err
 	}

@@ -81,15 +81,6 @@ func Owns(name string) bool {
 	return name == bootstrapFlag || slices.ContainsFunc(required, func(f flag) bool { return f.name == name })
 }
 
-// CommandLine returns the arguments of a running process.
-func CommandLine(pid int) ([]string, error) {
-	data, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	if err != nil {
-		return nil, err
-	}
-	return strings.Split(strings.TrimSuffix(string(data), "\x00"), "\x00"), nil
-}
-
 // Check returns an error unless a kubelet with this command line runs on our
 // certificates. The drop-in alone does not prove it: flags from
 // kubeadm-flags.env and /etc/default/kubelet come later, and win.

@@ -57,12 +57,6 @@ func TestCheckSeesLaterFlagsThatUndoOurs(t *testing.T) {
 	}
 }
 
-func TestCommandLineReadsARealProcess(t *testing.T) {
-	if args, err := CommandLine(os.Getpid()); err != nil || !slices.Equal(args, os.Args) {
-		t.Errorf("got %q, %v", args, err)
-	}
-}
-
 func TestRemoveLeavesOtherDropIns(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	if _, err := Write(root, true); err != nil || !Exists(root) {

@@ -23,6 +23,7 @@ import (
 	"github.com/spirelet/spirelet/internal/dropin"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/process"
 	"github.com/spirelet/spirelet/internal/systemd"
 )
 
@@ -102,7 +103,7 @@ func (h *host) kubeletArgs(ctx context.Context) ([]string, error) {
 	if pid == 0 {
 		return nil, hint.Wrap(errors.New("the kubelet does not run"), kubeletLog)
 	}
-	return dropin.CommandLine(pid)
+	return process.CommandLine(pid)
 }
 
 // certDir returns the kubelet's --cert-dir.

@@ -62,6 +62,15 @@ func Named(root layout.Root, program string) (found []Process) {
 	return found
 }
 
+// CommandLine returns the arguments of a running process.
+func CommandLine(pid int) ([]string, error) {
+	data, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	if err != nil {
+		return nil, err
+	}
+	return split(string(data)), nil
+}
+
 func list(proc string) (all []Process) {
 	entries, _ := os.ReadDir(proc) // without /proc, nothing can be seen to run
 	for _, entry := range entries {

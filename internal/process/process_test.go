@@ -3,7 +3,9 @@ package process
 import (
 	"bufio"
 	"fmt"
+	"os"
 	"os/exec"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -38,5 +40,11 @@ func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
 	_ = cmd.Wait()
 	if signal := cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(); signal != syscall.SIGKILL {
 		t.Errorf("it ended by %v", signal)
+	}
+}
+
+func TestCommandLineReadsARealProcess(t *testing.T) {
+	if args, err := CommandLine(os.Getpid()); err != nil || !slices.Equal(args, os.Args) {
+		t.Errorf("got %q, %v", args, err)
 	}
 }

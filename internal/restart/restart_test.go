@@ -122,6 +122,27 @@ func TestAFileThatWasLostForAWhileRestartsNothing(t *testing.T) {
 	})
 }
 
+func TestAComponentThatStartedOnAPassingContentRestartsThoughTheFileIsBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		root, right := layout.Root(t.TempDir()), svidtest.NewCA(t).PEM()
+		inputs := &restart.Inputs{Root: root, CAFile: ca}
+		write(t, root, ca, right)
+		started := time.Now()
+		need := func() string {
+			return inputs.Need(t.Context(), func() (time.Time, error) { return started, nil }).Reason
+		}
+		need()
+		time.Sleep(time.Second)
+		write(t, root, ca, svidtest.NewCA(t).PEM())
+		started = time.Now()
+		time.Sleep(time.Second)
+		write(t, root, ca, right)
+		if need() == "" {
+			t.Error("it runs on with the wrong CA")
+		}
+	})
+}
+
 func TestATimeFromBeforeTheClockWasSetBackRestartsNothing(t *testing.T) {
 	root, later := layout.Root(t.TempDir()), time.Now().Add(48*time.Hour)
 	write(t, root, ca, svidtest.NewCA(t).PEM())
