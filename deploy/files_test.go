@@ -42,7 +42,7 @@ func TestAlertsUseOnlyMetricsThatTheDaemonServes(t *testing.T) {
 		Outputs:     []status.Output{{Name: "app"}},
 	}
 	page := httptest.NewRecorder()
-	metrics.New().Handler(func() status.Status { return unwell }, func() int { return 0 }).
+	metrics.New().Handler(func() status.Status { return unwell }, func() metrics.Restarts { return metrics.Restarts{} }).
 		ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))
 
 	names := regexp.MustCompile(`spirelet_\w+`).FindAllString(readFile(t, "alerts/spirelet.yaml"), -1)
