@@ -36,14 +36,14 @@ func kubeadmConfigCommand() *cobra.Command {
 		Short: "Print a kubeadm configuration with spirelet's settings",
 		Long: `  spirelet-server kubeadm-config kubeadm.yaml > kubeadm-spirelet.yaml
   spirelet-server kubeadm-config --running --verify-kubelets=false > cluster.yaml
-  spirelet-server kubeadm-config --running --identities all --check > cluster.yaml
+  spirelet-server kubeadm-config --running --identity all --check > cluster.yaml
   spirelet-server kubeadm-config --running --undo > cluster.yaml
 
 Makes the API server trust the SPIRE root and verify kubelets, turns kubeadm's
 kube-proxy off, and names the files that an external etcd on https lacks. It only
 prints: no file and no cluster is changed.
 
---identities puts the control plane's own clients on SVIDs: controller-manager,
+--identity puts the control plane's own clients on SVIDs: controller-manager,
 scheduler, apiserver-kubelet-client and apiserver-etcd-client. They do not start
 without their outputs, so set those up first, and pass --check.
 
@@ -62,22 +62,22 @@ then run this again: it dials each kubelet, and refuses while one would fail.`,
 	flags.BoolVar(&f.running, "running", false, "read the cluster's kubeadm-config ConfigMap instead of a file")
 	flags.BoolVar(&f.VerifyKubelets, "verify-kubelets", true, "make the API server verify kubelets' certificates")
 	flags.BoolVar(&f.KubeProxy, "kube-proxy", true, "spirelet provides kube-proxy; if not given, the policy's cluster.kubeProxy decides")
-	flags.StringSliceVar(&f.identities, "identities", nil, "`names` of all the control plane's clients that run on SVIDs, or all, or none; if not given, each stays as it is")
-	flags.BoolVar(&f.check, "check", false, "print nothing unless, on this host, the files for etcd and for --identities exist, match and complete a handshake")
+	flags.StringSliceVar(&f.identities, "identity", nil, "`names` of all the control plane's clients that run on SVIDs, or all, or none; if not given, each stays as it is")
+	flags.BoolVar(&f.check, "check", false, "print nothing unless, on this host, the files for etcd and for --identity exist, match and complete a handshake")
 	flags.BoolVar(&f.Undo, "undo", false, "take spirelet's settings out")
 	flags.StringSliceVar(&f.except, "except", nil, "go ahead even if that harms the node of this `name`")
 	flags.BoolVar(&f.offline, "offline", false, "look at no cluster, because FILE is for another")
 	f.addKubeconfig(cmd)
 	cmd.MarkFlagsMutuallyExclusive("running", "offline")
 	cmd.MarkFlagsMutuallyExclusive("undo", "verify-kubelets")
-	cmd.MarkFlagsMutuallyExclusive("undo", "identities")
+	cmd.MarkFlagsMutuallyExclusive("undo", "identity")
 	return cmd
 }
 
 func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
-	if cmd.Flags().Changed("identities") {
+	if cmd.Flags().Changed("identity") {
 		if f.Identities, err = kubeadmconfig.ParseIdentities(f.identities); err != nil {
-			return fmt.Errorf("--identities: %w", err)
+			return fmt.Errorf("--identity: %w", err)
 		}
 	}
 	if err := kubeProxyFromPolicy(cmd, &f.KubeProxy); err != nil {
@@ -185,7 +185,7 @@ func (f kubeadmConfigFlags) nextSteps(running bool) string {
 	case f.Undo:
 		return steps + apply + "  spirelet control-plane unprepare    # on each\n  spirelet-server cluster remove\n"
 	case !running && len(f.Identities) > 0:
-		return "A new cluster cannot start from this: a host gets its SVIDs once it has joined. Leave --identities out until then.\n"
+		return "A new cluster cannot start from this: a host gets its SVIDs once it has joined. Leave --identity out until then.\n"
 	case !running:
 		return steps + "  kubeadm init phase certs ca --config OUT\n" + prepare +
 			"\n  kubeadm init --config OUT\n  spirelet-server cluster apply --kubeadm-config OUT\n"

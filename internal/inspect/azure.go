@@ -13,8 +13,8 @@ import (
 type AzureDocument struct {
 	SignerNames  []string  `json:"signerNames"`
 	Nonce        string    `json:"nonce"`
-	VMID         string    `json:"vmId"`
-	Subscription string    `json:"subscriptionId"`
+	VMID         string    `json:"vmID"`
+	Subscription string    `json:"subscription"`
 	Expires      time.Time `json:"expires"`
 }
 

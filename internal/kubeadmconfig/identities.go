@@ -130,7 +130,7 @@ func (c *Config) turnOff(cl client) error {
 func (c *Config) claimFlag(program component, flag, value string) error {
 	if old := program.get(flag); !old.IsNull() && text(old) != value {
 		return hint.Wrap(c.errorAt(old, "%s has your own %s, %s", strings.Join(program.path, "."), flag, text(old)),
-			"take it out to have it set to %s, or leave that client out of --identities", value)
+			"take it out to have it set to %s, or leave that client out of --identity", value)
 	}
 	program.set(flag, value)
 	return nil

@@ -98,7 +98,7 @@ func checkAdopted(kubelets []kubelet) error {
 			return errors.New("not adopted")
 		}
 		return k.err
-	}), "adopt every node with `spirelet join`, or leave %s out of --identities; --except NAME goes ahead without a node", KubeletClient)
+	}), "adopt every node with `spirelet join`, or leave %s out of --identity; --except NAME goes ahead without a node", KubeletClient)
 }
 
 // checkUndo passes a node that is down: the way back must not wait for a dead machine.

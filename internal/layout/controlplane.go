@@ -1,6 +1,6 @@
 package layout
 
-// Where `kubeadm-config --identities` expects a control plane's outputs. They
+// Where `kubeadm-config --identity` expects a control plane's outputs. They
 // lie in the folder of APIServerCAFile, which the API server's pod mounts.
 const (
 	controlPlaneDir             = "/etc/kubernetes/pki/spirelet"

@@ -89,7 +89,7 @@ func appendExample(t *testing.T, name, path string, replacements ...string) {
 func turnIdentitiesOn(t *testing.T) {
 	appendExample(t, "policy.yaml", layout.PolicyFile)
 	sh(t, cp, "spirelet-server enroll cp --replace --identity controller-manager,scheduler,apiserver-kubelet-client,apiserver-etcd-client")
-	const configure = "spirelet-server kubeadm-config --running --identities all --check"
+	const configure = "spirelet-server kubeadm-config --running --identity all --check"
 	shFails(t, cp, configure, "scheduler/kubeconfig: no such file", "healthcheck-client.crt lacks the name")
 
 	appendExample(t, "config.yaml", layout.ConfigFile, "10.0.0.1", cp.Address())

@@ -138,7 +138,7 @@ func TestTheClustersEtcdAcceptsOneSVIDOnly(t *testing.T) {
 			}
 		}
 	}
-	check := []string{"kubeadm-config", stacked, "--offline", "--identities", "apiserver-etcd-client", "--check"}
+	check := []string{"kubeadm-config", stacked, "--offline", "--identity", "apiserver-etcd-client", "--check"}
 	must(t, yaml.Unmarshal([]byte(server.Must(check[:5]...)), &edited))
 	var flags []string
 	for _, arg := range edited.Etcd.Local.ExtraArgs {

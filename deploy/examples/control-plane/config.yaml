@@ -1,6 +1,6 @@
 # What to add to /etc/spirelet/config.yaml on each control-plane host. See
 # docs/control-plane.md. The paths are those that `spirelet-server kubeadm-config
-# --identities` names.
+# --identity` names.
 outputs:
   controller-manager:
     kubeconfig: /etc/kubernetes/pki/spirelet/controller-manager/kubeconfig
