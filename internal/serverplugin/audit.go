@@ -62,7 +62,11 @@ func (e *exchange) audit(err error, took time.Duration) {
 		return
 	}
 	if len(e.warnings) > 0 {
-		e.log.Warn("attestation", append(fields, "reason", e.warnings[0].Message, "warning", e.warnings[0].Code)...)
+		var reasons, codes []string
+		for _, warning := range e.warnings {
+			reasons, codes = append(reasons, warning.Message), append(codes, warning.Code)
+		}
+		e.log.Warn("attestation", append(fields, "reason", strings.Join(reasons, "; "), "warning", strings.Join(codes, ","))...)
 		return
 	}
 	e.log.Info("attestation", append(fields, "reason", "")...)
