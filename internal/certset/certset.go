@@ -60,6 +60,15 @@ func (s Set) PEM() (text []byte) {
 	return text
 }
 
+// Pool returns the set as x509 verifies against it.
+func (s Set) Pool() *x509.CertPool {
+	pool := x509.NewCertPool()
+	for _, cert := range s {
+		pool.AddCert(cert)
+	}
+	return pool
+}
+
 // Digests names the certificates by their keys.
 func (s Set) Digests() []identity.Digest {
 	digests := make([]identity.Digest, len(s))

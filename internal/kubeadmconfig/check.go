@@ -13,6 +13,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -100,7 +101,7 @@ func (c *Config) checkEtcdTrust(root layout.Root) error {
 		if err != nil {
 			return err
 		}
-		options := x509.VerifyOptions{Roots: trusted, Intermediates: poolOf(chain[1:]), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+		options := x509.VerifyOptions{Roots: trusted, Intermediates: certset.Set(chain[1:]).Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 		if _, err := chain[0].Verify(options); err != nil {
 			return fmt.Errorf("%s does not verify against %s: %w", file, c.etcdTrustFile(), err)
 		}
@@ -110,15 +111,7 @@ func (c *Config) checkEtcdTrust(root layout.Root) error {
 
 func loadPool(root layout.Root, file string) (*x509.CertPool, error) {
 	certificates, err := serverhost.ReadCertificates(root.Path(file))
-	return poolOf(certificates), err
-}
-
-func poolOf(certificates []*x509.Certificate) *x509.CertPool {
-	pool := x509.NewCertPool()
-	for _, certificate := range certificates {
-		pool.AddCert(certificate)
-	}
-	return pool
+	return certset.Set(certificates).Pool(), err
 }
 
 func loadPair(root layout.Root, cert, key string) (*tls.Certificate, error) {

@@ -13,6 +13,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/peercert"
 )
@@ -64,11 +65,7 @@ func (k kubelet) verify(roots *x509.CertPool) error {
 	if k.err != nil {
 		return k.err
 	}
-	intermediates := x509.NewCertPool()
-	for _, cert := range k.chain[1:] {
-		intermediates.AddCert(cert)
-	}
-	_, err := k.chain[0].Verify(x509.VerifyOptions{DNSName: k.host, Roots: roots, Intermediates: intermediates})
+	_, err := k.chain[0].Verify(x509.VerifyOptions{DNSName: k.host, Roots: roots, Intermediates: certset.Set(k.chain[1:]).Pool()})
 	if err != nil && !k.onSpirelet() {
 		return errors.New("not adopted, and its own certificate does not verify")
 	}

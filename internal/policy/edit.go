@@ -128,9 +128,12 @@ func (e *Editor) Put(nodes ...Node) error {
 			all = append(all, n)
 		}
 	}
-	if err := e.setNodes(all); err != nil {
+	next := *before
+	next.Nodes = all
+	if err := next.index(); err != nil {
 		return err
 	}
+	e.policy = &next
 
 	list := e.root.Ensure("nodes")
 	rows := list.Items()
@@ -166,38 +169,6 @@ func (e *Editor) writeNode(row yamlfile.Value, old, n Node) {
 	} else if !slices.Equal(n.Identities, old.Identities) {
 		row.Set("identities", yamlfile.Strings(n.identityStrings()...))
 	}
-}
-
-// Remove takes nodes out of the policy. A name that is not there is no error.
-func (e *Editor) Remove(names ...string) error {
-	gone := map[int]bool{}
-	for _, name := range names {
-		if i, ok := e.policy.byName[name]; ok {
-			gone[i] = true
-		}
-	}
-	if len(gone) == 0 {
-		return nil
-	}
-	var kept []Node
-	for i, n := range e.policy.Nodes {
-		if !gone[i] {
-			kept = append(kept, n)
-		}
-	}
-	e.changed = true
-	e.root.Get("nodes").DeleteItems(gone)
-	return e.setNodes(kept)
-}
-
-func (e *Editor) setNodes(nodes []Node) error {
-	next := *e.policy
-	next.Nodes = nodes
-	if err := next.index(); err != nil {
-		return err
-	}
-	e.policy = &next
-	return nil
 }
 
 // Equal reports whether two nodes have the same settings, wherever they were read.

@@ -163,17 +163,12 @@ func TestAnySeriesOfEditsKeepsTheNodesAndTheComments(t *testing.T) {
 		for step := range rapid.IntRange(1, 6).Draw(t, "steps") {
 			n := node(rapid.SampledFrom(names).Draw(t, "name"), fmt.Sprint("ek", step), fmt.Sprint("10.8.0.0/16 fd00::", step+1))
 			at := slices.IndexFunc(want, func(old Node) bool { return old.Name == n.Name })
-			change := func(e *Editor) error { return e.Put(n) }
-			switch {
-			case at < 0:
+			if at < 0 {
 				want = append(want, n)
-			case rapid.IntRange(0, 3).Draw(t, "action") == 3:
+			} else {
 				want[at] = n
-			default:
-				want = slices.Delete(want, at, at+1)
-				change = func(e *Editor) error { return e.Remove(n.Name) }
 			}
-			p = mustEdit(t, path, change)
+			p = mustEdit(t, path, func(e *Editor) error { return e.Put(n) })
 		}
 		text := read(t, path)
 		if !slices.EqualFunc(p.Nodes, want, Node.Equal) {

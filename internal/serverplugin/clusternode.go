@@ -3,7 +3,6 @@ package serverplugin
 import (
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -50,16 +49,12 @@ func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, name strin
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errClusterCA, err)
 	}
-	roots := x509.NewCertPool()
-	for _, authority := range authorities {
-		roots.AddCert(authority)
-	}
 	certificate, err := a.registry.Mint(ctx, identity.Node{Name: name, Role: identity.KubeletClient})
 	if err != nil {
 		return nil, err
 	}
 	node, err := getNode(ctx, p.Cluster.APIServer+"/api/v1/nodes/"+name, &tls.Config{
-		RootCAs:              roots,
+		RootCAs:              authorities.Pool(),
 		MinVersion:           tls.VersionTLS12,
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil },
 	})
