@@ -11,7 +11,7 @@ import (
 // Limits of the identities that a policy names.
 const (
 	MaxNamed  = 16 // of one node
-	MaxGroups = 16 // of one identity
+	maxGroups = 16 // of one identity
 )
 
 var (
@@ -35,8 +35,8 @@ func ParseNamed(s string) (Role, error) {
 // CheckAccount returns an error unless a named identity can have this user and
 // these groups. None can pass for a kubelet, or for another node's identity.
 func CheckAccount(user string, groups []string) error {
-	if len(groups) > MaxGroups {
-		return fmt.Errorf("an identity has at most %d groups, not %d", MaxGroups, len(groups))
+	if len(groups) > maxGroups {
+		return fmt.Errorf("an identity has at most %d groups, not %d", maxGroups, len(groups))
 	}
 	for _, name := range append([]string{user}, groups...) {
 		switch {

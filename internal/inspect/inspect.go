@@ -14,8 +14,8 @@ import (
 	"github.com/spirelet/spirelet/internal/hint"
 )
 
-// MaxSize is the size of the largest file that is read.
-const MaxSize = eventlog.MaxSize
+// maxSize is the size of the largest file that is read.
+const maxSize = eventlog.MaxSize
 
 // Kind is what a file turned out to be.
 type Kind string
@@ -114,14 +114,14 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, MaxSize+1))
+	data, err := io.ReadAll(io.LimitReader(file, maxSize+1))
 	switch {
 	case err != nil:
 		return nil, err
 	case len(data) == 0:
 		return nil, fmt.Errorf("%s is empty", path)
-	case len(data) > MaxSize:
-		return nil, fmt.Errorf("%s is larger than %d MiB", path, MaxSize>>20)
+	case len(data) > maxSize:
+		return nil, fmt.Errorf("%s is larger than %d MiB", path, maxSize>>20)
 	}
 	return data, nil
 }

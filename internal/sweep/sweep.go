@@ -33,9 +33,9 @@ type Leftover struct {
 	keep *registry.Pin
 }
 
-// Machines returns every cloud machine that has entries, a pin or an approval,
+// instancesIn returns every cloud machine that has entries, a pin or an approval,
 // with the key that counts: that of its entries, if it has any.
-func Machines(state *registry.State) []identity.Machine {
+func instancesIn(state *registry.State) []identity.Machine {
 	machines := map[identity.Machine]identity.Machine{}
 	for instance, approval := range state.Approvals {
 		machines[instance] = approval.Machine
@@ -55,7 +55,7 @@ func Machines(state *registry.State) []identity.Machine {
 // that suspect selects. With an error, it still returns what it did find.
 func Find(ctx context.Context, clouds *instance.Clouds, p *policy.Policy, state *registry.State, suspect func(identity.Machine) bool, urgent bool) (gone []Leftover, err error) {
 	now := time.Now()
-	machines := slices.DeleteFunc(Machines(state), func(m identity.Machine) bool {
+	machines := slices.DeleteFunc(instancesIn(state), func(m identity.Machine) bool {
 		return !suspect(m) || len(state.HeldBy(m)) == 0 && now.Sub(state.Pins[m.Instance()].Missed) < pinGrace
 	})
 	described, err := Describe(ctx, clouds, p, machines, urgent)

@@ -40,7 +40,7 @@ type Cloud struct {
 
 // NewCloud puts a directory before a provider.
 func NewCloud(provider cloud.Provider, config cloud.Config) *Cloud {
-	return &Cloud{provider, NewDirectory(provider), config, rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst), make(chan struct{}, 1)}
+	return &Cloud{provider, newDirectory(provider), config, rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst), make(chan struct{}, 1)}
 }
 
 // awaitProof paces the proofs. Anyone can send one that only the cloud can

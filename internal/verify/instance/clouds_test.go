@@ -22,7 +22,7 @@ func (walledOff) Describe(_ context.Context, ids []cloud.ID) (map[cloud.ID]cloud
 }
 
 func TestOneInstanceOutOfReachHidesNoOther(t *testing.T) {
-	got, err := NewDirectory(walledOff{}).AskAll(t.Context(), []cloud.ID{"a", "b", "c"}, true)
+	got, err := newDirectory(walledOff{}).AskAll(t.Context(), []cloud.ID{"a", "b", "c"}, true)
 	if _, answered := got["a"]; answered || len(got) != 2 || err == nil {
 		t.Errorf("got %v, %v", got, err)
 	}

@@ -62,8 +62,8 @@ type record struct {
 	waiting *[]*record
 }
 
-// NewDirectory returns an empty directory. It needs no closing.
-func NewDirectory(provider cloud.Provider) *Directory {
+// newDirectory returns an empty directory. It needs no closing.
+func newDirectory(provider cloud.Provider) *Directory {
 	return &Directory{provider: provider, records: map[cloud.ID]*record{}, queue: newQueue(provider.Limits())}
 }
 

@@ -48,7 +48,7 @@ func (a *api) Describe(_ context.Context, ids []cloud.ID) (map[cloud.ID]cloud.In
 func simulate(t *testing.T, test func(*testing.T, *api, *Directory)) {
 	synctest.Test(t, func(t *testing.T) {
 		a := &api{answer: cloud.Instance{State: cloud.Running, Addresses: here}}
-		test(t, a, NewDirectory(a))
+		test(t, a, newDirectory(a))
 		time.Sleep(24 * time.Hour)
 	})
 }
