@@ -30,11 +30,7 @@ type Lesson struct {
 
 // LearnBoot shows what a node's TPM last quoted to this server, and then adds it to a profile.
 func (f *Fleet) LearnBoot(ctx context.Context, l Lesson) error {
-	p, err := policy.Load(f.policyFile())
-	if err != nil {
-		return err
-	}
-	s, err := f.survey(ctx)
+	s, p, err := f.surveyWithFile(ctx)
 	if err != nil {
 		return err
 	}

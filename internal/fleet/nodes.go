@@ -13,7 +13,6 @@ import (
 	"github.com/spirelet/spirelet/internal/cluster"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/policy"
-	"github.com/spirelet/spirelet/internal/registry"
 )
 
 // State sums up a node.
@@ -54,28 +53,6 @@ type Stranger struct {
 	Addresses []netip.Addr   `json:"unverifiedAddresses"`
 	LastSeen  time.Time      `json:"lastSeen"`
 	Boot      *activity.Boot `json:"boot,omitempty"`
-}
-
-// survey is all that SPIRE and this server know of machines.
-type survey struct {
-	now     time.Time
-	state   *registry.State
-	agents  map[identity.Machine]time.Time
-	records map[identity.Machine]activity.Record
-}
-
-func (f *Fleet) survey(ctx context.Context) (s survey, err error) {
-	s.now = time.Now()
-	if s.state, err = f.registry.Read(ctx); err != nil {
-		return s, err
-	}
-	if s.agents, err = f.registry.Agents(ctx); err != nil {
-		return s, err
-	}
-	if s.records, err = activity.Read(f.root); err != nil {
-		f.Warn("%v", err)
-	}
-	return s, nil
 }
 
 // Nodes lists, by name, the nodes of the policy, and names that are still in use or held.

@@ -16,12 +16,7 @@ import (
 // names and of instances that are gone, and releases the names whose hold has
 // run out. Tombstones stay.
 func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
-	// Never the last good policy: it may lack nodes that are enrolled.
-	p, err := policy.Load(f.policyFile())
-	if err != nil {
-		return err
-	}
-	s, err := f.survey(ctx)
+	s, p, err := f.surveyWithFile(ctx)
 	if err != nil {
 		return err
 	}

@@ -209,7 +209,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		must(t, err)
 		must(t, os.WriteFile(server.Root.Path(layout.PolicyFile), []byte(strings.Replace(string(text), "reservedNames: []", "reservedNames: [old]", 1)), 0o600))
 		contains(t, server.Must("prune", "--yes"), "nothing to prune")
-		server.Must("readmit", "old", "--yes")
+		server.Must("readmit", "OLD", "--yes")
 		contains(t, b.as(b.kubeadmCertificate("old"), "/api/v1/nodes", nodeNamed("old")), created)
 	})
 	step("revocations at once all hold, and prune releases only the expired", func() {
