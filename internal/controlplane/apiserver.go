@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/dropin"
 	"github.com/spirelet/spirelet/internal/kubeapi"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/process"
@@ -38,7 +37,7 @@ func naming(root layout.Root, flags ...string) process.Process {
 	}
 	return restart.Oldest(process.Find(root, "kube-apiserver"), func(p process.Process) bool {
 		for _, flag := range flags {
-			if value, _ := dropin.Value(p.Args, flag); value == layout.APIServerCAFile {
+			if value, _ := process.Flag(p.Args, flag); value == layout.APIServerCAFile {
 				return true
 			}
 		}
@@ -119,7 +118,7 @@ func (a *APIServer) Restart(ctx context.Context) error {
 	if err := lock(ctx, api, node); err != nil {
 		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
 	}
-	delay, _ := dropin.Value(p.Args, "shutdown-delay-duration")
+	delay, _ := process.Flag(p.Args, "shutdown-delay-duration")
 	grace, _ := time.ParseDuration(delay)
 	if err = a.host.Restart(ctx, p, grace+drainTime); err != nil && ctx.Err() == nil && p.Alive() {
 		a.unlockIfReady(ctx, p, 0) // it serves on, so the others need not wait
@@ -128,10 +127,10 @@ func (a *APIServer) Restart(ctx context.Context) error {
 }
 
 func localAddress(args []string) string {
-	host, _ := dropin.Value(args, "bind-address")
+	host, _ := process.Flag(args, "bind-address")
 	if ip := net.ParseIP(host); ip == nil || ip.IsUnspecified() {
 		host = "127.0.0.1"
 	}
-	port, _ := dropin.Value(args, "secure-port")
+	port, _ := process.Flag(args, "secure-port")
 	return net.JoinHostPort(host, cmp.Or(port, "6443"))
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/process"
 	"github.com/spirelet/spirelet/internal/systemd"
 )
 
@@ -86,11 +87,11 @@ func Owns(name string) bool {
 // kubeadm-flags.env and /etc/default/kubelet come later, and win.
 func Check(args []string) error {
 	const remedy = "look for the flag in `systemctl cat kubelet` and the files that it names; the unit must pass $KUBELET_KUBECONFIG_ARGS, as kubeadm's does. Then run `systemctl daemon-reload` and `systemctl restart kubelet`"
-	if value, _ := Value(args, bootstrapFlag); value != "" {
+	if value, _ := process.Flag(args, bootstrapFlag); value != "" {
 		return hint.Wrap(fmt.Errorf("the kubelet runs with --%s", bootstrapFlag), remedy)
 	}
 	for _, want := range required {
-		switch value, set := Value(args, want.name); {
+		switch value, set := process.Flag(args, want.name); {
 		case !set:
 			return hint.Wrap(fmt.Errorf("the kubelet runs without --%s=%s", want.name, want.value), remedy)
 		case value != want.value:
@@ -98,29 +99,4 @@ func Check(args []string) error {
 		}
 	}
 	return nil
-}
-
-// Value returns what a Kubernetes component takes a flag to be: the last one counts.
-func Value(args []string, name string) (value string, set bool) {
-	if values := Values(args, name); len(values) > 0 {
-		return values[len(values)-1], true
-	}
-	return "", false
-}
-
-// Values returns every value that a flag is given.
-func Values(args []string, name string) (values []string) {
-	for i, arg := range args {
-		key, text, joined := strings.Cut(arg, "=")
-		switch {
-		case strings.ReplaceAll(key, "_", "-") != "--"+name:
-		case joined:
-			values = append(values, text)
-		case i+1 < len(args) && !strings.HasPrefix(args[i+1], "-"):
-			values = append(values, args[i+1])
-		default:
-			values = append(values, "true")
-		}
-	}
-	return values
 }

@@ -47,7 +47,7 @@ func gather(root layout.Root, granted state.State) *gathering {
 	g.trust(layout.KubeletCAFile)
 	if running, ok := kubelet.Running(root); !ok {
 		g.trust(layout.KubeletClientCAFile)
-	} else if file, _ := dropin.Value(running.Args, dropin.ClientCAFlag); file != "" {
+	} else if file, _ := process.Flag(running.Args, dropin.ClientCAFlag); file != "" {
 		g.trust(file)
 	} else if auth, _ := kubelet.ReadAuth(root, running.Args); auth.ClientCAFile != "" {
 		g.trust(auth.ClientCAFile)
@@ -75,13 +75,13 @@ func (g *gathering) controlPlane(granted state.State) {
 	for _, address := range granted.Addresses {
 		plane.Addresses = append(plane.Addresses, address.String())
 	}
-	if address, _ := dropin.Value(apiServer.Args, "advertise-address"); address != "" && !slices.Contains(plane.Addresses, address) {
+	if address, _ := process.Flag(apiServer.Args, "advertise-address"); address != "" && !slices.Contains(plane.Addresses, address) {
 		plane.Addresses = append(plane.Addresses, address)
 	}
 	if apiServer.PID == 0 {
 		g.Pending = append(g.Pending, "the API server")
 	}
-	if file, _ := dropin.Value(apiServer.Args, "kubelet-client-certificate"); file != "" {
+	if file, _ := process.Flag(apiServer.Args, "kubelet-client-certificate"); file != "" {
 		g.useFile(file)
 	}
 	for _, path := range kubeconfigs {
@@ -101,7 +101,7 @@ func (g *gathering) controlPlane(granted state.State) {
 func (g *gathering) etcd() {
 	roots, _ := certset.Read(g.root.Path(layout.BundleFile))
 	for _, member := range process.Find(g.root, "etcd") {
-		path, _ := dropin.Value(member.Args, "trusted-ca-file")
+		path, _ := process.Flag(member.Args, "trusted-ca-file")
 		if cas, _ := certset.Read(g.root.Path(path)); !cas.HasAny(roots.Digests()...) {
 			continue
 		}

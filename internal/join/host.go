@@ -109,7 +109,7 @@ func (h *host) kubeletArgs(ctx context.Context) ([]string, error) {
 // certDir returns the kubelet's --cert-dir.
 func (h *host) certDir(ctx context.Context) string {
 	args, _ := h.kubeletArgs(ctx) // one that does not run is taken to have the default
-	if dir, _ := dropin.Value(args, "cert-dir"); filepath.IsAbs(dir) {
+	if dir, _ := process.Flag(args, "cert-dir"); filepath.IsAbs(dir) {
 		return dir
 	}
 	return layout.KubeletCertDir

@@ -16,7 +16,7 @@ import (
 // Running returns the host's kubelet, if it runs.
 func Running(root layout.Root) (process.Process, bool) {
 	for _, p := range process.Find(root, "kubelet") {
-		if _, isNode := dropin.Value(p.Args, "kubeconfig"); isNode && !p.Contained {
+		if _, isNode := process.Flag(p.Args, "kubeconfig"); isNode && !p.Contained {
 			return p, true
 		}
 	}
@@ -56,14 +56,14 @@ func ReadAuth(root layout.Root, args []string) (Auth, error) {
 		}
 		return yaml.Unmarshal(data, &settings)
 	}
-	file, _ := dropin.Value(args, "config")
+	file, _ := process.Flag(args, "config")
 	if file != "" {
 		settings.Authorization.Mode = "Webhook" // the default only where there is a file
 		if err := merge(root.Path(file)); err != nil {
 			return Auth{}, err
 		}
 	}
-	if dir, _ := dropin.Value(args, "config-dir"); dir != "" {
+	if dir, _ := process.Flag(args, "config-dir"); dir != "" {
 		err := filepath.WalkDir(root.Path(dir), func(path string, entry fs.DirEntry, err error) error {
 			if err != nil || entry.IsDir() || filepath.Ext(path) != ".conf" {
 				return err
@@ -77,12 +77,12 @@ func ReadAuth(root layout.Root, args []string) (Auth, error) {
 	if auth.ClientCAFile = settings.Authentication.X509.ClientCAFile; auth.ClientCAFile != "" && !filepath.IsAbs(auth.ClientCAFile) {
 		auth.ClientCAFile = filepath.Join(filepath.Dir(file), auth.ClientCAFile)
 	}
-	for _, value := range dropin.Values(args, dropin.ClientCAFlag) {
+	for _, value := range process.FlagValues(args, dropin.ClientCAFlag) {
 		if value != layout.KubeletClientCAFile {
 			auth.ClientCAFile = value
 		}
 	}
-	if mode, set := dropin.Value(args, "authorization-mode"); set {
+	if mode, set := process.Flag(args, "authorization-mode"); set {
 		settings.Authorization.Mode = mode
 	}
 	auth.Webhook = settings.Authorization.Mode == "Webhook"

@@ -15,12 +15,12 @@ import (
 
 	"github.com/spirelet/spirelet/internal/azurewire"
 	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/dropin"
 	"github.com/spirelet/spirelet/internal/gcpwire"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/inventory"
 	"github.com/spirelet/spirelet/internal/joinconfig"
 	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/process"
 	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
@@ -81,7 +81,7 @@ func FuzzText(f *testing.F) {
 				t.Fatalf("%+v came back as %+v, %v", vm, again, err)
 			}
 		}
-		if value, _ := dropin.Value(append(strings.Fields(text), "--node-ip=last"), "node-ip"); value != "last" {
+		if value, _ := process.Flag(append(strings.Fields(text), "--node-ip=last"), "node-ip"); value != "last" {
 			t.Fatalf("the last flag lost to %q", value)
 		}
 		checkIDs(t, text)
