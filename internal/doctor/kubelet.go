@@ -50,10 +50,11 @@ func checkServing(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	served, err := kubelet.Served(ctx, n.root, granted)
+	chain, err := kubelet.ServedChain(ctx, n.root, granted)
 	if err != nil {
 		return "", hint.Wrap(err, "see `journalctl -u %s`", layout.KubeletUnit)
 	}
+	served := chain[0]
 	onDisk, err := sink.Read(n.root, identity.KubeletServing)
 	if err != nil {
 		return "", hint.Wrap(err, "see `spirelet status`")

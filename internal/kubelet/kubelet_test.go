@@ -80,7 +80,7 @@ func TestTheProbeSeesWhatAClientWithoutSNISees(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	write(t, root, layout.KubeletConfigFile, fmt.Appendf(nil, "address: 0.0.0.0\nport: %d\n", server.Listener.Addr().(*net.TCPAddr).Port))
 
-	if served, err := kubelet.Served(t.Context(), root, state.State{}); err != nil || !served.Equal(atStart.Leaf()) {
+	if served, err := kubelet.ServedChain(t.Context(), root, state.State{}); err != nil || !served[0].Equal(atStart.Leaf()) {
 		t.Errorf("did not see the start-up certificate: %v", err)
 	}
 }

@@ -22,18 +22,9 @@ const (
 	probeTimeout = 3 * time.Second
 )
 
-// Served returns the certificate that the kubelet shows to a client that dials
-// it by address, as the API server does. Before Kubernetes 1.36 that is the one
-// it started with, whatever is on disk.
-func Served(ctx context.Context, root layout.Root, granted state.State) (*x509.Certificate, error) {
-	chain, err := ServedChain(ctx, root, granted)
-	if err != nil {
-		return nil, err
-	}
-	return chain[0], nil
-}
-
-// ServedChain is Served with the certificate's issuers.
+// ServedChain returns the certificates that the kubelet shows to a client that
+// dials it by address, as the API server does. Before Kubernetes 1.36 those are
+// the ones it started with, whatever is on disk.
 func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]*x509.Certificate, error) {
 	listen := listenAddress(root)
 	chain, err := peercert.Chain(ctx, listen.String(), probeTimeout)
