@@ -86,3 +86,22 @@ tests:
           - {labels: '{alertname="SpireletServerDown",instance="bad"}', value: 1}
           - {labels: '{alertname="SpireletPolicyBroken",instance="bad"}', value: 1}
           - {labels: '{alertname="SpireletRootExpiring",instance="bad"}', value: 1}
+
+  - name: policies that keep differing within a trust domain raise an alert, and so does a datastore that is down
+    interval: 1m
+    input_series:
+      - {series: 'spirelet_server_policy_info{instance="a",trust_domain="split",sha256="1"}', values: 1x20}
+      - {series: 'spirelet_server_policy_info{instance="b",trust_domain="split",sha256="2"}', values: 1x20}
+      - {series: 'spirelet_server_policy_info{instance="c",trust_domain="agreed",sha256="3"}', values: 1x20}
+      - {series: 'spirelet_server_policy_info{instance="d",trust_domain="agreed",sha256="3"}', values: 1x20}
+      - {series: 'spirelet_server_policy_info{instance="e",trust_domain="rolling",sha256="4"}', values: 1x20}
+      - {series: 'spirelet_server_policy_info{instance="f",trust_domain="rolling",sha256="4"}', values: 1x15 stale}
+      - {series: 'spirelet_server_policy_info{instance="f",trust_domain="rolling",sha256="5"}', values: _x16 1x4}
+      - {series: 'spirelet_server_datastore_up{instance="a"}', values: 0x20}
+      - {series: 'spirelet_server_datastore_up{instance="b"}', values: 1x20}
+    promql_expr_test:
+      - expr: count by (alertname, trust_domain, instance) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="SpireletPoliciesDiffer",trust_domain="split"}', value: 1}
+          - {labels: '{alertname="SpireletDatastoreDown",instance="a"}', value: 1}

@@ -46,12 +46,12 @@ type sky struct {
 	addresses   atomic.Uint32
 }
 
-func startSky(t *testing.T) *sky {
+func startSky(t *testing.T, initFlags ...string) *sky {
 	t.Parallel()
 	s := &sky{clouds: []cloudfake.Cloud{fakeaws.New(), fakegcp.New(), fakeazure.New()}}
 	cluster := httptest.NewUnstartedServer(http.HandlerFunc(s.serveNode))
 	t.Cleanup(cluster.Close)
-	s.Server = spiretest.Init(t, "--api-server", "https://"+cluster.Listener.Addr().String())
+	s.Server = spiretest.Init(t, append(initFlags, "--api-server", "https://"+cluster.Listener.Addr().String())...)
 	root, err := serverhost.ReadRoot(s.Root)
 	must(t, err)
 	cluster.TLS = &tls.Config{ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: x509.NewCertPool()}
