@@ -58,9 +58,9 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 	}
 	step(held, "the machine may still attest and get certificates", spireErr)
 	if isInstance(machine) {
-		f.Warn("also delete the VM, or a lost or restored datastore could let it back in")
+		f.Warn("also delete the VM, or a server restored from an older backup could let it back in")
 	} else if _, enrolled := admit.Enrolled(p, machine); enrolled {
-		f.Warn("also delete its row from the policy, or a lost or restored datastore would let it back in")
+		f.Warn("also delete its row from the policy, or a server restored from an older backup would let it back in")
 	}
 
 	const canWrite, canRead = "its certificates can still write to the cluster", "its Node and pods remain, so it can read their Secrets"
