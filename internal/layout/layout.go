@@ -69,6 +69,7 @@ const (
 	WorkloadSocket     = RunDir + "/workload/agent.sock"
 	StatusSocket       = RunDir + "/daemon/status.sock"
 	DaemonLock         = RunDir + "/daemon/lock"
+	LoadedDir          = RunDir + "/daemon/loaded" // what each running component has read of its CA file and kubeconfig
 	JoinLock           = RunDir + "/join.lock"
 	JoinConfigFile     = RunDir + "/kubeadm-join.yaml"
 )
