@@ -2,7 +2,6 @@ package fleet
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -163,19 +162,5 @@ func changeBoot(path string, change policy.BootChange, c Console) error {
 	}
 	profile := p.BootProfiles[change.Profile]
 	c.Report("boot profile %s accepts these values; sets: %d; %s", profile.Name, len(profile.Sets), profile.Rules())
-	return nil
-}
-
-// checkBoot is the part of Check for a node whose boot the policy does not accept.
-func (f *Fleet) checkBoot(p *policy.Policy, name string, record activity.Record) error {
-	node, _ := admit.Enrolled(p, record.Machine())
-	switch finding := record.Boot.Finding(p, node); {
-	case finding == nil:
-		f.Warn("this server has not seen how %s booted, so that was not judged", name)
-	case finding.ReportOnly:
-		f.Warn("%s: %s (report-only)", name, finding.Message)
-	default:
-		return errors.New(name + ": " + finding.Error())
-	}
 	return nil
 }

@@ -2,7 +2,6 @@ package fleet
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -12,8 +11,6 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/sweep"
 )
 
 // findPools asks the clouds for the pools of those running nodes that may have identities.
@@ -27,11 +24,7 @@ func (f *Fleet) findPools(ctx context.Context, p *policy.Policy, state *registry
 	if len(names) == 0 {
 		return nil
 	}
-	var described map[identity.Machine]cloud.Instance
-	err := serverhost.LoadEnvironment(f.root)
-	if err == nil {
-		described, err = sweep.Describe(ctx, f.clouds, p, slices.Collect(maps.Keys(names)), true)
-	}
+	described, err := f.askClouds(ctx, p, slices.Collect(maps.Keys(names)))
 	if err != nil {
 		f.Warn("the pools of some cloud nodes are not known, so they keep each identity that a pool grants to their names: %v", err)
 	}
@@ -42,19 +35,6 @@ func (f *Fleet) findPools(ctx context.Context, p *policy.Policy, state *registry
 		}
 	}
 	return pools
-}
-
-// describeLosses counts the nodes that lose each role.
-func describeLosses(deleted []registry.Entry) string {
-	nodes := map[identity.Role]int{}
-	for _, entry := range deleted {
-		nodes[entry.Role]++
-	}
-	var parts []string
-	for _, role := range slices.Sorted(maps.Keys(nodes)) {
-		parts = append(parts, fmt.Sprintf("%s's certificate on %d nodes", role, nodes[role]))
-	}
-	return strings.Join(parts, ", ")
 }
 
 // warnOfPrivileges says what revoking a node does to its privileged identities, and what it cannot do.

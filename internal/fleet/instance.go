@@ -12,7 +12,6 @@ import (
 	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/serverhost"
 	"github.com/spirelet/spirelet/internal/sweep"
-	"github.com/spirelet/spirelet/internal/verify/instance"
 )
 
 func isInstance(machine identity.Machine) bool { return slices.Contains(cloud.Kinds(), machine.Kind) }
@@ -51,6 +50,14 @@ func (pl *plan) addInstances(p *policy.Policy, state *registry.State, pools map[
 	}
 }
 
+// askClouds returns the answers that it has even with an error.
+func (f *Fleet) askClouds(ctx context.Context, p *policy.Policy, machines []identity.Machine) (map[identity.Machine]cloud.Instance, error) {
+	if err := serverhost.LoadEnvironment(f.root); err != nil {
+		return nil, err
+	}
+	return sweep.Describe(ctx, f.clouds, p, machines, true)
+}
+
 // findGone returns what it found even with an error.
 func (f *Fleet) findGone(ctx context.Context, p *policy.Policy, state *registry.State) ([]sweep.Leftover, error) {
 	if err := serverhost.LoadEnvironment(f.root); err != nil {
@@ -61,34 +68,4 @@ func (f *Fleet) findGone(ctx context.Context, p *policy.Policy, state *registry.
 		err = fmt.Errorf("some instances were not checked, and stay: %w", err)
 	}
 	return gone, err
-}
-
-// checkInstances returns why a policy refuses each of these working cloud nodes.
-func (f *Fleet) checkInstances(ctx context.Context, p *policy.Policy, s survey, machines []identity.Machine) (refused []error) {
-	if len(machines) == 0 {
-		return nil
-	}
-	var described map[identity.Machine]cloud.Instance
-	err := serverhost.LoadEnvironment(f.root)
-	if err == nil {
-		described, err = sweep.Describe(ctx, f.clouds, p, machines, true)
-	}
-	if err != nil {
-		f.Warn("some cloud nodes were not compared with the pools: %v", err)
-	}
-	for _, machine := range machines {
-		name := s.state.HeldBy(machine)[0].Name
-		if !covered(p, machine) {
-			refused = append(refused, fmt.Errorf("%s: no pool is in the account and region of %s", name, machine))
-			continue
-		}
-		found := admit.Findings{Now: s.now, Asked: true, Name: name}
-		if i := described[machine]; i.State == cloud.Running {
-			found.Description = &instance.Description{Instance: i, Current: true}
-		}
-		if d, err := admit.DecideInstance(p, s.state, machine, found); err == nil && d.Refusal != nil && !d.Evict {
-			refused = append(refused, fmt.Errorf("%s: %w", name, d.Refusal))
-		}
-	}
-	return refused
 }

@@ -21,6 +21,8 @@ type plan struct {
 	evict []identity.Machine
 	// moves describes each name that a machine loses.
 	moves []string
+	// lost are those of delete whose name stays, without that role.
+	lost []registry.Entry
 	// skipped says why a node gets no entries, or why one stays as it is.
 	skipped []error
 	// shortened is the longest of the lifetimes that get shorter or go.
@@ -80,6 +82,7 @@ func (pl *plan) addEntries(wanted []registry.Entry, state *registry.State) {
 	for _, have := range state.Named(name) {
 		if !slices.ContainsFunc(wanted, func(want registry.Entry) bool { return want.Role == have.Role }) {
 			pl.remove(have)
+			pl.lost = append(pl.lost, have)
 		}
 		if have.Machine != machine {
 			pl.addMove("%s moves from %s to %s", name, describe(have.Machine), describe(machine))

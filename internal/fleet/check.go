@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,12 +8,13 @@ import (
 
 	"github.com/spirelet/spirelet/internal/activity"
 	"github.com/spirelet/spirelet/internal/admit"
+	"github.com/spirelet/spirelet/internal/cloud"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/internal/verify/instance"
 	"github.com/spirelet/spirelet/internal/wire"
-	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
 // Check returns an error that names each working node which a policy would refuse.
@@ -90,54 +90,42 @@ func (s survey) lastSeen(name string) (activity.Record, bool) {
 	return record, known || !record.Attested.IsZero()
 }
 
-// Apply brings the entries of the policy's nodes and of cloud nodes in line with it. Others are for Prune.
-// A file, if one is named, becomes this server's policy, unless it has a mistake or the operator declines.
-func (f *Fleet) Apply(ctx context.Context, file string) error {
-	path := cmp.Or(file, f.policyFile())
-	text, err := yamlfile.ReadBytes(path)
-	if err != nil {
-		return err
+// checkBoot is the part of Check for a node whose boot the policy does not accept.
+func (f *Fleet) checkBoot(p *policy.Policy, name string, record activity.Record) error {
+	node, _ := admit.Enrolled(p, record.Machine())
+	switch finding := record.Boot.Finding(p, node); {
+	case finding == nil:
+		f.Warn("this server has not seen how %s booted, so that was not judged", name)
+	case finding.ReportOnly:
+		f.Warn("%s: %s (report-only)", name, finding.Message)
+	default:
+		return errors.New(name + ": " + finding.Error())
 	}
-	p, err := policy.Parse(path, text)
-	if err != nil {
-		return err
-	}
-	if file != "" {
-		if err := f.clouds.Check(p.Cloud); err != nil {
-			return err
-		}
-	}
-	WarnOfHost(f.root, p, f.Warn)
-	state, err := f.registry.Read(ctx)
-	if err != nil {
-		return err
-	}
-	pl := makePlan(p, p.Nodes, state)
-	pl.addInstances(p, state, f.findPools(ctx, p, state))
-	for _, reason := range pl.skipped {
-		f.Warn("skipped: %v", reason)
-	}
-	for _, move := range pl.moves {
-		f.Report("%s", move)
-	}
-	if len(pl.moves) > 0 {
-		if err := f.Confirm("Take these names from the machines that hold them?"); err != nil {
-			return err
-		}
-	} else if len(pl.delete) > 0 {
-		if err := f.Confirm("Stop renewing " + describeLosses(pl.delete) + "?"); err != nil {
-			return err
-		}
-	}
-	if file != "" {
-		if err := policy.Replace(f.policyFile(), text); err != nil {
-			return err
-		}
-		f.Report("the policy of this server is now %s (sha256 %x)", file, p.Hash)
-	}
-	if err := f.carryOut(ctx, pl, state); err != nil {
-		return err
-	}
-	f.Report("entries: %d created, %d changed, %d deleted", len(pl.create), len(pl.update), len(pl.delete))
 	return nil
+}
+
+// checkInstances returns why a policy refuses each of these working cloud nodes.
+func (f *Fleet) checkInstances(ctx context.Context, p *policy.Policy, s survey, machines []identity.Machine) (refused []error) {
+	if len(machines) == 0 {
+		return nil
+	}
+	described, err := f.askClouds(ctx, p, machines)
+	if err != nil {
+		f.Warn("some cloud nodes were not compared with the pools: %v", err)
+	}
+	for _, machine := range machines {
+		name := s.state.HeldBy(machine)[0].Name
+		if !covered(p, machine) {
+			refused = append(refused, fmt.Errorf("%s: no pool is in the account and region of %s", name, machine))
+			continue
+		}
+		found := admit.Findings{Now: s.now, Asked: true, Name: name}
+		if i := described[machine]; i.State == cloud.Running {
+			found.Description = &instance.Description{Instance: i, Current: true}
+		}
+		if d, err := admit.DecideInstance(p, s.state, machine, found); err == nil && d.Refusal != nil && !d.Evict {
+			refused = append(refused, fmt.Errorf("%s: %w", name, d.Refusal))
+		}
+	}
+	return refused
 }
