@@ -18,7 +18,7 @@ import (
 )
 
 const nextSteps = `
-Nodes keep working through a SPIRE outage of %v. Keep the file of "spirelet-server backup FILE" safe.
+Nodes keep working through a SPIRE outage of %v. %s
 
 Next:
   spirelet-server kubeadm-config kubeadm.yaml     # for a running cluster: --running
@@ -43,7 +43,10 @@ Writes a root, an empty policy, SPIRE's configuration and a systemd unit, and
 starts the unit. Running it again keeps every file that exists.
 
 With --from, the root, the policy and the settings are a backup's. That restores
-a lost server or, on PostgreSQL, adds a further one.`,
+a lost server or, on PostgreSQL, adds a further one.
+
+With --existing-spire-root, it writes only the policy and a copy of that root,
+for a SPIRE server that you run yourself: see docs/existing-spire.md.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if o.PostgreSQL, err = database.parse(cmd); err != nil {
@@ -70,7 +73,7 @@ a lost server or, on PostgreSQL, adds a further one.`,
 			if err := policy.CheckLifetime(o.Lifetimes.Serving); err != nil {
 				return fmt.Errorf("--serving-ttl: %w", err)
 			}
-			return runInit(cmd, o, !noStart)
+			return runInit(cmd, o, !noStart && o.ExistingRootFile == "")
 		},
 	}
 	flags := cmd.Flags()
@@ -87,6 +90,7 @@ a lost server or, on PostgreSQL, adds a further one.`,
 	flags.StringVar(&database.url, "database", "", "`URL` of a PostgreSQL database, without the password (default: SQLite on this host)")
 	database.add(cmd, "database-")
 	flags.StringVar(&from, "from", "", "backup `file` of another server, or - for standard input")
+	flags.StringVar(&o.ExistingRootFile, "existing-spire-root", "", "`file` with the root of a SPIRE server that you run on this host")
 	flags.BoolVar(&noStart, "no-start", false, "write the files, and leave systemd alone")
 	addMetricsAddress(cmd, &o.MetricsAddress)
 	cmd.MarkFlagsRequiredTogether("ca-cert", "ca-key")
@@ -95,6 +99,9 @@ a lost server or, on PostgreSQL, adds a further one.`,
 	}
 	for _, name := range []string{"trust-domain", "api-server", "cluster-ca", "kube-proxy", "ttl", "serving-ttl", "ca-cert"} {
 		cmd.MarkFlagsMutuallyExclusive(name, "from")
+	}
+	for _, name := range []string{"from", "ca-cert", "database", "listen", "metrics-address"} {
+		cmd.MarkFlagsMutuallyExclusive(name, "existing-spire-root")
 	}
 	return cmd
 }
@@ -143,7 +150,11 @@ func runInit(cmd *cobra.Command, o serverhost.Options, start bool) error {
 		return nil
 	}
 	outage := yamlfile.Duration(lifetime.Outage(p.Lifetimes.Client).Truncate(time.Second))
-	fmt.Fprintf(cmd.OutOrStdout(), nextSteps, outage)
+	advice := `Keep the file of "spirelet-server backup FILE" safe.`
+	if o.ExistingRootFile != "" {
+		advice = "First add the plugins to your SPIRE, as docs/existing-spire.md shows."
+	}
+	fmt.Fprintf(cmd.OutOrStdout(), nextSteps, outage, advice)
 	return nil
 }
 

@@ -38,6 +38,9 @@ func otherUpstream(err error) error {
 
 // AddRoot makes every node trust a second root: the operator's CA, or with no files a new one.
 func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error {
+	if err := r.settings.NeedOwnSPIRE(); err != nil {
+		return err
+	}
 	roots, err := serverhost.ReadRoots(r.root)
 	if err != nil {
 		return err

@@ -6,7 +6,6 @@ import (
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
-	"crypto/rsa"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -76,8 +75,6 @@ func readAuthority(certFile, keyFile string) (authority, error) {
 // check refuses an operator's CA that SPIRE cannot work under.
 func (a authority) check(now time.Time, clusterCAs []*x509.Certificate) error {
 	c := a.certificate
-	_, isRSA := a.key.(*rsa.PrivateKey)
-	_, isECDSA := a.key.(*ecdsa.PrivateKey)
 	switch {
 	case !c.IsCA || (c.KeyUsage != 0 && c.KeyUsage&x509.KeyUsageCertSign == 0):
 		return errors.New("it may not sign certificates")
@@ -85,7 +82,7 @@ func (a authority) check(now time.Time, clusterCAs []*x509.Certificate) error {
 		return errors.New("its path length is 0, and SPIRE needs a CA of its own below it")
 	case len(c.SubjectKeyId) == 0:
 		return errors.New("it has no subject key identifier, so SPIRE could never revoke it")
-	case !isRSA && !isECDSA:
+	case c.PublicKeyAlgorithm != x509.RSA && c.PublicKeyAlgorithm != x509.ECDSA:
 		return errors.New("its key is neither RSA nor ECDSA")
 	case now.Before(c.NotBefore) || now.Add(caTTL).After(c.NotAfter):
 		return fmt.Errorf("it is valid from %s to %s, and must cover the next %d days",

@@ -50,6 +50,9 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 	if b.Settings, err = Load(root); err != nil {
 		return nil, nil, err
 	}
+	if err := b.Settings.NeedOwnSPIRE(); err != nil {
+		return nil, nil, err
+	}
 	for _, path := range backedUp {
 		if data, err := os.ReadFile(root.Path(path)); err == nil {
 			b.Files[path] = data

@@ -34,6 +34,8 @@ type Options struct {
 	PostgreSQL Database
 	// From, if set, gives all but Listen and MetricsAddress. Address and PostgreSQL override it.
 	From *Backup
+	// ExistingRootFile, if set, names the root of a SPIRE server that the operator runs.
+	ExistingRootFile string
 }
 
 // Init writes those of the server's files that are absent, and the unit. It
@@ -57,6 +59,12 @@ func Init(ctx context.Context, root layout.Root, o Options, report func(path str
 			layout.ServerUnit, layout.ServerStateDir, layout.ServerConfigFile, layout.PolicyFile)
 	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
+	}
+	if o.ExistingRootFile != "" {
+		return initExisting(root, o, report)
+	}
+	if err := old.NeedOwnSPIRE(); err != nil {
+		return hint.Wrap(err, "pass --existing-spire-root, as before")
 	}
 	ca, isNew, err := chooseAuthority(root, o)
 	if err != nil {
@@ -117,6 +125,10 @@ func createFiles(root layout.Root, o Options, ca authority, withRoot bool, repor
 		}
 	}
 	report(root.Path(layout.RootCertFile), withRoot)
+	return createPolicy(root, o, report)
+}
+
+func createPolicy(root layout.Root, o Options, report func(path string, written bool)) error {
 	path := root.Path(layout.PolicyFile)
 	err := policy.Create(path, o.Cluster, o.Lifetimes)
 	if err != nil && !errors.Is(err, fs.ErrExist) {

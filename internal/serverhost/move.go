@@ -21,6 +21,9 @@ func SetDatabase(ctx context.Context, root layout.Root, d Database, agree func(o
 	if err != nil {
 		return err
 	}
+	if err := settings.NeedOwnSPIRE(); err != nil {
+		return err
+	}
 	if config, err := os.ReadFile(root.Path(layout.ServerConfigFile)); err != nil {
 		return err
 	} else if !bytes.Contains(config, []byte("${"+databaseVariable+"}")) {

@@ -28,6 +28,8 @@ type Settings struct {
 	Address string `json:"address"`
 	// Database is PostgreSQL's URL, with no password. It is empty for SQLite.
 	Database string `json:"database,omitempty"`
+	// ExistingSPIRE says that the operator runs SPIRE, with our plugins in it.
+	ExistingSPIRE bool `json:"existingSPIRE,omitempty"`
 }
 
 type settingsFile struct {

@@ -1,0 +1,9 @@
+package main
+
+import (
+	"testing"
+
+	"github.com/spirelet/spirelet/internal/doctest"
+)
+
+func TestTheManualsCommandLinesAreAccepted(t *testing.T) { doctest.CheckCalls(t, rootCommand) }
