@@ -21,6 +21,9 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 	if err != nil {
 		a.log.Error("a copy of the revocations and pinned keys is not used", "reason", err.Error())
 	}
+	if a.registry.Await(ctx) != nil { // SPIRE's start is no part of a look's time
+		return
+	}
 	for opened := false; ; {
 		began := time.Now()
 		records, repaired, err := m.Repair(ctx)
