@@ -34,8 +34,8 @@ import (
 const published = "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"
 
 // startRollover returns a server whose policy names a real API server, and the Node cp.
-func startRollover(t *testing.T) (*spiretest.Server, *bare) {
-	server := spiretest.Init(t)
+func startRollover(t *testing.T, initFlags ...string) (*spiretest.Server, *bare) {
+	server := spiretest.Init(t, initFlags...)
 	b := startBare(t, server)
 	writePolicy(t, server, strings.Replace(readPolicy(t, server), spiretest.APIServer, b.URL, 1))
 	must(t, os.WriteFile(server.ClusterCAFile, b.ServerCA.PEM, 0o600))
