@@ -8,7 +8,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"net/netip"
 	"os"
@@ -22,6 +21,7 @@ import (
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/verify"
+	"github.com/spirelet/spirelet/internal/versioned"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -91,12 +91,9 @@ func Read(root layout.Root) (map[identity.Machine]Record, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	var stored file
-	if err := json.Unmarshal(data, &stored); err != nil {
-		return nil, fmt.Errorf("%s is damaged: %w", path, err)
-	}
-	if stored.Version != formatVersion {
-		return nil, fmt.Errorf("%s has version %d, and this release reads %d", path, stored.Version, formatVersion)
+	stored, err := versioned.Decode[file](path, data, formatVersion)
+	if err != nil {
+		return nil, err
 	}
 	for _, record := range stored.Machines {
 		records[record.Machine()] = record

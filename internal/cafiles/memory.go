@@ -2,14 +2,14 @@ package cafiles
 
 import (
 	"encoding/json"
-	"fmt"
+	"errors"
 	"os"
 	"slices"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/state"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 const (
@@ -29,14 +29,13 @@ type memory struct {
 
 // recall starts afresh after damage, which errs towards keeping CAs.
 func recall(root layout.Root) (memory, error) {
-	var m memory
-	data, err := os.ReadFile(root.Path(layout.KnownCAsFile))
-	if err != nil || json.Unmarshal(data, &m) != nil {
-		return memory{Version: formatVersion}, nil //nolint:nilerr // see above
+	path := root.Path(layout.KnownCAsFile)
+	data, _ := os.ReadFile(path)
+	m, err := versioned.Decode[memory](path, data, formatVersion)
+	if errors.Is(err, versioned.ErrNewer) {
+		return m, err
 	}
-	if m.Version > formatVersion {
-		return m, fmt.Errorf("%s has version %d: %w", layout.KnownCAsFile, m.Version, state.ErrNewer)
-	}
+	m.Version = formatVersion
 	return m, nil
 }
 

@@ -32,8 +32,10 @@ func silent(string, ...any) {}
 func (c *Client) revokedNames(ctx context.Context) (names []string, version string, err error) {
 	var policy object
 	found, err := c.find(ctx, revokedPath, &policy)
-	if found {
-		err = json.Unmarshal([]byte(policy.Metadata.Annotations[namesAnnotation]), &names)
+	if text, ok := policy.Metadata.Annotations[namesAnnotation]; ok {
+		err = json.Unmarshal([]byte(text), &names)
+	} else if found {
+		err = fmt.Errorf("it lacks the annotation %s: it was edited, or written by a newer spirelet", namesAnnotation)
 	}
 	if err != nil {
 		return nil, "", fmt.Errorf("reading the names in the admission policy %s: %w", revokedPolicy, err)

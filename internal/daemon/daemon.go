@@ -27,6 +27,7 @@ import (
 	"github.com/spirelet/spirelet/internal/status"
 	"github.com/spirelet/spirelet/internal/systemd"
 	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/versioned"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -125,8 +126,8 @@ func Run(ctx context.Context, options Options) error {
 
 func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 	granted, err := state.Load(d.Root)
-	if errors.Is(err, state.ErrNewer) {
-		return rotate.Config{}, hint.Wrap(err, "install that release again")
+	if errors.Is(err, versioned.ErrNewer) {
+		return rotate.Config{}, err
 	}
 	server, trustErr := d.server(ctx)
 	if trustErr != nil {

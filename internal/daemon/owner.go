@@ -50,10 +50,13 @@ func (d *daemon) awaitOwnDisk(ctx context.Context, startKubelet func()) error {
 // from the cluster until it knows. Only the metadata service can tell: no cloud
 // promises that a DMI value both differs between VMs and lasts for one.
 func (d *daemon) checkOwner(ctx context.Context, startKubelet func(), ask func(context.Context) (string, error)) error {
-	if diskowner.Confirmed(d.Root) {
+	record, err := diskowner.Load(d.Root)
+	if err != nil {
+		return err
+	}
+	if record.Confirmed(d.Root) {
 		return diskowner.Release(d.Root)
 	}
-	record := diskowner.Load(d.Root)
 	if record.Machine != "" {
 		if err := diskowner.Hold(d.Root); err != nil {
 			return err

@@ -58,7 +58,7 @@ func TestACopyOfADiskNeverGetsToUseItsCertificates(t *testing.T) {
 				t.Error("the kubelet starts on the other node's certificate")
 			}
 		}, is("aws/b"))
-		if !errors.Is(err, errCopy) || !started || !diskowner.Load(d.Root).IsOther("aws/b") {
+		if record, _ := diskowner.Load(d.Root); !errors.Is(err, errCopy) || !started || !record.IsOther("aws/b") {
 			t.Fatalf("got %v; the kubelet started: %t", err, started)
 		}
 	}

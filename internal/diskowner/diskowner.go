@@ -10,6 +10,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 const formatVersion = 1
@@ -25,21 +26,25 @@ type Record struct {
 	Machine string `json:"machine"`
 }
 
-// Load returns the record.
-func Load(root layout.Root) Record {
-	var record Record
-	data, _ := os.ReadFile(root.Path(layout.OwnerFile))
-	_ = json.Unmarshal(data, &record) // a lost record must not cost a node its certificates
-	return record
+// Load returns the record. Its only error is versioned.ErrNewer: a lost or
+// damaged record must not cost a node its certificates.
+func Load(root layout.Root) (Record, error) {
+	path := root.Path(layout.OwnerFile)
+	data, _ := os.ReadFile(path)
+	record, err := versioned.Decode[Record](path, data, formatVersion)
+	if errors.Is(err, versioned.ErrNewer) {
+		return Record{}, err
+	}
+	return record, nil
 }
 
 // IsOther reports whether the files belong to another machine than this one.
 func (r Record) IsOther(machine string) bool { return r.Machine != "" && r.Machine != machine }
 
 // Confirmed reports whether Claim has been called since the machine booted.
-func Confirmed(root layout.Root) bool {
+func (r Record) Confirmed(root layout.Root) bool {
 	machine, err := os.ReadFile(root.Path(layout.OwnerConfirmedFile))
-	return err == nil && string(machine) == Load(root).Machine
+	return err == nil && string(machine) == r.Machine
 }
 
 // Claim records that the files are machine's.

@@ -23,8 +23,12 @@ func checkCloud(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	record, err := diskowner.Load(n.root)
+	if err != nil {
+		return "", err
+	}
 	machine, err := hostkey.Machine(ctx, prover)
-	if record := diskowner.Load(n.root); err == nil && record.IsOther(machine) {
+	if err == nil && record.IsOther(machine) {
 		err = hint.Wrap(fmt.Errorf("this is %s, and its disk is a copy of that of %s", machine, record.Machine), rejoin)
 	}
 	return "the metadata service says that this is " + machine, err

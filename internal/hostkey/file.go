@@ -18,6 +18,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 const formatVersion = 1
@@ -75,10 +76,9 @@ func read(path, machine string) (*ecdsa.PrivateKey, error) {
 	if err != nil {
 		return nil, hint.Wrap(err, "run this as root")
 	}
-	var s stored
-	err = json.Unmarshal(data, &s)
-	if s.Version > formatVersion {
-		return nil, fmt.Errorf("%s has version %d: it was written by a newer spirelet", path, s.Version)
+	s, err := versioned.Decode[stored](path, data, formatVersion)
+	if errors.Is(err, versioned.ErrNewer) {
+		return nil, err
 	}
 	if err != nil || s.Machine != machine {
 		return nil, errNoKey

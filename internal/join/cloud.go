@@ -25,9 +25,9 @@ func (j *joining) inCloud() bool { return evidence.IsCloud(j.settings, j.root) }
 
 // noteCopy finds out whether the disk was made on another machine.
 func (j *joining) noteCopy(ctx context.Context, prover attest.Prover) error {
-	record := diskowner.Load(j.root)
+	record, err := diskowner.Load(j.root)
 	if !j.inCloud() || record.Machine == "" {
-		return nil
+		return err
 	}
 	return j.retry(ctx, func() error {
 		machine, err := hostkey.Machine(ctx, prover)

@@ -26,6 +26,7 @@ import (
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/state"
 	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 // Target is what the join line says.
@@ -153,7 +154,7 @@ func (j *joining) check() error {
 		return err
 	}
 	previous, err := state.Load(j.root)
-	if errors.Is(err, state.ErrNewer) {
+	if errors.Is(err, versioned.ErrNewer) {
 		return err
 	}
 	switch j.found.owner {

@@ -3,7 +3,6 @@ package join
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 const journalVersion = 1
@@ -41,9 +41,11 @@ func readJournal(root layout.Root) (*journal, error) {
 	if err != nil {
 		return nil, hint.Wrap(err, "run this as root")
 	}
-	var j journal
-	if err := json.Unmarshal(data, &j); err != nil || j.Version != journalVersion {
-		return nil, hint.Wrap(fmt.Errorf("%s is damaged, or from another release", layout.JournalFile), "delete it; the unfinished join can then not be rolled back")
+	j, err := versioned.Decode[journal](layout.JournalFile, data, journalVersion)
+	if errors.Is(err, versioned.ErrNewer) {
+		return nil, err
+	} else if err != nil {
+		return nil, hint.Wrap(err, "delete it; the unfinished join can then not be rolled back")
 	}
 	return &j, nil
 }

@@ -8,13 +8,13 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 const formatVersion = 1
@@ -34,11 +34,9 @@ func read(path string) (*file, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	var f file
-	if err = json.Unmarshal(data, &f); f.Version > formatVersion {
-		return nil, fmt.Errorf("%s was written by a newer spirelet-server", path)
-	} else if err != nil {
-		return nil, fmt.Errorf("%s is damaged: %w", path, err)
+	f, err := versioned.Decode[file](path, data, formatVersion)
+	if err != nil {
+		return nil, err
 	}
 	return &f, nil
 }
@@ -62,6 +60,8 @@ type Mirror struct {
 	registry *registry.Registry
 	// kept and staged are nil if there is none.
 	kept, staged *file
+	// newer is set if the copy on disk is a later release's, and must stay as it is.
+	newer bool
 }
 
 // Open reads the files. With an error it still returns a mirror, of what it
@@ -69,7 +69,7 @@ type Mirror struct {
 func Open(root layout.Root, r *registry.Registry) (*Mirror, error) {
 	kept, keptErr := read(root.Path(layout.RecordsFile))
 	staged, stagedErr := read(root.Path(layout.StagedEntriesFile))
-	return &Mirror{root, r, kept, staged}, errors.Join(keptErr, stagedErr)
+	return &Mirror{root, r, kept, staged, errors.Is(keptErr, versioned.ErrNewer)}, errors.Join(keptErr, stagedErr)
 }
 
 // Repair gives the datastore what it has lost. It returns the datastore's
@@ -101,6 +101,9 @@ func (m *Mirror) Keep(ctx context.Context, records registry.Snapshot) error {
 		if err := os.Remove(m.root.Path(layout.StagedEntriesFile)); err != nil {
 			return err
 		}
+	}
+	if m.newer {
+		return nil
 	}
 	if m.kept == nil {
 		m.kept = &file{Mark: rand.Text()}

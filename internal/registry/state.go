@@ -159,6 +159,9 @@ func (r *Registry) readRivals(ctx context.Context, state *State, name string, ro
 func (r *Registry) readInto(ctx context.Context, state *State, filter *entryv1.ListEntriesRequest_Filter) error {
 	stored, err := r.list(ctx, filter)
 	for _, entry := range stored {
+		if err := checkVersion(entry); err != nil {
+			return err
+		}
 		state.decode(r.domain, entry)
 	}
 	return err

@@ -10,6 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 // CAChange is a replacement of the cluster CA that is under way. It is kept apart
@@ -36,10 +37,9 @@ func ReadCAChange(root layout.Root) (*CAChange, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	var stored changeFile
-	err = json.Unmarshal(data, &stored)
-	if stored.Version > formatVersion {
-		return nil, fmt.Errorf("%s was written by a newer spirelet-server", path)
+	stored, err := versioned.Decode[changeFile](path, data, formatVersion)
+	if errors.Is(err, versioned.ErrNewer) {
+		return nil, err
 	}
 	old, oldErr := certset.Parse([]byte(stored.Old))
 	next, nextErr := certset.Parse([]byte(stored.New))

@@ -17,7 +17,7 @@ const (
 	metricsRetry  = time.Minute
 )
 
-// metrics are listed in docs/server.md. Their names and labels are stable.
+// The names and labels of metrics are stable. Their help is also docs/metrics.md.
 type metrics struct {
 	attestations *prometheus.CounterVec
 	duration     *prometheus.HistogramVec

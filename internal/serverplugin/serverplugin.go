@@ -5,6 +5,7 @@ package serverplugin
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"sync/atomic"
 
@@ -26,6 +27,7 @@ import (
 	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/verify/instance"
 	"github.com/spirelet/spirelet/internal/verify/tpm"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 // ServeComposer serves the CredentialComposer until SPIRE ends it. It needs the
@@ -123,7 +125,10 @@ func (a *attestor) start(trustDomain string) (err error) {
 		return err
 	}
 	records, err := activity.Read(a.root)
-	if err != nil {
+	newer := errors.Is(err, versioned.ErrNewer)
+	if newer {
+		a.log.Error("attestations will not be stored", "reason", err.Error())
+	} else if err != nil {
 		a.log.Warn("earlier attestations are forgotten", "reason", err.Error())
 	}
 	a.activity = activity.NewLog(a.root, records)
@@ -132,9 +137,11 @@ func (a *attestor) start(trustDomain string) (err error) {
 	a.spawn(a.supervise)
 	a.spawn(a.policy.watch)
 	a.spawn(a.pruneGone)
-	a.spawn(func(ctx context.Context) {
-		a.activity.Run(ctx, func(err error) { a.log.Warn("recent attestations were not stored", "reason", err.Error()) })
-	})
+	if !newer {
+		a.spawn(func(ctx context.Context) {
+			a.activity.Run(ctx, func(err error) { a.log.Warn("recent attestations were not stored", "reason", err.Error()) })
+		})
+	}
 	if a.metricsAddress != "" {
 		a.spawn(a.serveMetrics)
 	}

@@ -5,7 +5,6 @@ package state
 import (
 	"crypto/x509/pkix"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -15,14 +14,11 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/lifetime"
+	"github.com/spirelet/spirelet/internal/versioned"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 const formatVersion = 1
-
-// ErrNewer marks a file that a later release wrote. Unlike a damaged one, it
-// must not be written over.
-var ErrNewer = errors.New("written by a newer spirelet")
 
 // State is the node's last grant. The zero State is that of a node that has none.
 type State struct {
@@ -41,12 +37,9 @@ func Load(root layout.Root) (State, error) {
 	if err != nil {
 		return State{}, err
 	}
-	var stored file
-	if err := json.Unmarshal(data, &stored); err != nil {
-		return State{}, fmt.Errorf("%s is damaged: %w", path, err)
-	}
-	if stored.Version > formatVersion {
-		return State{}, fmt.Errorf("%s has version %d: %w", path, stored.Version, ErrNewer)
+	stored, err := versioned.Decode[file](path, data, formatVersion)
+	if err != nil {
+		return State{}, err
 	}
 	if err := identity.CheckName(stored.Grant.Node); err != nil {
 		return State{}, fmt.Errorf("%s is damaged: %w", path, err)
