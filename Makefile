@@ -28,7 +28,7 @@ LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 # These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
 CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
-.PHONY: build product spire setup test unit e2e demo bench soak simulate fuzz lint install packages debs clean help
+.PHONY: build product spire setup test unit e2e demo bench soak simulate fuzz promises lint install packages debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -76,6 +76,9 @@ simulate: ## Run the rotation loop through SCHEDULES seeded schedules, or that o
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@tools/fuzz.sh '$(FUZZTIME)' '$(FUZZ)' '$(JOBS)'
+
+promises: spire ## Record additions to what is promised, and write the tables of commands and metrics
+	SPIRELET_RECORD=1 go test -count 1 -p 1 -run ^TestPromised ./cmd/agent ./cmd/server ./test/promises ./test/server
 
 lint: ## Run golangci-lint, go vet and ShellCheck
 	"$$(go -C tools/lint tool -n golangci-lint)" run
