@@ -53,6 +53,11 @@ type Hold struct {
 
 func recordPath(kind, key string) string { return "/spirelet/" + kind + "/" + key }
 
+// recordSelector is a stored format. Each record has its own, so that one call can find several.
+func recordSelector(kind, key string) *types.Selector {
+	return &types.Selector{Type: identity.Plugin, Value: entryID(kind, key)}
+}
+
 func machineKey(machine identity.Machine) string { return machine.String() }
 
 func (r *Registry) record(kind, key string, body recordBody) (*types.Entry, error) {
@@ -62,7 +67,7 @@ func (r *Registry) record(kind, key string, body recordBody) (*types.Entry, erro
 		Id:        entryID(kind, key),
 		SpiffeId:  r.id(recordPath(kind, key)),
 		ParentId:  r.id(recordParent),
-		Selectors: []*types.Selector{{Type: identity.Plugin, Value: "record"}},
+		Selectors: []*types.Selector{recordSelector(kind, key)},
 		Hint:      string(text),
 	}, err
 }

@@ -28,6 +28,7 @@ const (
 	// pageSize keeps every message far below gRPC's 4 MB.
 	pageSize    = 500
 	callTimeout = time.Minute
+	window      = 1 << 20
 )
 
 // ErrDown means that nothing answers on the admin socket.
@@ -39,6 +40,7 @@ type Registry struct {
 	conn    *grpc.ClientConn
 	entries entryv1.EntryClient
 	agents  agentv1.AgentClient
+	records gatherer
 }
 
 // Open prepares a connection. The server need not be up yet.
@@ -57,6 +59,8 @@ func open(root layout.Root, domain spiffeid.TrustDomain, wait bool) (*Registry, 
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithUnaryInterceptor(call),
 		grpc.WithDefaultCallOptions(grpc.WaitForReady(wait)),
+		// Without these gRPC pings after each reply, to measure the bandwidth.
+		grpc.WithStaticStreamWindowSize(window), grpc.WithStaticConnWindowSize(window),
 		// The socket is local, and gRPC's own back-off would grow to two minutes.
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},
@@ -65,7 +69,9 @@ func open(root layout.Root, domain spiffeid.TrustDomain, wait bool) (*Registry, 
 	if err != nil {
 		return nil, err
 	}
-	return &Registry{domain, conn, entryv1.NewEntryClient(conn), agentv1.NewAgentClient(conn)}, nil
+	r := &Registry{domain: domain, conn: conn, entries: entryv1.NewEntryClient(conn), agents: agentv1.NewAgentClient(conn)}
+	r.records.find = r.listAnyOf
+	return r, nil
 }
 
 // Close ends the connection.
@@ -103,7 +109,11 @@ func (r *Registry) id(path string) *types.SPIFFEID {
 
 func (r *Registry) list(ctx context.Context, filter *entryv1.ListEntriesRequest_Filter) ([]*types.Entry, error) {
 	var all []*types.Entry
-	request := &entryv1.ListEntriesRequest{Filter: filter, PageSize: pageSize}
+	request := &entryv1.ListEntriesRequest{Filter: filter}
+	// Other filters match a few entries, and with pages even those take a second call.
+	if filter == nil || filter.GetByParentId().GetPath() == recordParent {
+		request.PageSize = pageSize
+	}
 	for {
 		page, err := r.entries.ListEntries(ctx, request)
 		if err != nil {
@@ -114,6 +124,10 @@ func (r *Registry) list(ctx context.Context, filter *entryv1.ListEntriesRequest_
 			return all, nil
 		}
 	}
+}
+
+func (r *Registry) listAnyOf(ctx context.Context, selectors []*types.Selector) ([]*types.Entry, error) {
+	return r.list(ctx, &entryv1.ListEntriesRequest_Filter{BySelectors: &types.SelectorMatch{Selectors: selectors, Match: types.SelectorMatch_MATCH_ANY}})
 }
 
 // create leaves alone every entry whose ID exists.

@@ -103,23 +103,23 @@ func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name
 	if err := r.readHeldBy(ctx, state, machine); err != nil {
 		return nil, err
 	}
-	var paths []string
+	records := []*types.Selector{recordSelector(tombstoneKind, machineKey(machine))}
 	if name != "" {
 		if err := r.readRivals(ctx, state, name, append(identity.Roles(), identities...)); err != nil {
 			return nil, err
 		}
-		paths = append(paths, recordPath(holdKind, name))
+		records = append(records, recordSelector(holdKind, name))
 	}
 	if machine.HostKey != "" {
-		paths = append(paths, recordPath(pinKind, machineKey(machine)), recordPath(approvalKind, machineKey(machine)))
+		records = append(records, recordSelector(pinKind, machineKey(machine)), recordSelector(approvalKind, machineKey(machine)))
 	}
-	// Last, because revoke writes it first: whoever sees the entries gone sees the tombstone.
-	paths = append(paths, recordPath(tombstoneKind, machineKey(machine)))
-	// Listing, because SPIRE logs an error for each GetEntry that finds nothing.
-	for _, path := range paths {
-		if err := r.readInto(ctx, state, &entryv1.ListEntriesRequest_Filter{BySpiffeId: r.id(path)}); err != nil {
-			return nil, err
-		}
+	// Last, because revoke writes the tombstone first: whoever sees the entries gone sees that.
+	found, err := r.records.read(ctx, records)
+	if err != nil {
+		return nil, err
+	}
+	for _, record := range found {
+		state.decode(r.domain, record)
 	}
 	return state, nil
 }

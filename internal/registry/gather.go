@@ -1,0 +1,77 @@
+package registry
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
+)
+
+const (
+	// maxGathered stays far below the 500 terms that SQLite allows a query.
+	maxGathered = 100
+	// maxGatherWait keeps a call that hangs from holding up the next.
+	maxGatherWait = 100 * time.Millisecond
+)
+
+// gatherer makes one call for all the records that are asked for while an
+// earlier call is under way. SPIRE spends more on a call than on its query.
+//
+// It is no cache: nobody joins a call that has begun, so each caller sees all
+// that was written before it asked.
+type gatherer struct {
+	find func(context.Context, []*types.Selector) ([]*types.Entry, error)
+
+	mu   sync.Mutex
+	last *gathering
+}
+
+type gathering struct {
+	selectors []*types.Selector
+	begun     bool
+	// found and err are set once done is closed.
+	done  chan struct{}
+	found []*types.Entry
+	err   error
+}
+
+// read returns the records that have these selectors.
+func (g *gatherer) read(ctx context.Context, selectors []*types.Selector) ([]*types.Entry, error) {
+	call := g.join(selectors)
+	select {
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	case <-call.done:
+	}
+	return slices.DeleteFunc(slices.Clone(call.found), func(e *types.Entry) bool {
+		return !slices.ContainsFunc(selectors, func(s *types.Selector) bool { return s.GetValue() == e.GetId() })
+	}), call.err
+}
+
+func (g *gatherer) join(selectors []*types.Selector) *gathering {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if earlier := g.last; earlier == nil || earlier.begun || len(earlier.selectors) >= maxGathered {
+		g.last = &gathering{done: make(chan struct{})}
+		go g.run(g.last, earlier)
+	}
+	g.last.selectors = append(g.last.selectors, selectors...)
+	return g.last
+}
+
+func (g *gatherer) run(call, earlier *gathering) {
+	if earlier != nil {
+		select {
+		case <-earlier.done:
+		case <-time.After(maxGatherWait):
+		}
+	}
+	g.mu.Lock()
+	call.begun = true
+	g.mu.Unlock()
+	// No one caller may cancel it. Every call has a timeout of its own.
+	call.found, call.err = g.find(context.Background(), call.selectors)
+	close(call.done)
+}
