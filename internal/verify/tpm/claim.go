@@ -4,6 +4,8 @@ import (
 	"crypto"
 	"crypto/rand"
 	"crypto/rsa"
+	"crypto/sha256"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -34,6 +36,8 @@ type claim struct {
 	message json.RawMessage
 
 	evidence  tpmwire.Evidence
+	ekForm    form
+	akForm    form
 	ek, ak    *tpm2.TPMTPublic
 	ekHash    identity.Digest
 	akKey     crypto.PublicKey
@@ -45,12 +49,12 @@ func (c *claim) steps() []func() error {
 	return []func() error{
 		c.decode,
 		c.checkBank,
-		c.parseEK,
 		c.checkEKTemplate,
+		c.parseEK,
 		c.checkEKSize,
 		c.hashEK,
-		c.parseAK,
 		c.checkAKTemplate,
+		c.parseAK,
 		c.checkAKKey,
 		c.sealSecret,
 	}
@@ -71,18 +75,18 @@ func (c *claim) checkBank() error {
 	return nil
 }
 
-func (c *claim) parseEK() (err error) {
-	c.ek, err = tpmwire.Parse[tpm2.TPMTPublic](c.evidence.EK)
-	return because(errEKFormat, err)
-}
-
 // The EK's hash covers the key alone, so the hash and cipher that protect the
 // secret must not be the sender's to choose.
 func (c *claim) checkEKTemplate() error {
-	if _, ok := tpmwire.TypeOfEK(*c.ek); !ok {
-		return errEKTemplate
-	}
-	return nil
+	var fits bool
+	c.ekForm, fits = formOf(c.evidence.EK, ekForms)
+	return require(fits, errEKTemplate)
+}
+
+func (c *claim) parseEK() error {
+	var whole bool
+	c.ek, whole = c.ekForm.parse(c.evidence.EK)
+	return require(whole, errEKFormat)
 }
 
 func (c *claim) checkEKSize() error { return require(hasDeclaredSize(c.ek), errEKSize) }
@@ -106,18 +110,18 @@ func (c *claim) hashEK() error {
 	return because(errEKInvalid, err)
 }
 
-func (c *claim) parseAK() (err error) {
-	c.ak, err = tpmwire.Parse[tpm2.TPMTPublic](c.evidence.AK)
-	return because(errAKFormat, err)
-}
-
 // An AK that is not restricted would sign a made-up quote, and one that is not
 // fixed to its TPM, or was not made there, may have a copy outside.
 func (c *claim) checkAKTemplate() error {
-	if !tpmwire.Fits(*c.ak, tpmwire.AKTemplates()...) {
-		return errAKTemplate
-	}
-	return nil
+	var fits bool
+	c.akForm, fits = formOf(c.evidence.AK, akForms)
+	return require(fits, errAKTemplate)
+}
+
+func (c *claim) parseAK() error {
+	var whole bool
+	c.ak, whole = c.akForm.parse(c.evidence.AK)
+	return require(whole, errAKFormat)
 }
 
 func (c *claim) checkAKKey() (err error) {
@@ -133,10 +137,8 @@ func (c *claim) checkAKKey() (err error) {
 // The AK's name is computed here, from the public area that was checked and
 // that will verify the quote. The name covers the AK's attributes.
 func (c *claim) sealSecret() error {
-	name, err := tpm2.ObjectName(c.ak)
-	if err != nil {
-		return because(errAKInvalid, err)
-	}
+	digest := sha256.Sum256(c.evidence.AK) // as each AK template says
+	name := append(binary.BigEndian.AppendUint16(nil, uint16(tpm2.TPMAlgSHA256)), digest[:]...)
 	ek, err := tpm2.ImportEncapsulationKey(c.ek)
 	if err != nil {
 		return because(errEKInvalid, err)
@@ -144,7 +146,7 @@ func (c *claim) sealSecret() error {
 	c.secret = make([]byte, secretSize)
 	_, _ = rand.Read(c.secret) // never fails
 	c.challenge = tpmwire.Challenge{Bank: c.evidence.Bank, PCRs: tpmwire.BootPCRs()}
-	c.challenge.Credential, c.challenge.Seed, err = tpm2.CreateCredential(rand.Reader, ek, name.Buffer, c.secret)
+	c.challenge.Credential, c.challenge.Seed, err = tpm2.CreateCredential(rand.Reader, ek, name, c.secret)
 	return because(errEKInvalid, err)
 }
 

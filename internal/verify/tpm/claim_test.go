@@ -41,7 +41,7 @@ func TestBadEvidenceIsRefused(t *testing.T) {
 		"no bank":         {func(e *tpmwire.Evidence) { e.Bank = "" }, errBank},
 		"an unknown bank": {func(e *tpmwire.Evidence) { e.Bank = "md5" }, errBank},
 
-		"no EK":                    {func(e *tpmwire.Evidence) { e.EK = nil }, errEKFormat},
+		"no EK":                    {func(e *tpmwire.Evidence) { e.EK = nil }, errEKTemplate},
 		"an EK with bytes after":   {func(e *tpmwire.Evidence) { e.EK = append(e.EK, 0) }, errEKFormat},
 		"an EK that signs":         {ek(func(k *tpm2.TPMTPublic) { k.ObjectAttributes.SignEncrypt = true }), errEKTemplate},
 		"an EK named by SHA-1":     {ek(func(k *tpm2.TPMTPublic) { k.NameAlg = tpm2.TPMAlgSHA1 }), errEKTemplate},
@@ -51,7 +51,7 @@ func TestBadEvidenceIsRefused(t *testing.T) {
 		"an EK with an even value": {modulus(bytes.Repeat([]byte{0xfe}, 256)), errEKInvalid},
 		"an EK off its curve":      {ek(offCurve), errEKInvalid},
 
-		"no AK":                       {func(e *tpmwire.Evidence) { e.AK = nil }, errAKFormat},
+		"no AK":                       {func(e *tpmwire.Evidence) { e.AK = nil }, errAKTemplate},
 		"an AK with bytes after":      {func(e *tpmwire.Evidence) { e.AK = append(e.AK, 0) }, errAKFormat},
 		"an AK that can leave":        {ak(func(k *tpm2.TPMTPublic) { k.ObjectAttributes.FixedTPM = false }), errAKTemplate},
 		"an AK that can move":         {ak(func(k *tpm2.TPMTPublic) { k.ObjectAttributes.FixedParent = false }), errAKTemplate},
@@ -65,7 +65,7 @@ func TestBadEvidenceIsRefused(t *testing.T) {
 		"an AK on a weak curve":       {ak(func(k *tpm2.TPMTPublic) { curve(k).CurveID = tpm2.TPMECCNistP192 }), errAKTemplate},
 		"an AK of another algorithm":  {ak(func(k *tpm2.TPMTPublic) { *k = tpm2.RSASRKTemplate }), errAKTemplate},
 		"an AK off its curve":         {ak(offCurve), errAKInvalid},
-		"an AK larger than any TPM's": {func(e *tpmwire.Evidence) { e.AK = make([]byte, 20000) }, errAKFormat},
+		"an AK larger than any TPM's": {func(e *tpmwire.Evidence) { e.AK = append(e.AK, make([]byte, 20000)...) }, errAKFormat},
 	} {
 		t.Run(name, func(t *testing.T) {
 			evidence := f.evidence()
