@@ -98,7 +98,7 @@ func (t *softTPM) Prove(ctx context.Context, message json.RawMessage, binding at
 		return nil, err
 	}
 	if challenge.EventLog {
-		proof.EventLog = eventLog
+		proof.SetEventLog(eventLog, challenge)
 	}
 	return json.Marshal(proof)
 }

@@ -47,7 +47,7 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 		return attest.Grant{}, err
 	}
 	p := e.policy.current()
-	readEventLog(p, e.candidate)
+	e.readEventLog(p)
 	settle := e.settle
 	if e.candidate.Machine.HostKey != "" {
 		settle = e.settleInstance

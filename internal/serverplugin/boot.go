@@ -1,19 +1,51 @@
 package serverplugin
 
 import (
+	"bytes"
+	"sync"
+
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/eventlog"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/verify"
 )
 
-// readEventLog reads only the logs of enrolled machines: anyone can prove some TPM.
-func readEventLog(p *policy.Policy, c admit.Candidate) {
-	if _, enrolled := admit.Enrolled(p, c.Machine); enrolled && c.Boot != nil {
-		c.Boot.SecureBoot = eventlog.ReadSecureBoot(c.Boot.EventLog, tpmwire.Bank(c.Boot.Bank), c.Boot.PCRs[eventlog.SecureBootPCR])
+// knownLog is what came of reading one event log against one value of PCR 7.
+// A node could send that log again, so it gains nothing by only naming it.
+type knownLog struct {
+	evidence     string
+	digest, pcr7 []byte
+	secureBoot   verify.SecureBoot
+}
+
+// knownLogs has the last of each enrolled machine. A log is most of a proof's size.
+type knownLogs struct{ byMachine sync.Map }
+
+// of returns nothing to a caller who has only the machine's EK, which is public.
+func (k *knownLogs) of(machine identity.Machine, evidence string) knownLog {
+	if known, ok := k.byMachine.Load(machine); ok && known.(knownLog).evidence == evidence {
+		return known.(knownLog)
 	}
+	return knownLog{}
+}
+
+// readEventLog reads only the logs of enrolled machines: anyone can prove some TPM.
+func (e *exchange) readEventLog(p *policy.Policy) {
+	machine, boot := e.candidate.Machine, e.candidate.Boot
+	if _, enrolled := admit.Enrolled(p, machine); !enrolled || boot == nil {
+		return
+	}
+	pcr7 := boot.PCRs[eventlog.SecureBootPCR]
+	if boot.SameLog && bytes.Equal(pcr7, e.knownLog.pcr7) {
+		boot.SecureBoot = e.knownLog.secureBoot
+		return
+	}
+	boot.SecureBoot = eventlog.ReadSecureBoot(boot.EventLog, tpmwire.Bank(boot.Bank), pcr7)
+	e.knownLogs.byMachine.Store(machine, knownLog{e.evidence, tpmwire.LogDigest(boot.EventLog, boot.PCRs), pcr7, boot.SecureBoot})
 }
 
 func (a *attestor) bootMismatches(mode string, reportOnly bool) prometheus.Collector {

@@ -1,7 +1,6 @@
 package serverplugin
 
 import (
-	"fmt"
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/admit"
@@ -10,17 +9,43 @@ import (
 	"github.com/spirelet/spirelet/internal/verify"
 )
 
+// secureBootOf has a machine show a boot, with the evidence "EK/AK".
+func secureBootOf(a *attestor, ek, ak string, pcr7 []byte, boot verify.Boot) verify.SecureBootState {
+	boot.Bank, boot.PCRs = policy.Bank, map[int][]byte{7: pcr7}
+	e := &exchange{attestor: a, evidence: ek + "/" + ak, candidate: admit.Candidate{Facts: verify.Facts{Machine: fakeMachine(ek), Boot: &boot}}}
+	e.knownLog = a.knownLogs.of(fakeMachine(ek), e.evidence)
+	e.readEventLog(a.policy.current())
+	return boot.SecureBoot.State
+}
+
 func TestTheEventLogOfAStrangerIsNotParsed(t *testing.T) {
-	p, err := policy.Parse("policy", fmt.Appendf(nil, `{version: 1, cluster: {apiServer: "https://cp"}, nodes: [{name: n1, ek: "%064d", addresses: [10.0.0.1]}]}`, 1))
-	if err != nil {
-		t.Fatal(err)
-	}
+	a, _ := testAttestor(t, "node")
 	log := eventlogtest.Boot(true, 0)
-	for want, node := range map[verify.SecureBootState]policy.Node{verify.SecureBootOn: p.Nodes[0], "": {}} {
-		boot := &verify.Boot{Bank: policy.Bank, PCRs: map[int][]byte{7: log.PCR(7)}, EventLog: log.Bytes()}
-		readEventLog(p, admit.Candidate{Facts: verify.Facts{Machine: admit.Machine(node), Boot: boot}})
-		if boot.SecureBoot.State != want {
-			t.Errorf("node %q: Secure Boot is %v", node.Name, boot.SecureBoot)
+	for ek, want := range map[string]verify.SecureBootState{"node": verify.SecureBootOn, "stranger": ""} {
+		if got := secureBootOf(a, ek, "ak", log.PCR(7), verify.Boot{EventLog: log.Bytes()}); got != want {
+			t.Errorf("%s: Secure Boot is %q", ek, got)
+		}
+	}
+}
+
+func TestAKnownLogVouchesOnlyForItsOwnPCRAndEvidence(t *testing.T) {
+	on, off := eventlogtest.Boot(true, 0), eventlogtest.Boot(false, 0)
+	for name, test := range map[string]struct {
+		ek, ak string
+		pcr7   []byte
+		same   bool
+		want   verify.SecureBootState
+	}{
+		"the same boot":   {"node", "ak", on.PCR(7), true, verify.SecureBootOn},
+		"another boot":    {"node", "ak", off.PCR(7), true, verify.SecureBootUnknown},
+		"another AK":      {"node", "other", on.PCR(7), true, verify.SecureBootUnknown},
+		"another machine": {"other", "ak", on.PCR(7), true, verify.SecureBootUnknown},
+		"a lost log":      {"node", "ak", on.PCR(7), false, verify.SecureBootUnknown},
+	} {
+		a, _ := testAttestor(t, "node", "other")
+		secureBootOf(a, "node", "ak", on.PCR(7), verify.Boot{EventLog: on.Bytes()})
+		if got := secureBootOf(a, test.ek, test.ak, test.pcr7, verify.Boot{SameLog: test.same}); got != test.want {
+			t.Errorf("%s: Secure Boot is %q", name, got)
 		}
 	}
 }

@@ -42,7 +42,8 @@ func (e *exchange) recognise(ctx context.Context, hello wire.Hello) context.Cont
 	}
 	if e.activity.Knows(e.evidence) {
 		e.place.assign(lane{key: e.evidence})
-		return verify.WithKnownCaller(ctx)
+		e.knownLog = e.knownLogs.of(e.claimed, e.evidence)
+		return verify.WithKnownLog(verify.WithKnownCaller(ctx), e.knownLog.digest)
 	}
 	if _, enrolled := admit.Enrolled(e.policy.current(), e.claimed); enrolled {
 		e.place.assign(lane{key: e.claimed.ID, claimed: true})

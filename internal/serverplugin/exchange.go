@@ -49,6 +49,7 @@ type exchange struct {
 	// evidence is the hash of the hello's, and claimed the machine that it names.
 	evidence string
 	claimed  identity.Machine
+	knownLog knownLog
 	// tried has each named identity whose entry was written, and the cause if it is still absent.
 	tried map[identity.Node]error
 

@@ -73,6 +73,7 @@ type attestor struct {
 	clouds           *instance.Clouds
 	metricsAddress   string
 	ekCAs            ekcert.Source
+	knownLogs        knownLogs
 	gate             *gate
 	lookups, logging turnstile
 	metrics          metrics

@@ -8,6 +8,7 @@ package tpmwire
 
 import (
 	"bytes"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 
@@ -42,6 +43,8 @@ type Challenge struct {
 	// large, and slow to read from a chip.
 	EventLog      bool `json:"eventLog,omitempty"`
 	EKCertificate bool `json:"ekCertificate,omitempty"`
+	// KnownLog is the LogDigest of what this node sent before, which it need not send again.
+	KnownLog []byte `json:"knownLog,omitempty"`
 }
 
 // Limits of a Proof's optional parts. With all three, it fits wire.MaxMessage.
@@ -66,6 +69,23 @@ type Proof struct {
 	EventLog        []byte `json:"eventLog,omitempty"`
 	EKCertificate   []byte `json:"ekCertificate,omitempty"`
 	EKIntermediates []byte `json:"ekIntermediates,omitempty"`
+	// SameLog stands in for an EventLog that is the Challenge's KnownLog.
+	SameLog bool `json:"sameLog,omitempty"`
+}
+
+// LogDigest names an event log together with the value of PCR 7, against which the server reads it.
+func LogDigest(log []byte, pcrs map[int][]byte) []byte {
+	digest := sha256.New()
+	digest.Write(pcrs[7])
+	digest.Write(log)
+	return digest.Sum(nil)
+}
+
+// SetEventLog adds the log to a proof that has its PCRs, or says that the server knows it.
+func (p *Proof) SetEventLog(log []byte, challenge Challenge) {
+	if p.SameLog = bytes.Equal(challenge.KnownLog, LogDigest(log, p.PCRs)); !p.SameLog {
+		p.EventLog = log
+	}
 }
 
 // maxStructure is several times the size of any key, quote or signature.

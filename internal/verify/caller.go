@@ -23,3 +23,16 @@ func WithKnownCaller(ctx context.Context) context.Context {
 
 // IsKnownCaller reports whether ctx comes from WithKnownCaller.
 func IsKnownCaller(ctx context.Context) bool { return ctx.Value(knownCaller{}) != nil }
+
+type knownLog struct{}
+
+// WithKnownLog lets a known caller leave out the event log with that digest.
+func WithKnownLog(ctx context.Context, digest []byte) context.Context {
+	return context.WithValue(ctx, knownLog{}, digest)
+}
+
+// KnownLog returns the digest of WithKnownLog, or nil.
+func KnownLog(ctx context.Context) []byte {
+	digest, _ := ctx.Value(knownLog{}).([]byte)
+	return digest
+}

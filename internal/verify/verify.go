@@ -46,6 +46,8 @@ type Boot struct {
 	// EventLog is the node's own word until it is replayed to PCRs. It is nil
 	// if it was not asked for, or the node has none.
 	EventLog []byte
+	// SameLog is the node's word that its log is that of WithKnownLog.
+	SameLog bool
 	// SecureBoot is filled in by whoever has read EventLog against PCRs.
 	SecureBoot SecureBoot
 }

@@ -24,7 +24,7 @@ import (
 const Kind = tpmwire.Kind
 
 // Verifier is a verify.Verifier. It asks the same of every machine, so a
-// challenge cannot show whether one is enrolled.
+// challenge cannot show a stranger whether one is enrolled.
 type Verifier struct {
 	// WantsEventLog and WantsEKCertificate say whether the facts should hold
 	// these. Nil means no.
@@ -36,7 +36,7 @@ var _ verify.Verifier = Verifier{}
 var errAnswered = errors.New("the challenge was answered already")
 
 // Challenge implements verify.Verifier.
-func (v Verifier) Challenge(_ context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
+func (v Verifier) Challenge(ctx context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
 	c := &claim{message: evidence}
 	if err := run(c.steps()); err != nil {
 		return nil, nil, &attest.Refusal{
@@ -46,6 +46,7 @@ func (v Verifier) Challenge(_ context.Context, evidence json.RawMessage) (json.R
 		}
 	}
 	c.challenge.EventLog = v.WantsEventLog != nil && v.WantsEventLog()
+	c.challenge.KnownLog = verify.KnownLog(ctx)
 	c.challenge.EKCertificate = v.WantsEKCertificate != nil && v.WantsEKCertificate()
 	challenge, err := json.Marshal(c.challenge)
 	if err != nil {
@@ -71,7 +72,7 @@ func (a *answer) facts() verify.Facts {
 		Boot:    &verify.Boot{Bank: string(a.claim.challenge.Bank), PCRs: a.proof.PCRs},
 	}
 	if a.claim.challenge.EventLog {
-		facts.Boot.EventLog = a.proof.EventLog
+		facts.Boot.EventLog, facts.Boot.SameLog = a.proof.EventLog, a.proof.SameLog
 	}
 	if a.claim.challenge.EKCertificate {
 		facts.Endorsement = &verify.Endorsement{Certificate: a.proof.EKCertificate, Intermediates: a.proof.EKIntermediates}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/swtpmtest"
 	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/verify"
 	verifier "github.com/spirelet/spirelet/internal/verify/tpm"
 )
 
@@ -35,6 +36,26 @@ func TestTheEventLogIsSentWhenAskedForAndItsLackStopsNoAttestation(t *testing.T)
 			t.Errorf("%q: got a log that was not asked for", file)
 		}
 	}
+}
+
+func TestAnEventLogThatTheServerKnowsIsNotSentAgain(t *testing.T) {
+	chip := swtpmtest.Start(t)
+	p := proverAt(t, chip.Socket)
+	p.config.EventLogFile = writeFile(t, filepath.Join(t.TempDir(), "log"), "log")
+	known := verify.WithKnownLog(t.Context(), tpmwire.LogDigest([]byte("log"), mustAttest(t, p).Boot.PCRs))
+	sends := func(want string) {
+		t.Helper()
+		facts, err := exchangeWith(known, p, verifier.Verifier{WantsEventLog: yes})
+		if err != nil || string(facts.Boot.EventLog) != want || facts.Boot.SameLog != (want == "") {
+			t.Errorf("got %+.20v, %v, want the log %q", facts.Boot, err, want)
+		}
+	}
+	sends("")
+	writeFile(t, p.config.EventLogFile, "another")
+	sends("another")
+	writeFile(t, p.config.EventLogFile, "log")
+	chip.Extend(7, "more")
+	sends("log")
 }
 
 func TestTheDefaultEventLogIsThatOfTheDevice(t *testing.T) {

@@ -111,7 +111,7 @@ func (p *Prover) Prove(ctx context.Context, message json.RawMessage, binding att
 			}
 		}
 		if challenge.EventLog {
-			proof.EventLog = p.eventLog()
+			proof.SetEventLog(p.eventLog(), challenge)
 		}
 		return json.Marshal(proof)
 	})
