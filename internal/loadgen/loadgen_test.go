@@ -20,7 +20,8 @@ func TestARealServerGrantsTheNodesAndRefusesWrongKeys(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	back, err := PowerOn(ctx, nodes, 0)
+	back, powerOff, err := PowerOn(ctx, nodes, 0)
+	powerOff()
 	if err != nil || len(back.Failures) > 0 || back.Attempts < 2*len(nodes) {
 		t.Fatalf("got %+v, %v", back, err)
 	}

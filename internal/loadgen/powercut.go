@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"fmt"
+	"maps"
 	"regexp"
 	"sync"
 	"time"
@@ -25,8 +26,8 @@ type Return struct {
 
 // PowerOn starts all nodes in the same instant, with TPMs that take proofTime
 // for a proof. It returns once all are back, or with an error when ctx ends.
-// Until then the agents of those that are back go on polling the server.
-func PowerOn(ctx context.Context, nodes []*Node, proofTime time.Duration) (Return, error) {
+// Their agents go on polling the server until the caller calls powerOff.
+func PowerOn(ctx context.Context, nodes []*Node, proofTime time.Duration) (back Return, powerOff func(), err error) {
 	tally := &tally{Return: Return{Failures: map[string]int{}}}
 	ctx, stop := context.WithCancel(ctx)
 	var agents, daemons sync.WaitGroup
@@ -44,12 +45,14 @@ func PowerOn(ctx context.Context, nodes []*Node, proofTime time.Duration) (Retur
 		})
 	}
 	daemons.Wait()
-	stop()
-	agents.Wait()
-	if len(tally.Times) < len(nodes) {
-		return tally.Return, fmt.Errorf("%d of %d nodes came back; failures: %v", len(tally.Times), len(nodes), tally.Failures)
+	tally.mu.Lock()
+	defer tally.mu.Unlock()
+	back = tally.Return
+	back.Failures = maps.Clone(back.Failures)
+	if len(back.Times) < len(nodes) {
+		err = fmt.Errorf("%d of %d nodes came back, in %d attestations; failures: %v", len(back.Times), len(nodes), back.Attempts, back.Failures)
 	}
-	return tally.Return, nil
+	return back, func() { stop(); agents.Wait() }, err
 }
 
 type tally struct {

@@ -43,10 +43,8 @@ func attestThroughput(ctx context.Context) (result, error) {
 		if err != nil {
 			return err
 		}
-		for _, attest := range []attestation{f.attestByTPM, byPOP} {
-			if err := f.attestAll(ctx, attest); err != nil {
-				return err
-			}
+		if err := f.attestAll(ctx, byPOP); err != nil {
+			return err
 		}
 		return onOwnCore(ctx, f.processes(), func() error {
 			for range rounds {
@@ -88,10 +86,10 @@ func (f fleet) popAttestation(ctx context.Context, identities []tls.Certificate)
 	return func(ctx context.Context, n int) error { return attestByPOP(ctx, server, identities[n], csr) }, err
 }
 
-// attestCostGrowth loads two servers by turns, each of whose nodes have all attested before.
-func attestCostGrowth(ctx context.Context) (result, error) {
+// attestCostGrowth loads two servers by turns.
+func attestCostGrowth(ctx context.Context, large fleet) (result, error) {
 	r := result{name: "attest_cost_growth", unit: "ms", limit: 1.2}
-	compare := func(small, large fleet) error {
+	err := withFleet(ctx, smallFleet, nil, func(small fleet) error {
 		for range rounds {
 			baseline, err := small.saturate(ctx, "500 nodes", small.attestByTPM)
 			if err != nil {
@@ -104,16 +102,6 @@ func attestCostGrowth(ctx context.Context) (result, error) {
 			r.values, r.baselines = append(r.values, value.serverMilliseconds), append(r.baselines, baseline.serverMilliseconds)
 		}
 		return nil
-	}
-	err := withFleet(ctx, smallFleet, nil, func(small fleet) error {
-		return withFleet(ctx, largeFleet, nil, func(large fleet) error {
-			for _, f := range []fleet{large, small} {
-				if err := f.attestAll(ctx, f.attestByTPM); err != nil {
-					return err
-				}
-			}
-			return compare(small, large)
-		})
 	})
 	return r, err
 }

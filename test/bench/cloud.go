@@ -57,7 +57,7 @@ func cloudAPICalls(ctx context.Context) (result, error) {
 	var days sync.WaitGroup
 	for i, kind := range kinds {
 		days.Go(func() {
-			day := exec.CommandContext(ctx, self, dayCommand, kind)
+			day := exec.CommandContext(ctx, "nice", "-n", "19", self, dayCommand, kind)
 			day.Env, day.Stderr = []string{"GOGC=400"}, os.Stderr // and no real credentials
 			output, err := day.Output()
 			if err == nil {

@@ -7,8 +7,10 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"sync"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/spirelet/spirelet/internal/cli"
 	"github.com/spirelet/spirelet/internal/lab"
@@ -17,11 +19,13 @@ import (
 // rounds is the number of samples behind each median.
 const rounds = 5
 
-// row is one figure. It has one of the two functions.
+// row is one figure. It has one of the functions.
 type row struct {
-	name  string
-	alone func(context.Context) (result, error)
-	inLab func(context.Context, *lab.Lab) (result, error)
+	name string
+	// untimed runs beside the lab's long wait for rotations, and alone on a quiet machine.
+	untimed, alone func(context.Context) (result, error)
+	onFleet        func(context.Context, fleet) (result, error)
+	inLab          func(context.Context, *lab.Lab) (result, error)
 	// needs is how far the lab must be set up.
 	needs stage
 }
@@ -50,12 +54,12 @@ var rows = []row{
 	{name: "join_to_ready_unseen", inLab: joinToReadyUnseen, needs: withClouds},
 	{name: "daemon_rss_mb", inLab: daemonRSS, needs: rotated},
 	{name: "node_rss_mb", inLab: nodeRSS, needs: rotated},
+	{name: "cloud_api_calls", untimed: cloudAPICalls},
 	{name: "transport_overhead", alone: transportOverhead},
-	{name: "cloud_api_calls", alone: cloudAPICalls},
 	{name: "policy_load_growth", alone: policyLoadGrowth},
 	{name: "attest_throughput", alone: attestThroughput},
-	{name: "attest_cost_growth", alone: attestCostGrowth},
-	{name: "power_cut_return", alone: powerCutReturn},
+	{name: "attest_cost_growth", onFleet: attestCostGrowth},
+	{name: "power_cut_return", onFleet: powerCutReturn},
 }
 
 func main() {
@@ -63,12 +67,11 @@ func main() {
 		Use:  "bench [ROW...]",
 		Args: cobra.OnlyValidArgs,
 		RunE: func(cmd *cobra.Command, names []string) error {
-			chosen := slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return len(names) > 0 && !slices.Contains(names, r.name) })
-			results, err := measure(cmd.Context(), chosen)
-			if err != nil {
-				return err
-			}
-			return report(cmd.OutOrStdout(), "build/bench.json", results)
+			chosen := those(rows, func(r row) bool { return len(names) == 0 || slices.Contains(names, r.name) })
+			var b bench
+			err := b.measure(cmd.Context(), chosen)
+			// What was measured before a fault is worth its minutes.
+			return errors.Join(err, report(cmd.OutOrStdout(), "build/bench.json", b.results))
 		},
 	}
 	for _, r := range rows {
@@ -78,49 +81,80 @@ func main() {
 	os.Exit(cli.Main(root))
 }
 
-func measure(ctx context.Context, chosen []row) ([]result, error) {
-	results, err := measureInLab(ctx, slices.DeleteFunc(slices.Clone(chosen), func(r row) bool { return r.inLab == nil }))
-	if err != nil {
-		return nil, err
-	}
-	for _, row := range chosen {
-		if row.alone == nil {
-			continue
-		}
-		r, err := row.alone(ctx)
-		if err != nil {
-			return nil, err
-		}
-		results = append(results, r)
-	}
-	return results, nil
+// bench collects the results of one run.
+type bench struct {
+	mu      sync.Mutex
+	results []result
 }
 
-func measureInLab(ctx context.Context, chosen []row) (results []result, err error) {
+func (b *bench) add(r result, err error) error {
+	if err == nil {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.results = append(b.results, r)
+	}
+	return err
+}
+
+func those(rows []row, keep func(row) bool) []row {
+	return slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return !keep(r) })
+}
+
+// measure goes on after a row has failed, unless the next builds on it.
+func (b *bench) measure(ctx context.Context, chosen []row) error {
+	var untimed errgroup.Group
+	startUntimed := sync.OnceFunc(func() {
+		for _, row := range those(chosen, func(r row) bool { return r.untimed != nil }) {
+			untimed.Go(func() error { return b.add(row.untimed(ctx)) })
+		}
+	})
+	err := b.measureInLab(ctx, those(chosen, func(r row) bool { return r.inLab != nil }), startUntimed)
+	startUntimed()
+	err = errors.Join(err, untimed.Wait())
+	for _, row := range those(chosen, func(r row) bool { return r.alone != nil }) {
+		err = errors.Join(err, b.add(row.alone(ctx)))
+	}
+	return errors.Join(err, b.measureOnFleet(ctx, those(chosen, func(r row) bool { return r.onFleet != nil })))
+}
+
+// measureInLab calls timingDone once only untimed rows are left.
+func (b *bench) measureInLab(ctx context.Context, chosen []row, timingDone func()) (err error) {
 	if len(chosen) == 0 {
-		return nil, nil
+		return nil
 	}
 	l, err := lab.New(ctx, lab.Options{Checkout: ".", Progress: os.Stderr})
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() { err = errors.Join(err, l.Close()) }()
 	if err := l.Up(ctx, lab.Cluster{Nodes: 1, NoJoin: true}); err != nil {
-		return nil, err
+		return err
 	}
 	var reached stage
 	for _, row := range chosen {
 		for reached < row.needs {
-			reached++
+			if reached++; reached == rotated {
+				timingDone()
+			}
 			if err := stages[reached](ctx, l); err != nil {
-				return nil, err
+				return err
 			}
 		}
-		r, err := row.inLab(ctx, l)
-		if err != nil {
-			return nil, err
+		if err := b.add(row.inLab(ctx, l)); err != nil {
+			return err
 		}
-		results = append(results, r)
 	}
-	return results, nil
+	return nil
+}
+
+func (b *bench) measureOnFleet(ctx context.Context, chosen []row) error {
+	if len(chosen) == 0 {
+		return nil
+	}
+	return withFleet(ctx, largeFleet, nil, func(f fleet) (err error) {
+		for _, row := range chosen {
+			err = errors.Join(err, b.add(row.onFleet(ctx, f)))
+		}
+		return err
+	})
 }

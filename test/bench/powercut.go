@@ -2,8 +2,12 @@ package main
 
 import (
 	"context"
+	"errors"
+	"io/fs"
+	"path/filepath"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/loadgen"
 )
 
@@ -11,51 +15,61 @@ const (
 	// proofTime is what the simulated TPMs take for an activation and a quote.
 	proofTime      = time.Second
 	returnPatience = 10 * time.Minute
+	// restTime is how long the fleet is watched once it is back.
+	restTime = 30 * time.Second
 )
 
-// powerCutReturn boots a fleet for the first time, and then again with its
-// server. The figure is the time of the second boot's last node.
-func powerCutReturn(ctx context.Context) (result, error) {
-	r := result{name: "power_cut_return", unit: "s", reported: true}
-	err := withFleet(ctx, largeFleet, nil, func(f fleet) error {
-		if _, err := f.powerOn(ctx, "first boot"); err != nil {
-			return err
-		}
-		last, err := f.powerOn(ctx, "power cut")
-		r.values = []float64{last.Seconds()}
-		return err
-	})
-	return r, err
-}
-
-func (f fleet) powerOn(ctx context.Context, label string) (time.Duration, error) {
+// powerCutReturn starts the server anew, and then all nodes at once. The figure
+// is the time of the last. It also prints what docs/sizing.md builds on.
+func powerCutReturn(ctx context.Context, f fleet) (result, error) {
 	ctx, cancel := context.WithTimeout(ctx, returnPatience)
 	defer cancel()
 	f.Stop()
 	if err := f.Start(ctx); err != nil {
-		return 0, err
+		return result{}, err
 	}
-	back, err := loadgen.PowerOn(ctx, f.nodes, proofTime)
+	back, powerOff, err := loadgen.PowerOn(ctx, f.nodes, proofTime)
+	defer powerOff()
 	if err != nil {
-		return 0, err
-	}
-	var cpu, memory []float64
-	if cpu, err = cpuTimes(f.processes()); err != nil {
-		return 0, err
-	}
-	for _, pid := range f.processes() {
-		peak, err := peakMB(pid)
-		if err != nil {
-			return 0, err
-		}
-		memory = append(memory, peak)
+		return result{}, err
 	}
 	count := len(back.Times)
-	progress("%s: half of %d nodes were back after %.0f s, all after %.0f s; %.2f attestations a node, at most %d",
-		label, count, back.Times[count/2].Seconds(), back.Times[count-1].Seconds(), float64(back.Attempts)/float64(count), back.MostAttempts)
-	progress("  SPIRE and its plugins took %.0f s of CPU, and at most %.0f MB", cpu, memory)
+	last := back.Times[count-1].Seconds()
+	progress("power cut: half of %d nodes were back after %.0f s, all after %.0f s; %.2f attestations a node, at most %d",
+		count, back.Times[count/2].Seconds(), last, float64(back.Attempts)/float64(count), back.MostAttempts)
 	for cause, times := range back.Failures {
 		progress("  %d times: %s", times, cause)
 	}
-	return back.Times[count-1], nil
+	return result{name: "power_cut_return", unit: "s", reported: true, values: []float64{last}}, errors.Join(f.printUse(), f.printFiles())
+}
+
+// printUse prints what SPIRE and each plugin have used, and go on to use at rest.
+func (f fleet) printUse() error {
+	pids := f.processes()
+	before, err := cpuTimes(pids)
+	if err != nil {
+		return err
+	}
+	time.Sleep(restTime)
+	after, err := cpuTimes(pids)
+	if err != nil {
+		return err
+	}
+	for i, pid := range pids {
+		peak, err := peakMB(pid)
+		if err != nil {
+			return err
+		}
+		progress("  server process %d: %.0f s of CPU until then, %.2f cores at rest, at most %.0f MB", i, before[i], (after[i]-before[i])/restTime.Seconds(), peak)
+	}
+	return nil
+}
+
+func (f fleet) printFiles() error {
+	return filepath.Walk(f.Root.Path(layout.ServerStateDir), func(_ string, file fs.FileInfo, err error) error {
+		if err == nil && file.Size() > 100_000 {
+			progress("  %s: %.1f MB", file.Name(), float64(file.Size())/1e6)
+		}
+		return nil // a temporary file may be gone
+	})
 }

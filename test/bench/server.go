@@ -29,7 +29,8 @@ type fleet struct {
 	nodes []*loadgen.Node
 }
 
-// withFleet runs a release server for the time of use. configure, if set, may edit its files first.
+// withFleet runs a release server, at which every node has attested once, for the
+// time of use. configure, if set, may edit its files first.
 func withFleet(ctx context.Context, size int, configure func(*spiretest.Host) error, use func(fleet) error) (err error) {
 	binary, err := filepath.Abs(serverBinary)
 	if err != nil {
@@ -54,7 +55,11 @@ func withFleet(ctx context.Context, size int, configure func(*spiretest.Host) er
 		return err
 	}
 	progress("enrolled %d nodes in %.1f s", size, time.Since(began).Seconds())
-	return use(fleet{host, nodes})
+	f := fleet{host, nodes}
+	if err := f.attestAll(ctx, f.attestByTPM); err != nil {
+		return err
+	}
+	return use(f)
 }
 
 // processes returns spire-server and its plugins.
