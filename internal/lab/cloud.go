@@ -19,7 +19,7 @@ import (
 )
 
 // Clouds are the kinds of cloud that the lab has.
-var Clouds = []string{cloud.AWS, cloud.GCP, cloud.Azure}
+var Clouds = cloud.Kinds()
 
 const (
 	fakes clouds.Client = stateDir + "/clouds.sock"
