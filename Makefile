@@ -28,7 +28,7 @@ LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 # These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
 CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
-.PHONY: build product spire setup test unit e2e demo bench soak simulate fuzz promises lint install packages debs clean help
+.PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint install packages debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -59,6 +59,9 @@ e2e: spire build debs ## Run every scenario in the lab
 	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
 	$(CLUSTER_TEST)
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
+
+matrix: setup build ## Run scenarios on other versions of Kubernetes and SPIRE: all, or only CELLS
+	@set -f; tools/matrix.sh $(CELLS)
 
 demo: spire build ## Show a node joining by its TPM, and its certificate rotating
 	$(AS_ROOT) bin/spirelet-lab demo
