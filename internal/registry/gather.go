@@ -45,8 +45,11 @@ func (g *gatherer) read(ctx context.Context, selectors []*types.Selector) ([]*ty
 		return nil, context.Cause(ctx)
 	case <-call.done:
 	}
+	wanted := func(held *types.Selector) bool {
+		return slices.ContainsFunc(selectors, func(s *types.Selector) bool { return s.GetValue() == held.GetValue() })
+	}
 	return slices.DeleteFunc(slices.Clone(call.found), func(e *types.Entry) bool {
-		return !slices.ContainsFunc(selectors, func(s *types.Selector) bool { return s.GetValue() == e.GetId() })
+		return !slices.ContainsFunc(e.GetSelectors(), wanted)
 	}), call.err
 }
 

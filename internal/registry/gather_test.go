@@ -26,7 +26,7 @@ func newSlowStore(takes time.Duration, held ...string) *slowStore {
 	s.find = func(_ context.Context, selectors []*types.Selector) (found []*types.Entry, err error) {
 		for _, selector := range selectors {
 			if slices.Contains(s.held, selector.GetValue()) {
-				found = append(found, &types.Entry{Id: selector.GetValue()})
+				found = append(found, &types.Entry{Id: selector.GetValue(), Selectors: []*types.Selector{selector}})
 			}
 		}
 		takes := s.takes

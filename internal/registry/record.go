@@ -2,7 +2,9 @@ package registry
 
 import (
 	"context"
+	"crypto/sha256"
 	"encoding/json"
+	"fmt"
 	"time"
 
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
@@ -53,9 +55,10 @@ type Hold struct {
 
 func recordPath(kind, key string) string { return "/spirelet/" + kind + "/" + key }
 
-// recordSelector is a stored format. Each record has its own, so that one call can find several.
+// recordSelector is a stored format. Each record has its own, so that one call can
+// find several. It has no version, so that a later release's record is found too.
 func recordSelector(kind, key string) *types.Selector {
-	return &types.Selector{Type: identity.Plugin, Value: entryID(kind, key)}
+	return &types.Selector{Type: identity.Plugin, Value: fmt.Sprintf("record:%s:%x", kind, sha256.Sum256([]byte(key)))}
 }
 
 func machineKey(machine identity.Machine) string { return machine.String() }

@@ -118,10 +118,7 @@ func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name
 	if err != nil {
 		return nil, err
 	}
-	for _, record := range found {
-		state.decode(r.domain, record)
-	}
-	return state, nil
+	return state, state.decodeAll(r.domain, found)
 }
 
 func (r *Registry) readHeldBy(ctx context.Context, state *State, machine identity.Machine) error {
@@ -158,13 +155,20 @@ func (r *Registry) readRivals(ctx context.Context, state *State, name string, ro
 
 func (r *Registry) readInto(ctx context.Context, state *State, filter *entryv1.ListEntriesRequest_Filter) error {
 	stored, err := r.list(ctx, filter)
+	if err != nil {
+		return err
+	}
+	return state.decodeAll(r.domain, stored)
+}
+
+func (s *State) decodeAll(domain spiffeid.TrustDomain, stored []*types.Entry) error {
 	for _, entry := range stored {
 		if err := checkVersion(entry); err != nil {
 			return err
 		}
-		state.decode(r.domain, entry)
+		s.decode(domain, entry)
 	}
-	return err
+	return nil
 }
 
 // decode skips every entry that lacks one of our IDs: it is the operator's own.
