@@ -25,8 +25,6 @@ LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/version.Version=$(VERS
 # Go compiles as the user. Only what needs namespaces runs as root.
 AS_ROOT := $(CURDIR)/tools/as-root.sh
 LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
-# These run the API server and etcd that the lab has downloaded. The rest of test/server runs in `unit`.
-CLUSTER_TEST := $(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server && $(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
 .PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint install packages debs clean help
 .NOTPARALLEL:
@@ -45,19 +43,23 @@ spire:
 
 setup: spire ## Build SPIRE, and install the packages that the unit tests need
 	@tools/system-packages.sh swtpm swtpm-tools tpm2-tools
+	@command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || tools/system-packages.sh postgresql
 
 unit: setup ## Run the tests that need no root
 	go test -parallel 4 $(TESTFLAGS) ./...
 	"$$(tools/promtool.sh)" test rules deploy/alerts/spirelet.test.yaml
 
+# test/server and test/cluster come last: they run the API server and etcd that the lab has downloaded.
 test: unit build debs ## Run the unit tests and the main scenarios in the lab
 	$(LAB_TEST) -timeout 45m -tags lab ./test/e2e
-	$(CLUSTER_TEST)
+	$(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server
+	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
-e2e: spire build debs ## Run every scenario in the lab
+e2e: setup build debs ## Run every scenario in the lab
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
 	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
-	$(CLUSTER_TEST)
+	$(LAB_TEST) -parallel 4 -timeout 1h -tags lab,e2e ./test/server
+	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
 matrix: setup build ## Run scenarios on other versions of Kubernetes and SPIRE: all, or only CELLS
@@ -86,6 +88,7 @@ promises: spire ## Record additions to what is promised, and write the tables of
 lint: ## Run golangci-lint, go vet and ShellCheck
 	"$$(go -C tools/lint tool -n golangci-lint)" run
 	go vet -tags lab,e2e ./...
+	go vet -tags lab,leaderelection ./test/cluster
 	@command -v shellcheck >/dev/null || tools/system-packages.sh shellcheck
 	shellcheck .ci/run tools/*.sh deploy/packaging/*install deploy/packaging/*remove
 

@@ -1,0 +1,112 @@
+//go:build e2e
+
+package server
+
+import (
+	"crypto/x509"
+	"os"
+	"slices"
+	"testing"
+
+	entryv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/entry/v1"
+	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
+
+	"github.com/spirelet/spirelet/internal/cloudfake"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/pgtest"
+	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/wire"
+)
+
+const operatorsEntry = "the-operators-own"
+
+// mixedFleet has one of each thing that only the datastore knows.
+type mixedFleet struct {
+	node, revoked *machine
+	pinned        *vm
+}
+
+func newMixedFleet(t *testing.T, s *sky) mixedFleet {
+	f := mixedFleet{enrolled(t, s.Server, "n1", "10.0.0.1"), enrolled(t, s.Server, "n2", "10.0.0.2"), s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-1"})}
+	f.node.granted()
+	f.pinned.granted()
+	revoke(s.Server, "n2")
+	id := func(path string) *types.SPIFFEID {
+		return &types.SPIFFEID{TrustDomain: spiretest.TrustDomain, Path: path}
+	}
+	_, err := entryv1.NewEntryClient(adminSocket(t, s.Server)).BatchCreateEntry(t.Context(), &entryv1.BatchCreateEntryRequest{Entries: []*types.Entry{
+		{Id: operatorsEntry, SpiffeId: id("/web"), ParentId: id("/hosts"), Selectors: []*types.Selector{{Type: "unix", Value: "uid:33"}}},
+	}})
+	must(t, err)
+	return f
+}
+
+func (f mixedFleet) expectWholeAt(t *testing.T, server *spiretest.Server) {
+	t.Helper()
+	f.revoked.at(server).refused(wire.CodeRevoked)
+	// Before the instance itself, which would pin its key anew.
+	f.pinned.pod().at(server).refused(wire.CodeNeedsApproval)
+	f.pinned.at(server).granted()
+	f.node.at(server).granted().fetch(&x509.CertificateRequest{})
+	if _, held := state(t, server).Holds["n2"]; !held {
+		t.Error("the revoked name is no longer held")
+	}
+	_, err := entryv1.NewEntryClient(adminSocket(t, server)).GetEntry(t.Context(), &entryv1.GetEntryRequest{Id: operatorsEntry})
+	must(t, err)
+}
+
+func TestABackupRestoresALostServerButNoLaterRevocation(t *testing.T) {
+	s := startSky(t)
+	f, late := newMixedFleet(t, s), enrolled(t, s.Server, "n3", "10.0.0.3")
+	backup := backUp(t, s.Server)
+	revoke(s.Server, "n3")
+	s.Kill()
+
+	restored := another(t, s.Server, backup)
+	if restored.CAHash != s.CAHash {
+		t.Fatal("the restored server has another root")
+	}
+	f.expectWholeAt(t, restored)
+	late.at(restored).granted() // docs/backup.md warns of this
+}
+
+func TestAServerMovesFromSQLiteWithEveryEntry(t *testing.T) {
+	db := pgtest.Start(t)
+	s := startSky(t)
+	f := newMixedFleet(t, s)
+	move := []string{"database", db.URL, "--ca", db.CAFile, "--no-start"}
+	s.MustFail(move, "password authentication failed")
+	s.Must(slices.Concat(move, []string{"--password-file", db.PasswordFile})...)
+	s.Stop()
+	// So that the move alone brings the records.
+	must(t, os.RemoveAll(s.Root.Path(layout.RecordsFile)))
+	s.Start()
+	f.expectWholeAt(t, s.Server)
+	if found := db.SQL("SELECT count(*) FROM registered_entries WHERE entry_id = '" + operatorsEntry + "'"); found != "1" {
+		t.Errorf("PostgreSQL has %s of the operator's entry", found)
+	}
+	f.expectWholeAt(t, another(t, s.Server, backUp(t, s.Server)))
+}
+
+func TestAnOlderDumpBringsBackNoRevokedMachineAndLosesNoPin(t *testing.T) {
+	db := pgtest.Start(t)
+	s := startSky(t, db.InitFlags()...)
+	revoked := enrolled(t, s.Server, "n1", "10.0.0.1")
+	agent := revoked.granted()
+	dump := db.Dump()
+
+	pinned := s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-1"})
+	pinned.granted()
+	revoke(s.Server, "n1")
+	awaitCopy(t, s.Server, "/spirelet/held/n1")
+	s.Stop()
+	db.SQL(dump)
+	s.Start()
+
+	revoked.refused(wire.CodeRevoked)
+	if !agent.evicted() || len(state(t, s.Server).Named("n1")) > 0 {
+		t.Error("the revoked machine has its agent or its entries back")
+	}
+	pinned.pod().refused(wire.CodeNeedsApproval)
+	pinned.granted()
+}
