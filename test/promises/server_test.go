@@ -1,11 +1,15 @@
 package promises
 
 import (
+	"maps"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/activity"
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/mirror"
 	"github.com/spirelet/spirelet/internal/promisetest"
 	"github.com/spirelet/spirelet/internal/serverhost"
 	"github.com/spirelet/spirelet/internal/verify"
@@ -44,4 +48,16 @@ func TestVersion1OfTheLastAttestationsAndThePendingListOpensWhole(t *testing.T) 
 			Refusal: &activity.Refusal{Time: then, Refusal: attest.Refusal{Code: "needs-approval", Message: "it is old"}},
 		},
 	})
+}
+
+// test/server reads the same entries through SPIRE.
+func TestABackupOfVersion1OpensWhole(t *testing.T) {
+	backup, err := serverhost.ParseBackup(read(t, "testdata/v1/backup.json"))
+	must(t, err)
+	prints(t, "test.example 127.0.0.1:37407", backup.Settings.TrustDomain, backup.Settings.Address)
+	same(t, slices.Sorted(maps.Keys(backup.Files)), []string{layout.PolicyFile, layout.ServerConfigFile, layout.RootCertFile, layout.RootKeyFile})
+
+	restored := layout.Root(t.TempDir())
+	must(t, mirror.Stage(restored, backup.Entries))
+	same(t, string(read(t, restored.Path(layout.StagedEntriesFile))), string(read(t, "testdata/v1/server"+layout.StagedEntriesFile)))
 }
