@@ -197,11 +197,3 @@ func writeClusterCA(path string) error {
 	}
 	return os.WriteFile(path, serverhost.EncodeCertificates(&x509.Certificate{Raw: der}), 0o600)
 }
-
-func freeAddress() (string, error) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		return "", err
-	}
-	return listener.Addr().String(), listener.Close()
-}

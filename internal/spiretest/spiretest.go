@@ -105,16 +105,6 @@ func (s *Server) check(err error) {
 	}
 }
 
-// FreeAddress returns an unused port on loopback.
-func FreeAddress(t testing.TB) string {
-	t.Helper()
-	address, err := freeAddress()
-	if err != nil {
-		t.Fatal(err)
-	}
-	return address
-}
-
 // Eventually waits until done returns true.
 func Eventually(t testing.TB, what string, done func() bool) {
 	t.Helper()
