@@ -19,6 +19,9 @@ func TestTheExampleHoldsTheExamplePolicysNodes(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	for i := range p.Nodes {
+		p.Nodes[i].Identities = nil // an inventory has no column for them
+	}
 	if nodes, err := Load("../../deploy/examples/inventory.csv"); err != nil || !slices.EqualFunc(nodes, p.Nodes, policy.Node.Equal) {
 		t.Errorf("got %v, %v", nodes, err)
 	}

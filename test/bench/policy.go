@@ -67,8 +67,11 @@ func checkPolicy(ctx context.Context, dir string, size int) (milliseconds, megab
 	if err := cmd.Start(); err != nil {
 		return 0, 0, err
 	}
-	for peak := 0.0; err == nil; time.Sleep(time.Millisecond) { // one that has exited shows none
-		peak, err = peakMB(cmd.Process.Pid)
+	for ; ; time.Sleep(time.Millisecond) {
+		peak, err := peakMB(cmd.Process.Pid)
+		if err != nil {
+			break // one that has exited shows none
+		}
 		megabytes = max(megabytes, peak)
 	}
 	if err := cmd.Wait(); err != nil {

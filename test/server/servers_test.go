@@ -82,7 +82,7 @@ func TestTwoServersShareOneRootAndOneSetOfNames(t *testing.T) {
 	}
 	errs := race(t, db, "LOCK registered_entries IN EXCLUSIVE MODE", one, other)
 	if errs[0] != nil {
-		one, other, errs[0], errs[1] = other, one, errs[1], errs[0]
+		one, errs[0], errs[1] = other, errs[1], errs[0]
 	}
 	must(t, errs[0])
 	wantRefusal(t, errs[1], wire.CodeNameTaken)
