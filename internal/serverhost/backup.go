@@ -18,6 +18,7 @@ import (
 	"github.com/spirelet/spirelet/internal/mirror"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 // caFiles are the root's and those of replacements under way. They belong together.
@@ -75,11 +76,10 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 
 // ParseBackup reads what NewBackup returned.
 func ParseBackup(text []byte) (*Backup, error) {
-	var b Backup
-	err := json.Unmarshal(text, &b)
+	b, err := versioned.Decode[Backup]("the file", text, formatVersion)
 	switch {
-	case b.Version > formatVersion:
-		return nil, errors.New("the backup was made by a newer spirelet-server")
+	case errors.Is(err, versioned.ErrNewer):
+		return nil, err
 	case err == nil && (b.Version == 0 || b.Settings.TrustDomain.IsZero()):
 		err = errors.New("it lacks its version or the trust domain")
 	case err == nil:

@@ -17,6 +17,7 @@ import (
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/versioned"
 )
 
 const formatVersion = 1
@@ -46,16 +47,15 @@ func Load(root layout.Root) (Settings, error) {
 	} else if err != nil {
 		return Settings{}, hint.Wrap(err, "run this as root")
 	}
-	var stored settingsFile
-	err = json.Unmarshal(data, &stored)
-	if stored.Version > formatVersion {
-		return Settings{}, fmt.Errorf("%s was written by a newer spirelet-server", path)
+	stored, err := versioned.Decode[settingsFile](path, data, formatVersion)
+	if errors.Is(err, versioned.ErrNewer) {
+		return Settings{}, err
 	}
 	if err == nil && (stored.TrustDomain.IsZero() || stored.Address == "") {
-		err = errors.New("it lacks the trust domain or the address")
+		err = fmt.Errorf("%s is damaged: it lacks the trust domain or the address", path)
 	}
 	if err != nil {
-		return Settings{}, hint.Wrap(fmt.Errorf("%s is damaged: %w", path, err), "delete it, and run `spirelet-server init` with the same flags as before")
+		return Settings{}, hint.Wrap(err, "delete it, and run `spirelet-server init` with the same flags as before")
 	}
 	return stored.Settings, nil
 }
