@@ -13,7 +13,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
@@ -101,7 +100,7 @@ func (c *Config) checkEtcdTrust(root layout.Root) error {
 		if err != nil {
 			return err
 		}
-		options := x509.VerifyOptions{Roots: trusted, Intermediates: certset.Set(chain[1:]).Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
+		options := x509.VerifyOptions{Roots: trusted, Intermediates: chain[1:].Pool(), KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}}
 		if _, err := chain[0].Verify(options); err != nil {
 			return fmt.Errorf("%s does not verify against %s: %w", file, c.etcdTrustFile(), err)
 		}
@@ -111,7 +110,7 @@ func (c *Config) checkEtcdTrust(root layout.Root) error {
 
 func loadPool(root layout.Root, file string) (*x509.CertPool, error) {
 	certificates, err := serverhost.ReadCertificates(root.Path(file))
-	return certset.Set(certificates).Pool(), err
+	return certificates.Pool(), err
 }
 
 func loadPair(root layout.Root, cert, key string) (*tls.Certificate, error) {

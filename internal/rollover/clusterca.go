@@ -162,8 +162,8 @@ func (r *Rollover) outgoing(change serverhost.CAChange) (certset.Set, error) {
 	if err != nil {
 		return nil, err
 	}
-	gone := change.Old.Without(certset.Set(named).Digests()...)
-	if len(gone) == 0 || !certset.Set(named).HasAny(change.New.Digests()...) {
+	gone := change.Old.Without(named.Digests()...)
+	if len(gone) == 0 || !named.HasAny(change.New.Digests()...) {
 		return nil, errors.New("it must hold the new CA in place of the old")
 	}
 	return gone, nil

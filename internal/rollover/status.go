@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/serverhost"
 )
@@ -100,7 +99,7 @@ func (r *Rollover) clusterCAProgress(ctx context.Context) (Progress, error) {
 	case change.Retiring:
 		p.Step, p.Old = retiring, describe(change.Old...)
 		return r.before(ctx, p, retireClusterCA, droppedCA(*change))
-	case certset.Set(named).HasAny(change.New.Digests()...):
+	case named.HasAny(change.New.Digests()...):
 		p.Step, p.Old = activated, describe(change.Old...)
 		return r.before(ctx, p, retireClusterCA, r.leftCA(*change))
 	}

@@ -18,6 +18,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 )
@@ -109,5 +110,5 @@ func (a authority) save(certFile, keyFile string) error {
 	if _, err := atomicfile.Ensure(keyFile, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}), 0o600, 0o700); err != nil {
 		return err
 	}
-	return atomicfile.Write(certFile, EncodeCertificates(a.certificate), 0o644)
+	return atomicfile.Write(certFile, certset.Set{a.certificate}.PEM(), 0o644)
 }

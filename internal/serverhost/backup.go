@@ -65,7 +65,7 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 		return nil, nil, fmt.Errorf("a backup could not be restored: %w", err)
 	}
 	if certificates, err := ReadCertificates(b.policy.Cluster.CAFile); err == nil { // a new cluster has none yet
-		b.ClusterCA = EncodeCertificates(certificates...)
+		b.ClusterCA = certificates.PEM()
 	}
 	if b.Entries, omitted, err = export(ctx, root, b.Settings); err != nil {
 		return nil, nil, err

@@ -28,12 +28,12 @@ func ReadRoot(root layout.Root) (*x509.Certificate, error) {
 
 // ReadCertificates returns the certificates in a PEM file, at least one. It
 // drops all else, such as a key kept in the same file.
-func ReadCertificates(path string) ([]*x509.Certificate, error) {
+func ReadCertificates(path string) (certset.Set, error) {
 	data, err := readPEM(path)
 	if err != nil {
 		return nil, err
 	}
-	var certificates []*x509.Certificate
+	var certificates certset.Set
 	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
 		if block.Type != certificateBlock {
 			continue
@@ -48,11 +48,6 @@ func ReadCertificates(path string) ([]*x509.Certificate, error) {
 		return nil, fmt.Errorf("%s holds no PEM certificate", path)
 	}
 	return certificates, nil
-}
-
-// EncodeCertificates returns certificates as PEM.
-func EncodeCertificates(certificates ...*x509.Certificate) []byte {
-	return certset.Set(certificates).PEM()
 }
 
 func readPEM(path string) ([]byte, error) {

@@ -66,7 +66,7 @@ func ParseDatabase(address string, password []byte, caFile string) (Database, er
 		if err != nil {
 			return Database{}, err
 		}
-		d.ca = EncodeCertificates(certificates...)
+		d.ca = certificates.PEM()
 	}
 	return d, nil
 }

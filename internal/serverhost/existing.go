@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
 )
@@ -35,7 +36,7 @@ func initExisting(root layout.Root, o Options, report func(path string, written 
 		return hint.Wrap(err, "run this as root")
 	}
 	path := root.Path(layout.RootCertFile)
-	written, err := atomicfile.Ensure(path, EncodeCertificates(anchor), 0o644, 0o700)
+	written, err := atomicfile.Ensure(path, certset.Set{anchor}.PEM(), 0o644, 0o700)
 	if err != nil {
 		return err
 	}

@@ -118,7 +118,7 @@ func SwapRoot(root layout.Root) error {
 	if _, err := readAuthority(root.Path(layout.NextRootCertFile), root.Path(layout.NextRootKeyFile)); err != nil {
 		return err
 	}
-	if err := atomicfile.Write(root.Path(layout.OldRootCertFile), EncodeCertificates(active), 0o644); err != nil {
+	if err := atomicfile.Write(root.Path(layout.OldRootCertFile), certset.Set{active}.PEM(), 0o644); err != nil {
 		return err
 	}
 	return FinishSwap(root)

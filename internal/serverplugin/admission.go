@@ -73,7 +73,7 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 		Warnings:   decision.Warnings,
 		ProviderID: decision.ProviderID,
 		APIServer:  p.Cluster.APIServer,
-		ClusterCA:  string(serverhost.EncodeCertificates(clusterCA...)),
+		ClusterCA:  string(clusterCA.PEM()),
 		Time:       time.Now().UTC(),
 	}, nil
 }

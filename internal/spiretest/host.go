@@ -21,6 +21,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/registry"
@@ -195,5 +196,5 @@ func writeClusterCA(path string) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(path, serverhost.EncodeCertificates(&x509.Certificate{Raw: der}), 0o600)
+	return os.WriteFile(path, certset.Set{&x509.Certificate{Raw: der}}.PEM(), 0o600)
 }

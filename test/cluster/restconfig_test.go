@@ -30,6 +30,7 @@ import (
 	"k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/transport/websocket"
 
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/kubetest"
 	"github.com/spirelet/spirelet/internal/serverhost"
 	"github.com/spirelet/spirelet/internal/spiretest"
@@ -62,7 +63,7 @@ func TestControllersHeal(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	cc := &controllerCluster{Cluster: kubetest.Start(t, kubetest.Options{ClientRoots: serverhost.EncodeCertificates(root)}), spire: spire}
+	cc := &controllerCluster{Cluster: kubetest.Start(t, kubetest.Options{ClientRoots: certset.Set{root}.PEM()}), spire: spire}
 	cc.admin = dynamic.NewForConfigOrDie(cc.as(kubetest.Admin))
 	cc.Kubectl("", "create role controller --verb=get,list,watch,create,update,patch --resource=configmaps,leases,pods/exec")
 	cc.Kubectl("", "create rolebinding controller --role=controller --group=controllers --group=system:serviceaccounts --user=system:kube-proxy")

@@ -97,7 +97,7 @@ func checkReplies(t *testing.T, data []byte) {
 }
 
 func checkPEM(t *testing.T, path string, data []byte) {
-	if certificates, err := serverhost.ReadCertificates(path); err == nil && bytes.Contains(serverhost.EncodeCertificates(certificates...), []byte("PRIVATE KEY")) {
+	if certificates, err := serverhost.ReadCertificates(path); err == nil && bytes.Contains(certificates.PEM(), []byte("PRIVATE KEY")) {
 		t.Fatal("a key would be sent to nodes")
 	}
 	credential, err := workload.Parse(data)

@@ -13,7 +13,7 @@ import (
 
 	"k8s.io/client-go/util/keyutil"
 
-	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/spiretest"
 )
 
@@ -43,7 +43,7 @@ func newCA(t *testing.T, parent *ca, edit func(*x509.Certificate)) *ca {
 	must(t, err)
 	keyPEM, err := keyutil.MarshalPrivateKeyToPEM(c.key)
 	must(t, err)
-	must(t, os.WriteFile(c.certFile, serverhost.EncodeCertificates(c.certificate, parent.certificate), 0o600))
+	must(t, os.WriteFile(c.certFile, certset.Set{c.certificate, parent.certificate}.PEM(), 0o600))
 	must(t, os.WriteFile(c.keyFile, keyPEM, 0o600))
 	return c
 }

@@ -39,7 +39,7 @@ type bare struct {
 func startBare(t *testing.T, server *spiretest.Server) *bare {
 	root, err := serverhost.ReadRoot(server.Root)
 	must(t, err)
-	b := &bare{kubetest.Start(t, kubetest.Options{ClientRoots: serverhost.EncodeCertificates(root)}), t}
+	b := &bare{kubetest.Start(t, kubetest.Options{ClientRoots: certset.Set{root}.PEM()}), t}
 	must(t, os.WriteFile(server.Root.Path("kubeconfig"), b.Kubeconfig(kubetest.Admin), 0o600))
 	must(t, os.WriteFile(server.Root.Path("revoker"), b.Kubeconfig(kubetest.User), 0o600))
 	return b

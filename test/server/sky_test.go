@@ -18,6 +18,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/cloud"
 	"github.com/spirelet/spirelet/internal/cloudfake"
 	fakeaws "github.com/spirelet/spirelet/internal/cloudfake/aws"
@@ -58,7 +59,7 @@ func startSky(t *testing.T, initFlags ...string) *sky {
 	cluster.TLS.ClientCAs.AddCert(root)
 	cluster.StartTLS()
 	// Every httptest server has this certificate.
-	must(t, os.WriteFile(s.ClusterCAFile, serverhost.EncodeCertificates(cluster.Certificate()), 0o600))
+	must(t, os.WriteFile(s.ClusterCAFile, certset.Set{cluster.Certificate()}.PEM(), 0o600))
 
 	// Go sends all but loopback to the proxy.
 	trap := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
