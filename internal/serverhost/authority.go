@@ -97,6 +97,10 @@ func (a authority) check(now time.Time, clusterCAs []*x509.Certificate) error {
 	return nil
 }
 
+func unfitRoot(certFile string, cause error) error {
+	return hint.Wrap(fmt.Errorf("%s cannot be SPIRE's root: %w", certFile, cause), "give a CA made for this cluster alone, or none to have one made")
+}
+
 func (a authority) selfSigned() bool {
 	return bytes.Equal(a.certificate.RawIssuer, a.certificate.RawSubject)
 }

@@ -106,7 +106,7 @@ func (b *Backup) database() Database {
 }
 
 // unpack writes those files that the host lacks, and stages the entries.
-func (b *Backup) unpack(root layout.Root, withRoot bool, report func(path string, written bool)) error {
+func (b *Backup) unpack(root layout.Root, withRoot bool, report FileReport) error {
 	place := func(path string, data []byte, mode fs.FileMode) error {
 		absent := !exists(path)
 		if data == nil {

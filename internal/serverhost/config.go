@@ -2,7 +2,6 @@ package serverhost
 
 import (
 	"bytes"
-	"context"
 	_ "embed"
 	"fmt"
 	"os"
@@ -10,7 +9,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"syscall"
 	"text/template"
 	"time"
 
@@ -33,9 +31,11 @@ const (
 //go:embed server.conf.tmpl
 var configTemplate string
 
-// agentTTL is short enough that every renewal follows an attestation of the agent.
+// agentTTLLimit is short enough that every renewal follows an attestation of the agent.
+func agentTTLLimit(l policy.Lifetimes) time.Duration { return min(l.Client, l.Serving) * 2 / 5 }
+
 func agentTTL(l policy.Lifetimes) time.Duration {
-	return min(maxAgentTTL, min(l.Client, l.Serving)*2/5).Truncate(time.Second)
+	return min(maxAgentTTL, agentTTLLimit(l)).Truncate(time.Second)
 }
 
 func dataDir(root layout.Root) string {
@@ -81,54 +81,9 @@ func AgentTTLWarning(root layout.Root, l policy.Lifetimes) string {
 	if line == nil {
 		return ""
 	}
-	if ttl, err := time.ParseDuration(string(line[1])); err != nil || ttl <= min(l.Client, l.Serving)*2/5 {
+	if ttl, err := time.ParseDuration(string(line[1])); err != nil || ttl <= agentTTLLimit(l) {
 		return ""
 	}
 	return fmt.Sprintf("agent_ttl is more than 0.4 of the shortest lifetime, %v: set it to %q in %s, and restart %s",
 		yamlfile.Duration(min(l.Client, l.Serving)), agentTTL(l), path, layout.ServerUnit)
-}
-
-// Exec replaces this process with spire-server.
-func Exec(ctx context.Context, root layout.Root) error {
-	spire, err := layout.FindSPIRE("spire-server")
-	if err != nil {
-		return err
-	}
-	self, err := os.Executable()
-	if err != nil {
-		return err
-	}
-	if err := os.MkdirAll(root.Path(layout.ServerRunDir), 0o700); err != nil {
-		return err
-	}
-	if err := FinishSwap(root); err != nil {
-		return err
-	}
-	kind, connection, err := datastore(ctx, root)
-	if err != nil {
-		return err
-	}
-	for name, value := range map[string]string{binaryVariable: self, databaseTypeVariable: kind, databaseVariable: connection} {
-		quoted := strconv.Quote(value)
-		if err := os.Setenv(name, quoted[1:len(quoted)-1]); err != nil {
-			return err
-		}
-	}
-	return syscall.Exec(spire, []string{spire, "run", "-expandEnv", "-config", root.Path(layout.ServerConfigFile)}, os.Environ())
-}
-
-// datastore returns SPIRE's database_type and connection_string.
-func datastore(ctx context.Context, root layout.Root) (kind, connection string, err error) {
-	settings, err := Load(root)
-	if err != nil || settings.Database == "" {
-		return "sqlite3", filepath.Join(dataDir(root), "datastore.sqlite3"), err
-	}
-	anchor, err := ReadRoot(root)
-	if err != nil {
-		return "", "", err
-	}
-	if connection, err = connectionString(root, settings.Database); err != nil {
-		return "", "", err
-	}
-	return "postgres", connection, checkDatabase(ctx, connection, settings.TrustDomain, anchor)
 }

@@ -22,7 +22,7 @@ func (s Settings) NeedOwnSPIRE() error {
 
 // initExisting writes what our plugins and commands need beside the operator's
 // own SPIRE. The root is only a copy here, so another one replaces it.
-func initExisting(root layout.Root, o Options, report func(path string, written bool)) error {
+func initExisting(root layout.Root, o Options, report FileReport) error {
 	if exists(root.Path(layout.RootKeyFile)) {
 		return hint.Wrap(errors.New("this host has a SPIRE server of spirelet's own"),
 			"to start over, stop %s and move away %s and %s", layout.ServerUnit, layout.ServerStateDir, layout.ServerConfigFile)

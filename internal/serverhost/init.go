@@ -38,9 +38,12 @@ type Options struct {
 	ExistingRootFile string
 }
 
+// FileReport is told of a file that was written, or kept as it was.
+type FileReport func(path string, written bool)
+
 // Init writes those of the server's files that are absent, and the unit. It
 // calls report for the root, the policy and SPIRE's configuration.
-func Init(ctx context.Context, root layout.Root, o Options, report func(path string, written bool), warn func(format string, args ...any)) error {
+func Init(ctx context.Context, root layout.Root, o Options, report FileReport, warn func(format string, args ...any)) error {
 	if o.From != nil {
 		o.TrustDomain, o.Address, o.Lifetimes = o.From.Settings.TrustDomain, cmp.Or(o.Address, o.From.Settings.Address), o.From.policy.ShortestLifetimes()
 		o.PostgreSQL = o.PostgreSQL.or(o.From.database())
@@ -118,7 +121,7 @@ func Init(ctx context.Context, root layout.Root, o Options, report func(path str
 	return systemd.InstallUnit(root, layout.ServerUnit, self)
 }
 
-func createFiles(root layout.Root, o Options, ca authority, withRoot bool, report func(path string, written bool)) error {
+func createFiles(root layout.Root, o Options, ca authority, withRoot bool, report FileReport) error {
 	if withRoot {
 		if err := ca.save(root.Path(layout.RootCertFile), root.Path(layout.RootKeyFile)); err != nil {
 			return err
@@ -128,7 +131,7 @@ func createFiles(root layout.Root, o Options, ca authority, withRoot bool, repor
 	return createPolicy(root, o, report)
 }
 
-func createPolicy(root layout.Root, o Options, report func(path string, written bool)) error {
+func createPolicy(root layout.Root, o Options, report FileReport) error {
 	path := root.Path(layout.PolicyFile)
 	err := policy.Create(path, o.Cluster, o.Lifetimes)
 	if err != nil && !errors.Is(err, fs.ErrExist) {
@@ -182,7 +185,7 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 	case ca.certificate != nil:
 		clusterCAs, _ := ReadCertificates(o.Cluster.CAFile) // a new cluster has none yet
 		if err := ca.check(time.Now(), clusterCAs); err != nil {
-			return ca, false, hint.Wrap(fmt.Errorf("%s cannot be SPIRE's root: %w", o.CACertFile, err), "give a CA made for this cluster alone, or none to have one made")
+			return ca, false, unfitRoot(o.CACertFile, err)
 		}
 		return ca, true, nil
 	case exists(dataDir(root)):
@@ -191,20 +194,4 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 	}
 	ca, err = newAuthority(o.TrustDomain, time.Now())
 	return ca, true, err
-}
-
-// Start enables the unit, and returns once SPIRE answers. With anew, one that runs is restarted.
-func Start(ctx context.Context, anew bool) error {
-	conn, err := systemd.Connect(ctx)
-	if err != nil {
-		return err
-	}
-	defer conn.Close()
-	if err := conn.Enable(ctx, layout.ServerUnit); err != nil {
-		return err
-	}
-	if anew {
-		return conn.Restart(ctx, layout.ServerUnit)
-	}
-	return conn.Start(ctx, layout.ServerUnit)
 }

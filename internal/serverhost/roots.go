@@ -84,7 +84,7 @@ func AddRoot(root layout.Root, domain spiffeid.TrustDomain, certFile, keyFile st
 		err = errors.New("it has the present root's key, or was signed by it")
 	}
 	if err != nil {
-		return nil, hint.Wrap(fmt.Errorf("%s cannot be SPIRE's root: %w", certFile, err), "give a CA made for this cluster alone, or none to have one made")
+		return nil, unfitRoot(certFile, err)
 	}
 	return ca.certificate, ca.save(root.Path(layout.NextRootCertFile), root.Path(layout.NextRootKeyFile))
 }
