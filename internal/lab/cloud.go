@@ -54,7 +54,7 @@ func (l *Lab) OpenClouds(ctx context.Context, kinds ...string) error {
 		env += strings.Join(account.Env, "\n") + "\n"
 	}
 	inside := strings.NewReplacer(cp.path(machineDir), machineMount).Replace
-	if err := cp.WriteFile(ctx, layout.ConfigDir+"/server.env", inside(env), 0o600); err != nil {
+	if err := cp.WriteFile(ctx, layout.ServerEnvironmentFile, inside(env), 0o600); err != nil {
 		return err
 	}
 	// The server reads its environment only as it starts.

@@ -81,6 +81,9 @@ const (
 	ServerRunDir     = "/run/spirelet-server"
 	AdminSocket      = ServerRunDir + "/admin.sock"
 
+	// ServerEnvironmentFile holds the server's cloud credentials. Its unit names it too.
+	ServerEnvironmentFile = ConfigDir + "/server.env"
+
 	ServerSettingsFile = ServerStateDir + "/server.json"
 	RootCertFile       = ServerStateDir + "/root.crt"
 	RootKeyFile        = ServerStateDir + "/root.key"

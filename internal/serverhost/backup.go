@@ -27,7 +27,7 @@ var caFiles = []string{
 	layout.RootKeyFile, layout.RootCertFile, // last: it is the sign that the root exists
 }
 
-var backedUp = append([]string{layout.PolicyFile, layout.ServerConfigFile, EnvironmentFile, layout.DatabasePasswordFile, layout.DatabaseCAFile}, caFiles...)
+var backedUp = append([]string{layout.PolicyFile, layout.ServerConfigFile, layout.ServerEnvironmentFile, layout.DatabasePasswordFile, layout.DatabaseCAFile}, caFiles...)
 
 // Backup is all that makes another host this server, or a further one. SPIRE's
 // own keys are not in it: each server makes its own under the root.
@@ -125,7 +125,7 @@ func (b *Backup) unpack(root layout.Root, withRoot bool, report FileReport) erro
 	if err := errors.Join(
 		mirror.Stage(root, b.Entries),
 		place(root.Path(layout.PolicyFile), b.Files[layout.PolicyFile], 0o644),
-		place(root.Path(EnvironmentFile), b.Files[EnvironmentFile], 0o600),
+		place(root.Path(layout.ServerEnvironmentFile), b.Files[layout.ServerEnvironmentFile], 0o600),
 		place(b.policy.Cluster.CAFile, b.ClusterCA, 0o644),
 	); err != nil || !withRoot {
 		return err

@@ -10,14 +10,11 @@ import (
 	"github.com/spirelet/spirelet/internal/layout"
 )
 
-// EnvironmentFile holds the server's cloud credentials. Its unit names it too.
-const EnvironmentFile = layout.ConfigDir + "/server.env"
-
 // LoadEnvironment gives a command the server's environment. The file overrides
 // the shell, whose credentials may be for another account. Each line is
 // NAME=VALUE, and as in systemd nothing is expanded.
 func LoadEnvironment(root layout.Root) error {
-	text, err := os.ReadFile(root.Path(EnvironmentFile))
+	text, err := os.ReadFile(root.Path(layout.ServerEnvironmentFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
@@ -33,7 +30,7 @@ func LoadEnvironment(root layout.Root) error {
 			value = value[1 : len(value)-1]
 		}
 		if !ok || strings.Contains(name, " ") || os.Setenv(name, value) != nil {
-			return fmt.Errorf("%s:%d: the line is not NAME=VALUE", root.Path(EnvironmentFile), i+1)
+			return fmt.Errorf("%s:%d: the line is not NAME=VALUE", root.Path(layout.ServerEnvironmentFile), i+1)
 		}
 	}
 	return nil

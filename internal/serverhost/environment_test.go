@@ -12,7 +12,7 @@ import (
 func TestTheEnvironmentFileOverridesTheShellAndShowsInNoError(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	t.Setenv("CLOUD_SECRET", "the shell's")
-	if _, err := atomicfile.Ensure(root.Path(EnvironmentFile), []byte("# keys\r\nCLOUD_SECRET=\"a$b=c\"\r\nhunter2\n"), 0o600, 0o700); err != nil {
+	if _, err := atomicfile.Ensure(root.Path(layout.ServerEnvironmentFile), []byte("# keys\r\nCLOUD_SECRET=\"a$b=c\"\r\nhunter2\n"), 0o600, 0o700); err != nil {
 		t.Fatal(err)
 	}
 	if err := LoadEnvironment(root); err == nil || !strings.Contains(err.Error(), "server.env:3") || strings.Contains(err.Error(), "hunter2") {

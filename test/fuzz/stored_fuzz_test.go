@@ -41,7 +41,7 @@ func FuzzStored(f *testing.F) {
 
 	root := layout.Root(f.TempDir())
 	path := root.Path("input")
-	for _, file := range []string{layout.StateFile, layout.ActivityFile, serverhost.EnvironmentFile} {
+	for _, file := range []string{layout.StateFile, layout.ActivityFile, layout.ServerEnvironmentFile} {
 		must(f, os.MkdirAll(filepath.Dir(root.Path(file)), 0o700))
 		must(f, os.Symlink(path, root.Path(file)))
 	}
