@@ -33,7 +33,7 @@ func (p Pin) body() recordBody {
 
 // CreatePin pins a key, unless the instance has a pin: read it back to know.
 func (r *Registry) CreatePin(ctx context.Context, p Pin) error {
-	entry, err := r.record(pinKind, machineKey(p.Machine), p.body())
+	entry, err := r.record(pinKind, p.Machine.String(), p.body())
 	if err != nil {
 		return err
 	}
@@ -42,14 +42,14 @@ func (r *Registry) CreatePin(ctx context.Context, p Pin) error {
 
 // PutPin writes over an instance's pin.
 func (r *Registry) PutPin(ctx context.Context, p Pin) error {
-	return r.putRecord(ctx, pinKind, machineKey(p.Machine), p.body())
+	return r.putRecord(ctx, pinKind, p.Machine.String(), p.body())
 }
 
 // PutApprovals writes over the instances' approvals.
 func (r *Registry) PutApprovals(ctx context.Context, approvals []Approval) (err error) {
 	entries := make([]*types.Entry, len(approvals))
 	for i, a := range approvals {
-		if entries[i], err = r.record(approvalKind, machineKey(a.Machine), recordBody{HostKey: a.Machine.HostKey, Time: a.Time}); err != nil {
+		if entries[i], err = r.record(approvalKind, a.Machine.String(), recordBody{HostKey: a.Machine.HostKey, Time: a.Time}); err != nil {
 			return err
 		}
 	}
@@ -58,5 +58,5 @@ func (r *Registry) PutApprovals(ctx context.Context, approvals []Approval) (err 
 
 // Forget deletes an instance's pin and approval.
 func (r *Registry) Forget(ctx context.Context, machine identity.Machine) error {
-	return r.delete(ctx, entryID(approvalKind, machineKey(machine)), entryID(pinKind, machineKey(machine)))
+	return r.delete(ctx, entryID(approvalKind, machine.String()), entryID(pinKind, machine.String()))
 }

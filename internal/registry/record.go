@@ -61,8 +61,6 @@ func recordSelector(kind, key string) *types.Selector {
 	return &types.Selector{Type: identity.Plugin, Value: fmt.Sprintf("record:%s:%x", kind, sha256.Sum256([]byte(key)))}
 }
 
-func machineKey(machine identity.Machine) string { return machine.String() }
-
 func (r *Registry) record(kind, key string, body recordBody) (*types.Entry, error) {
 	body.Time = body.Time.UTC().Truncate(time.Second)
 	text, err := json.Marshal(body)
@@ -92,12 +90,12 @@ func (r *Registry) put(ctx context.Context, records ...*types.Entry) error {
 
 // PutTombstone revokes a machine.
 func (r *Registry) PutTombstone(ctx context.Context, t Tombstone) error {
-	return r.putRecord(ctx, tombstoneKind, machineKey(t.Machine), recordBody{Node: t.Node, Time: t.Time})
+	return r.putRecord(ctx, tombstoneKind, t.Machine.String(), recordBody{Node: t.Node, Time: t.Time})
 }
 
 // DeleteTombstone lets a machine attest again.
 func (r *Registry) DeleteTombstone(ctx context.Context, machine identity.Machine) error {
-	return r.delete(ctx, entryID(tombstoneKind, machineKey(machine)))
+	return r.delete(ctx, entryID(tombstoneKind, machine.String()))
 }
 
 // PutHold holds a name.
@@ -113,4 +111,9 @@ func (r *Registry) DeleteHold(ctx context.Context, node string) error {
 // PutIssuedUntil sets State.IssuedUntil.
 func (r *Registry) PutIssuedUntil(ctx context.Context, until time.Time) error {
 	return r.putRecord(ctx, issuedKind, issuedKey, recordBody{Time: until})
+}
+
+func bodyOf(record *types.Entry) (body recordBody) {
+	_ = json.Unmarshal([]byte(record.GetHint()), &body) // a record counts even without its details
+	return body
 }

@@ -85,7 +85,7 @@ func (s Snapshot) newer(other Snapshot) []*types.Entry {
 	others := other.byID()
 	return slices.DeleteFunc(slices.Clone(s.entries), func(e *types.Entry) bool {
 		have, ok := others[e.GetId()]
-		return !isRecord(e) || ok && (bodyText(e) == bodyText(have) || !bodyOf(e).Time.After(bodyOf(have).Time))
+		return !isRecord(e) || ok && (e.GetHint() == have.GetHint() || !bodyOf(e).Time.After(bodyOf(have).Time))
 	})
 }
 
@@ -99,7 +99,7 @@ func (s Snapshot) SameRecords(other Snapshot) bool {
 	texts := func(s Snapshot) (texts []string) {
 		for _, e := range s.entries {
 			if !isMark(e) {
-				texts = append(texts, e.GetId()+bodyText(e))
+				texts = append(texts, e.GetId()+e.GetHint())
 			}
 		}
 		slices.Sort(texts)
@@ -169,11 +169,4 @@ func (s *Snapshot) UnmarshalJSON(text []byte) error {
 		}
 	}
 	return nil
-}
-
-func bodyText(record *types.Entry) string { return record.GetHint() }
-
-func bodyOf(record *types.Entry) (body recordBody) {
-	_ = json.Unmarshal([]byte(bodyText(record)), &body) // a record counts even without its details
-	return body
 }

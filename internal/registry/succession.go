@@ -22,7 +22,7 @@ const (
 // holder. SPIRE can create an entry if it is absent, on any number of servers,
 // but cannot change one if it is unchanged.
 func (r *Registry) ClaimSuccession(ctx context.Context, holder, successor identity.Machine) (bool, error) {
-	claim, err := r.record(successionKind, machineKey(holder), recordBody{Kind: successor.Kind, Machine: successor.ID, Time: time.Now()})
+	claim, err := r.record(successionKind, holder.String(), recordBody{Kind: successor.Kind, Machine: successor.ID, Time: time.Now()})
 	if err != nil {
 		return false, err
 	}
