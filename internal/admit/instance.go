@@ -150,7 +150,7 @@ func (a applicant) decide(name string, known bool) (Decision, error) {
 		return refusing(tooOld(a.machine, pool))
 	}
 
-	serving, _ := a.state.Entry(identity.Node{Name: name, Role: identity.KubeletServing})
+	serving := a.state.Serving(name)
 	addresses := serving.Addresses
 	if described.State == cloud.Running && len(described.Addresses) > 0 && (described.Current || serving.Machine != a.machine) {
 		if addresses = a.p.FreeAddresses(described.Addresses); len(addresses) == 0 {

@@ -76,7 +76,7 @@ func (f *Fleet) resolve(ctx context.Context, p *policy.Policy, state *registry.S
 	if !covered(p, machine) {
 		return machine, hint.Wrap(fmt.Errorf("no pool is in the account and region of %s", machine), "an approval does not replace a pool: add one to the policy")
 	}
-	if _, revoked := state.Tombstones[machine.Instance()]; revoked {
+	if state.Revoked(machine) {
 		return machine, hint.Wrap(fmt.Errorf("%s is revoked", machine), "if it can be trusted again, run `spirelet-server readmit %s`", machine)
 	}
 	return machine, nil

@@ -82,8 +82,8 @@ func (s survey) freshRecord(p *policy.Policy, name string) (activity.Record, err
 	const attestNow = "run `spirelet doctor` on the node, which attests it, or join it first; then try again on the server that it reaches"
 	machine := admit.Machine(node)
 	record := s.records[machine]
-	switch _, revoked := s.state.Tombstones[machine]; {
-	case revoked:
+	switch {
+	case s.state.Revoked(machine):
 		return record, fmt.Errorf("%s is revoked, so its boot is not one to trust", name)
 	case record.Boot == nil || record.Node == "":
 		return record, hint.Wrap(fmt.Errorf("%s has not attested to this server since it was enrolled", name), attestNow)

@@ -40,11 +40,10 @@ func withKey(state *registry.State, machine identity.Machine) identity.Machine {
 // addInstances gives cloud nodes the policy's lifetimes and roles. Their addresses are the cloud's business.
 func (pl *plan) addInstances(p *policy.Policy, state *registry.State, pools map[identity.Machine]policy.Pool) {
 	for _, name := range state.Names() {
-		serving, _ := state.Entry(identity.Node{Name: name, Role: identity.KubeletServing})
+		serving := state.Serving(name)
 		machine := serving.Machine
 		_, enrolled := p.NodeByName(name)
-		_, revoked := state.Tombstones[machine.Instance()]
-		if isInstance(machine) && !enrolled && !revoked && len(state.HeldBy(machine)) == len(state.Named(name)) {
+		if isInstance(machine) && !enrolled && !state.Revoked(machine) && len(state.HeldBy(machine)) == len(state.Named(name)) {
 			pl.addEntries(admit.EntriesOf(p, machine, name, serving.Addresses, admit.InstanceIdentities(state, machine, pools[machine])...), state)
 		}
 	}

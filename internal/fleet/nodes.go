@@ -74,7 +74,7 @@ func (s survey) nodes(p *policy.Policy) []Node {
 		machines[name] = withKey(s.state, hold.Machine)
 	}
 	for _, name := range s.state.Names() {
-		machines[name] = s.state.Named(name)[0].Machine
+		machines[name] = s.state.Holder(name)
 	}
 	for _, node := range p.Nodes {
 		machines[node.Name] = admit.Machine(node)
@@ -90,14 +90,12 @@ func (s survey) nodes(p *policy.Policy) []Node {
 		}
 		if isInstance(machine) {
 			enrolled, node.Instance, node.HostKey = covered(p, machine), machine.String(), machine.HostKeyHash()
-			serving, _ := s.state.Entry(identity.Node{Name: name, Role: identity.KubeletServing})
-			for _, address := range serving.Addresses {
+			for _, address := range s.state.Serving(name).Addresses {
 				node.Addresses = append(node.Addresses, address.String())
 			}
 		}
-		_, revoked := s.state.Tombstones[machine.Instance()]
 		switch {
-		case revoked:
+		case s.state.Revoked(machine):
 			node.State = Revoked
 		case !enrolled:
 			node.State = NotEnrolled

@@ -56,7 +56,7 @@ func (pl *plan) addNode(p *policy.Policy, node policy.Node, state *registry.Stat
 	machine := admit.Machine(node)
 	// An address from a range stays until the node reports another.
 	var reported []netip.Addr
-	if serving, _ := state.Entry(identity.Node{Name: node.Name, Role: identity.KubeletServing}); serving.Machine == machine {
+	if serving := state.Serving(node.Name); serving.Machine == machine {
 		reported = serving.Addresses
 	}
 	pl.addEntries(admit.Entries(p, node, reported), state)

@@ -118,7 +118,7 @@ func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, hold r
 	if hold.Machine == (identity.Machine{}) {
 		return f.registry.PutHold(ctx, hold)
 	}
-	if _, done := state.Tombstones[hold.Machine.Instance()]; !done {
+	if !state.Revoked(hold.Machine) {
 		if err := f.registry.PutTombstone(ctx, registry.Tombstone{Machine: hold.Machine, Node: hold.Node, Time: time.Now()}); err != nil {
 			return err
 		}

@@ -135,7 +135,7 @@ func (r *Registry) shutOutRevoked(ctx context.Context) error {
 		return err
 	}
 	for machine, entries := range state.byMachine {
-		if _, revoked := state.Tombstones[machine.Instance()]; revoked {
+		if state.Revoked(machine) {
 			if err := errors.Join(r.Evict(ctx, machine), r.Delete(ctx, entries...)); err != nil {
 				return err
 			}

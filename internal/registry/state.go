@@ -71,6 +71,26 @@ func (s *State) Named(name string) []Entry {
 	return named
 }
 
+// Serving returns the entry of a node's serving certificate, which has its
+// addresses, or the zero Entry.
+func (s *State) Serving(name string) Entry {
+	return s.entries[identity.Node{Name: name, Role: identity.KubeletServing}]
+}
+
+// Holder returns the machine that has the first entry with a name, or the zero Machine.
+func (s *State) Holder(name string) identity.Machine {
+	if named := s.Named(name); len(named) > 0 {
+		return named[0].Machine
+	}
+	return identity.Machine{}
+}
+
+// Revoked reports whether a machine has a tombstone, whatever its host key.
+func (s *State) Revoked(machine identity.Machine) bool {
+	_, revoked := s.Tombstones[machine.Instance()]
+	return revoked
+}
+
 // HeldBy returns the entries of a machine.
 func (s *State) HeldBy(machine identity.Machine) []Entry { return s.byMachine[machine] }
 

@@ -18,7 +18,6 @@ import (
 	"github.com/spirelet/spirelet/internal/fleet"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/holdings"
-	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
@@ -152,8 +151,7 @@ func (r *Rollover) owners(ctx context.Context) (map[string][]string, error) {
 	}
 	owners := map[string][]string{}
 	for _, name := range state.Names() {
-		serving, _ := state.Entry(identity.Node{Name: name, Role: identity.KubeletServing})
-		for _, address := range serving.Addresses {
+		for _, address := range state.Serving(name).Addresses {
 			owners[address.String()] = append(owners[address.String()], name)
 		}
 	}
@@ -169,7 +167,7 @@ func (r *Rollover) attested(ctx context.Context) (map[string]bool, error) {
 	agents, err := r.registry.Agents(ctx)
 	names := map[string]bool{}
 	for _, name := range state.Names() {
-		names[name] = agents[state.Named(name)[0].Machine].After(time.Now())
+		names[name] = agents[state.Holder(name)].After(time.Now())
 	}
 	return names, err
 }

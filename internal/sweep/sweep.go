@@ -44,7 +44,7 @@ func instancesIn(state *registry.State) []identity.Machine {
 		machines[instance] = pin.Machine
 	}
 	for _, name := range state.Names() {
-		if machine := state.Named(name)[0].Machine; machine.HostKey != "" {
+		if machine := state.Holder(name); machine.HostKey != "" {
 			machines[machine.Instance()] = machine
 		}
 	}
