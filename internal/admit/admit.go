@@ -5,12 +5,10 @@ package admit
 import (
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/registry"
-	"github.com/spirelet/spirelet/internal/tpmwire"
 	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -59,48 +57,6 @@ func (d Decision) Settled() bool {
 	return d.Ask == 0 && d.Pin == nil && len(d.Create)+len(d.Readdress)+len(d.Delete)+len(d.Move) == 0
 }
 
-// Machine returns the machine that a row of the policy names.
-func Machine(node policy.Node) identity.Machine {
-	return identity.Machine{Kind: tpmwire.Kind, ID: node.EK.Hex()}
-}
-
-// EK returns the hash of a machine's endorsement key, if a TPM identifies it.
-func EK(machine identity.Machine) (identity.Digest, bool) {
-	ek, err := identity.ParseDigest(machine.ID)
-	return ek, err == nil && machine.Kind == tpmwire.Kind
-}
-
-// Enrolled returns the row of the policy that names a machine.
-func Enrolled(p *policy.Policy, machine identity.Machine) (policy.Node, bool) {
-	ek, ok := EK(machine)
-	if !ok {
-		return policy.Node{}, false
-	}
-	return p.NodeByEK(ek)
-}
-
-// Entries returns the entries that the policy asks for, the lock on the name first.
-func Entries(p *policy.Policy, node policy.Node, claimed []netip.Addr) []registry.Entry {
-	return EntriesOf(p, Machine(node), node.Name, p.GrantAddresses(node, claimed), node.Identities...)
-}
-
-// EntriesOf is Entries for any machine, with the addresses and identities that it was granted.
-func EntriesOf(p *policy.Policy, machine identity.Machine, name string, addresses []netip.Addr, identities ...identity.Role) []registry.Entry {
-	var entries []registry.Entry
-	for _, role := range identity.Roles() {
-		if role == identity.KubeProxy && !p.Cluster.KubeProxy {
-			continue
-		}
-		entry := registry.Entry{Node: identity.Node{Name: name, Role: role}, Machine: machine, Lifetime: p.Lifetimes.Client}
-		if role == identity.KubeletServing {
-			entry.Lifetime, entry.Addresses = p.Lifetimes.Serving, addresses
-		}
-		entry.Lifetime = entry.Lifetime.Truncate(time.Second) // as SPIRE stores it
-		entries = append(entries, entry)
-	}
-	return append(entries, namedEntries(p, machine, name, identities)...)
-}
-
 // Decide judges a machine that proved its TPM.
 func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	own := state.HeldBy(c.Machine)
@@ -132,10 +88,10 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	if i := slices.IndexFunc(own, func(e registry.Entry) bool { return e.Name != node.Name }); i >= 0 {
 		return refuse(secondName(node.Name, own[i].Name))
 	}
-	if len(p.GrantAddresses(node, c.Addresses)) == 0 {
+	addresses := p.GrantAddresses(node, c.Addresses)
+	if len(addresses) == 0 {
 		return refuse(noAddress(node, c.Addresses))
 	}
-	addresses := p.GrantAddresses(node, c.Addresses)
 	if serving, ok := state.Entry(identity.Node{Name: node.Name, Role: identity.KubeletServing}); ok && node.HasRange() {
 		addresses = followClaims(p, serving.Addresses, addresses, c.Addresses)
 	}
