@@ -69,14 +69,3 @@ accepted, so machines may take a firmware update one by one.`,
 	c.addYes(cmd)
 	return cmd
 }
-
-// bootCell is the column BOOT of `nodes`.
-func bootCell(node fleet.Node) string {
-	switch {
-	case node.BootMismatch == nil:
-		return node.BootProfile
-	case node.BootMismatch.ReportOnly:
-		return node.BootProfile + ": mismatch (report-only)"
-	}
-	return node.BootProfile + ": mismatch"
-}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -15,7 +14,6 @@ import (
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubeadmconfig"
 	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
@@ -114,20 +112,6 @@ func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
 		fmt.Fprintln(cmd.ErrOrStderr(), "note:", cli.Printable(note))
 	}
 	fmt.Fprint(cmd.ErrOrStderr(), f.nextSteps(running != nil))
-	return nil
-}
-
-// kubeProxyFromPolicy gives --kube-proxy its default, on a host that has a policy.
-func kubeProxyFromPolicy(cmd *cobra.Command, kubeProxy *bool) error {
-	if cmd.Flags().Changed("kube-proxy") {
-		return nil
-	}
-	p, err := policy.Load(layout.RootFromEnv().Path(layout.PolicyFile))
-	if err == nil {
-		*kubeProxy = p.Cluster.KubeProxy
-	} else if !errors.Is(err, fs.ErrNotExist) {
-		return hint.Wrap(err, "mend the policy, or pass --kube-proxy=true or --kube-proxy=false")
-	}
 	return nil
 }
 

@@ -122,3 +122,14 @@ func ago(t time.Time) string {
 		return fmt.Sprintf("%dd ago", age/(24*time.Hour))
 	}
 }
+
+// bootCell is the column BOOT of `nodes`.
+func bootCell(node fleet.Node) string {
+	switch {
+	case node.BootMismatch == nil:
+		return node.BootProfile
+	case node.BootMismatch.ReportOnly:
+		return node.BootProfile + ": mismatch (report-only)"
+	}
+	return node.BootProfile + ": mismatch"
+}

@@ -1,10 +1,14 @@
 package main
 
 import (
+	"errors"
+	"io/fs"
+
 	"github.com/spf13/cobra"
 
 	"github.com/spirelet/spirelet/internal/cli"
 	"github.com/spirelet/spirelet/internal/fleet"
+	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/policy"
 )
@@ -71,4 +75,18 @@ policy are for "prune".`,
 	}
 	c.addYes(cmd)
 	return cmd
+}
+
+// kubeProxyFromPolicy gives --kube-proxy its default, on a host that has a policy.
+func kubeProxyFromPolicy(cmd *cobra.Command, kubeProxy *bool) error {
+	if cmd.Flags().Changed("kube-proxy") {
+		return nil
+	}
+	p, err := policy.Load(layout.RootFromEnv().Path(layout.PolicyFile))
+	if err == nil {
+		*kubeProxy = p.Cluster.KubeProxy
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return hint.Wrap(err, "mend the policy, or pass --kube-proxy=true or --kube-proxy=false")
+	}
+	return nil
 }

@@ -188,3 +188,6 @@ func (c *Client) nodeNames(ctx context.Context, path string) ([]string, error) {
 	}
 	return names, nil
 }
+
+// Report is told of each change as it is made.
+type Report func(format string, args ...any)

@@ -83,9 +83,6 @@ func (m Manifest) collection() string {
 
 func (m Manifest) path() string { return m.collection() + "/" + m.head.Metadata.Name }
 
-// Report is told of each change as it is made.
-type Report func(format string, args ...any)
-
 func (c *Client) apply(ctx context.Context, report Report, manifests ...Manifest) error {
 	for _, m := range manifests {
 		if err := c.send(ctx, http.MethodPatch, m.path()+"?force=true&fieldManager="+fieldManager, string(types.ApplyPatchType), m.text); err != nil {

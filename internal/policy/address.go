@@ -85,3 +85,20 @@ func (p *Policy) GrantAddresses(n Node, claimed []netip.Addr) []netip.Addr {
 	dynamic = slices.Compact(dynamic)
 	return append(fixed, dynamic[:min(len(dynamic), MaxAddresses)]...)
 }
+
+// FreeAddresses leaves out the fixed addresses of TPM nodes: whoever makes a VM may pick its address.
+func (p *Policy) FreeAddresses(addresses []netip.Addr) []netip.Addr {
+	return slices.DeleteFunc(slices.Clone(addresses), func(ip netip.Addr) bool {
+		_, taken := p.byAddress[ip]
+		return taken
+	})
+}
+
+// AddressStrings returns n's addresses as text.
+func (n Node) AddressStrings() []string {
+	texts := make([]string, len(n.Addresses))
+	for i, a := range n.Addresses {
+		texts[i] = a.String()
+	}
+	return texts
+}

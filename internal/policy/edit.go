@@ -177,15 +177,6 @@ func (n Node) Equal(other Node) bool {
 		slices.Equal(n.Addresses, other.Addresses) && slices.Equal(n.Identities, other.Identities)
 }
 
-// AddressStrings returns n's addresses as text.
-func (n Node) AddressStrings() []string {
-	texts := make([]string, len(n.Addresses))
-	for i, a := range n.Addresses {
-		texts[i] = a.String()
-	}
-	return texts
-}
-
 // differences lists n's values for the settings in which other differs.
 func (n Node) differences(other Node) string {
 	var parts []string
@@ -202,4 +193,9 @@ func (n Node) differences(other Node) string {
 		parts = append(parts, fmt.Sprintf("identities %v", n.Identities))
 	}
 	return "it has " + strings.Join(parts, ", ")
+}
+
+// Replace makes text, which Parse has taken, the policy at path.
+func Replace(path string, text []byte) error {
+	return yamlfile.Update(path, fileMode, func([]byte, bool) ([]byte, error) { return text, nil })
 }

@@ -2,8 +2,6 @@ package policy
 
 import (
 	"fmt"
-	"net/netip"
-	"net/url"
 	"path"
 	"regexp"
 	"slices"
@@ -62,25 +60,6 @@ func (p Pool) Allows(name string) bool {
 	fits, _ := path.Match(p.NamePattern, name) // the pattern was checked when it was read
 	_, err := ParseName(name)
 	return fits && err == nil
-}
-
-// Cloud returns how to reach one cloud, and its pools' scopes. It has no Client.
-func (p *Policy) Cloud(kind string) cloud.Config {
-	config := cloud.Config{Settings: p.Clouds[kind]}
-	for _, pool := range p.Pools {
-		if pool.Cloud == kind && !slices.Contains(config.Scopes, pool.Scope) {
-			config.Scopes = append(config.Scopes, pool.Scope)
-		}
-	}
-	return config
-}
-
-// FreeAddresses leaves out the fixed addresses of TPM nodes: whoever makes a VM may pick its address.
-func (p *Policy) FreeAddresses(addresses []netip.Addr) []netip.Addr {
-	return slices.DeleteFunc(slices.Clone(addresses), func(ip netip.Addr) bool {
-		_, taken := p.byAddress[ip]
-		return taken
-	})
 }
 
 // dialect is how one cloud spells a pool.
@@ -194,43 +173,4 @@ func parseNamePattern(s string) (string, error) {
 func parseMaxAge(s string) (time.Duration, error) {
 	age, err := yamlfile.ParseDuration(s)
 	return time.Duration(age), err
-}
-
-func (p *Policy) readCloud(key, v yamlfile.Value) error {
-	var kind string
-	if err := yamlfile.Scalar(&kind, parseCloud)(key); err != nil {
-		return err
-	}
-	var s cloud.Settings
-	fields := yamlfile.Fields{
-		"apiEndpoint":   yamlfile.Scalar(&s.APIEndpoint, parseEndpoint),
-		"proofEndpoint": yamlfile.Scalar(&s.ProofEndpoint, parseEndpoint),
-		"loginEndpoint": yamlfile.Scalar(&s.LoginEndpoint, parseEndpoint),
-		"tlsCAFile":     yamlfile.Scalar(&s.TLSCAFile, yamlfile.ParsePath),
-		"signerCAFile":  yamlfile.Scalar(&s.SignerCAFile, yamlfile.ParsePath),
-		"partition": yamlfile.Scalar(&s.Partition, map[string]func(string) (string, error){
-			cloud.AWS:   yamlfile.OneOf("aws", "aws-cn", "aws-us-gov"),
-			cloud.GCP:   parseUniverse,
-			cloud.Azure: yamlfile.OneOf("usgovernment", "china"),
-		}[kind]),
-	}
-	err := v.Read(fields)
-	p.Clouds[kind] = s
-	return err
-}
-
-func parseUniverse(s string) (string, error) {
-	domain, err := ParseName(s)
-	if err != nil {
-		return "", fmt.Errorf("%.80q is not a universe domain such as googleapis.com", s)
-	}
-	return domain, nil
-}
-
-func parseEndpoint(s string) (string, error) {
-	u, err := url.Parse(strings.ReplaceAll(s, "{region}", "region"))
-	if err != nil || u.Scheme != "https" || u.Hostname() == "" || u.User != nil || u.RawQuery != "" || u.Fragment != "" {
-		return "", fmt.Errorf("%.200q is not an https URL", s)
-	}
-	return s, nil
 }

@@ -24,8 +24,3 @@ func Rows(nodes []Node) ([]byte, error) {
 	_, rows, _ := bytes.Cut(text, []byte("\n"))
 	return rows, err
 }
-
-// Replace makes text, which Parse has taken, the policy at path.
-func Replace(path string, text []byte) error {
-	return yamlfile.Update(path, fileMode, func([]byte, bool) ([]byte, error) { return text, nil })
-}

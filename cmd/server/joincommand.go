@@ -1,0 +1,50 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/serverhost"
+)
+
+func joinCommand() *cobra.Command {
+	var controlPlane bool
+	cmd := &cobra.Command{
+		Use:   "join-command",
+		Short: "Print the line that joins a node",
+		Long: `  spirelet-server join-command
+  spirelet-server join-command --control-plane
+
+The line is the same for every node, and holds no secret. While the root is
+being replaced, it pins both.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			root := layout.RootFromEnv()
+			settings, err := serverhost.Load(root)
+			if err != nil {
+				return err
+			}
+			roots, err := serverhost.ReadRoots(root)
+			if err != nil {
+				return err
+			}
+			verb, address := "join", settings.Address
+			if controlPlane {
+				verb = "control-plane prepare"
+			}
+			if address[0] == '[' { // a pattern to a shell
+				address = "'" + address + "'"
+			}
+			line := fmt.Sprintf("spirelet %s %s --trust-domain %s", verb, address, settings.TrustDomain)
+			for _, hash := range roots.All().Digests() {
+				line += " --ca-hash " + hash.String()
+			}
+			fmt.Fprintln(cmd.OutOrStdout(), line)
+			return nil
+		},
+	}
+	cmd.Flags().BoolVar(&controlPlane, "control-plane", false, "print the line that prepares a control-plane host")
+	return cmd
+}
