@@ -28,8 +28,8 @@ import (
 const (
 	formatVersion = 1
 
-	// MaxPending caps the strangers. Anyone can be one, so they push out only each other.
-	MaxPending = 256
+	// maxPending caps the strangers. Anyone can be one, so they push out only each other.
+	maxPending = 256
 	maxNamed   = 2 * policy.MaxNodes
 
 	// After a write, the next waits minPause, and a second more for each writeRate bytes.
@@ -134,7 +134,7 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	now = now.UTC()
 	r := l.named[c.Machine]
 	r.Kind, r.ID, r.HostKey, r.Node, r.Seen = c.Machine.Kind, c.Machine.ID, c.Machine.HostKey, d.Node, now
-	r.Hostname, r.Addresses, r.Boot = c.Hostname, c.Addresses, NewBoot(c.Boot)
+	r.Hostname, r.Addresses, r.Boot = c.Hostname, c.Addresses, newBoot(c.Boot)
 	if r.Endorsement = nil; d.Node != "" {
 		r.Endorsement = (*Endorsement)(c.Endorsement)
 	}
@@ -184,7 +184,7 @@ func (l *Log) put(r Record) {
 	l.drop(r.Machine())
 	records, limit := l.named, maxNamed
 	if r.Node == "" {
-		records, limit = l.pending, MaxPending
+		records, limit = l.pending, maxPending
 	} else if r.Evidence != "" {
 		l.known[r.Evidence] = true
 	}

@@ -40,7 +40,7 @@ func TestAFloodOfStrangersCostsNoWritesAndPushesOutNoNode(t *testing.T) {
 		go l.Run(ctx, func(err error) { t.Error(err) })
 
 		refuse(l, 0, "n1")
-		const strangers = 3 * MaxPending
+		const strangers = 3 * maxPending
 		for id := 1; id <= strangers; id++ {
 			time.Sleep(time.Millisecond)
 			refuse(l, id, "")
@@ -50,7 +50,7 @@ func TestAFloodOfStrangersCostsNoWritesAndPushesOutNoNode(t *testing.T) {
 		}
 		time.Sleep(time.Second)
 		records := read()
-		if _, newest := records[machine(strangers)]; len(records) != MaxPending+1 || !newest || !records[machine(0)].Refused() {
+		if _, newest := records[machine(strangers)]; len(records) != maxPending+1 || !newest || !records[machine(0)].Refused() {
 			t.Errorf("%d records; the newest stranger is there: %v; the node's is %v", len(records), newest, records[machine(0)])
 		}
 

@@ -17,8 +17,8 @@ type Boot struct {
 	SecureBoot verify.SecureBoot `json:"secureBoot,omitzero"`
 }
 
-// NewBoot returns boot in the form that is stored and shown.
-func NewBoot(boot *verify.Boot) *Boot {
+// newBoot returns boot in the form that is stored and shown.
+func newBoot(boot *verify.Boot) *Boot {
 	if boot == nil {
 		return nil
 	}
@@ -29,7 +29,7 @@ func NewBoot(boot *verify.Boot) *Boot {
 	return b
 }
 
-// Facts undoes NewBoot.
+// Facts undoes newBoot.
 func (b *Boot) Facts() *verify.Boot {
 	if b == nil {
 		return nil

@@ -10,8 +10,8 @@ import (
 // Address is a node's fixed IP address, or a range in which it may claim any.
 type Address struct{ prefix netip.Prefix }
 
-// ParseAddress reads an IP address or a CIDR range.
-func ParseAddress(s string) (Address, error) {
+// parseAddress reads an IP address or a CIDR range.
+func parseAddress(s string) (Address, error) {
 	prefix, err := netip.ParsePrefix(s)
 	if !strings.Contains(s, "/") {
 		var ip netip.Addr
@@ -37,7 +37,7 @@ func ParseAddress(s string) (Address, error) {
 func ParseAddresses(s string) ([]Address, error) {
 	var addresses []Address
 	for word := range strings.FieldsSeq(strings.NewReplacer(",", " ", ";", " ").Replace(s)) {
-		a, err := ParseAddress(word)
+		a, err := parseAddress(word)
 		if err != nil {
 			return nil, err
 		}
@@ -51,7 +51,7 @@ func isHost(ip netip.Addr) bool { return !ip.IsUnspecified() && !ip.IsMulticast(
 // Fixed returns the IP address, and false for a range.
 func (a Address) Fixed() (netip.Addr, bool) { return a.prefix.Addr(), a.prefix.IsSingleIP() }
 
-// String returns a in the form that ParseAddress reads.
+// String returns a in the form that parseAddress reads.
 func (a Address) String() string {
 	if ip, fixed := a.Fixed(); fixed {
 		return ip.String()
@@ -83,7 +83,7 @@ func (p *Policy) GrantAddresses(n Node, claimed []netip.Addr) []netip.Addr {
 	}
 	slices.SortFunc(dynamic, netip.Addr.Compare)
 	dynamic = slices.Compact(dynamic)
-	return append(fixed, dynamic[:min(len(dynamic), MaxAddresses)]...)
+	return append(fixed, dynamic[:min(len(dynamic), maxAddresses)]...)
 }
 
 // FreeAddresses leaves out the fixed addresses of TPM nodes: whoever makes a VM may pick its address.

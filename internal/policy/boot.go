@@ -55,8 +55,8 @@ func (b *BootProfile) PCRs() []int {
 	return slices.Compact(indices)
 }
 
-// ErrFirmware is the cause of a refusal that no change to the profile can mend.
-var ErrFirmware = errors.New("turn on the SHA-256 PCR bank and measured boot in the firmware's TPM settings")
+// errFirmware is the cause of a refusal that no change to the profile can mend.
+var errFirmware = errors.New("turn on the SHA-256 PCR bank and measured boot in the firmware's TPM settings")
 
 // BootMismatch is the refusal of a machine that matches no set of its profile.
 type BootMismatch struct {
@@ -93,7 +93,7 @@ func (e *SecureBootError) Error() string {
 }
 
 // Judge decides whether a verified quote fits the profile, report-only or not.
-// It returns nil, an error that wraps ErrFirmware, a *SecureBootError or a
+// It returns nil, an error that wraps errFirmware, a *SecureBootError or a
 // *BootMismatch. A match says how the machine booted, and nothing of what has
 // happened to it since.
 func (b *BootProfile) Judge(boot verify.Boot) error {
@@ -130,7 +130,7 @@ func (b *BootProfile) Judge(boot verify.Boot) error {
 // measured returns the quoted values, if they are fit for a profile that names these PCRs.
 func measured(profile string, named []int, boot verify.Boot) (PCRSet, error) {
 	if boot.Bank != Bank {
-		return nil, fmt.Errorf("boot profile %q needs SHA-256 PCRs, and the TPM offers %q: %w", profile, boot.Bank, ErrFirmware)
+		return nil, fmt.Errorf("boot profile %q needs SHA-256 PCRs, and the TPM offers %q: %w", profile, boot.Bank, errFirmware)
 	}
 	got := PCRSet{}
 	for i, value := range boot.PCRs {
@@ -140,12 +140,12 @@ func measured(profile string, named []int, boot verify.Boot) (PCRSet, error) {
 	}
 	for _, i := range named {
 		if _, ok := got[i]; !ok {
-			return nil, fmt.Errorf("boot profile %q needs PCR %d, which the quote lacks: %w", profile, i, ErrFirmware)
+			return nil, fmt.Errorf("boot profile %q needs PCR %d, which the quote lacks: %w", profile, i, errFirmware)
 		}
 	}
 	// Software can fill a bank that the firmware left alone with any values it likes.
 	if i, found := unmeasured(named, got); found {
-		return nil, fmt.Errorf("PCR %d is all zero, so the firmware did not measure the boot: %w", i, ErrFirmware)
+		return nil, fmt.Errorf("PCR %d is all zero, so the firmware did not measure the boot: %w", i, errFirmware)
 	}
 	return got, nil
 }

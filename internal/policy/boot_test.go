@@ -65,7 +65,7 @@ func TestAnUnmeasuredBootIsRefusedNamingTheFirmware(t *testing.T) {
 		"a PCR that was not quoted":      oldAndNew.Judge(partial),
 		"a bank that software filled in": kernelOnly.Judge(quote(kernelOnly.Sets[0])),
 	} {
-		if !errors.Is(err, ErrFirmware) {
+		if !errors.Is(err, errFirmware) {
 			t.Errorf("%s: got %v", name, err)
 		}
 	}
@@ -102,7 +102,7 @@ func TestSecureBootMakesUpForNoWrongValueAndNoWeakBank(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 	boot.Bank = "sha1"
-	if err := (&BootProfile{RequireSecureBoot: true}).Judge(boot); !errors.Is(err, ErrFirmware) {
+	if err := (&BootProfile{RequireSecureBoot: true}).Judge(boot); !errors.Is(err, errFirmware) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -126,7 +126,7 @@ func TestLearningTakesThePCRsOfTheProfileAndNeverAnEmptyOne(t *testing.T) {
 			t.Errorf("%s %v: got %v, %v", c.profile, c.pcrs, got, err)
 		}
 	}
-	if _, err := p.Learn("new", []int{11}, quote(PCRSet{11: pcr("software")})); !errors.Is(err, ErrFirmware) {
+	if _, err := p.Learn("new", []int{11}, quote(PCRSet{11: pcr("software")})); !errors.Is(err, errFirmware) {
 		t.Errorf("from a bank that the firmware left alone: got %v", err)
 	}
 }

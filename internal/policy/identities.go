@@ -12,8 +12,7 @@ import (
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
-// MaxIdentities caps the identities of a policy.
-const MaxIdentities = 256
+const maxIdentities = 256
 
 // nodePlaceholder, at the end of a user, stands for the node's name.
 const nodePlaceholder = "{node}"
@@ -81,15 +80,15 @@ func userOf(user, node string) string {
 }
 
 func (p *Policy) readIdentity(v yamlfile.Value) error {
-	if len(p.Identities) == MaxIdentities {
-		return fmt.Errorf("a policy holds at most %d identities", MaxIdentities)
+	if len(p.Identities) == maxIdentities {
+		return fmt.Errorf("a policy holds at most %d identities", maxIdentities)
 	}
 	i := Identity{line: v.Line()}
 	err := v.Read(yamlfile.Fields{
 		"name":       yamlfile.Scalar(&i.Name, identity.ParseNamed),
 		"user":       yamlfile.Scalar(&i.User, parseUser),
 		"groups":     yamlfile.List(&i.Groups, func(s string) (string, error) { return s, nil }),
-		"ttl":        yamlfile.Scalar(&i.Lifetime, ParseLifetime),
+		"ttl":        yamlfile.Scalar(&i.Lifetime, parseLifetime),
 		"selectors":  i.readSelectors,
 		"privileged": yamlfile.Scalar(&i.Privileged, yamlfile.ParseBool),
 		"etcdClient": yamlfile.Scalar(&i.EtcdClient, yamlfile.ParseBool),

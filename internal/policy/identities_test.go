@@ -70,7 +70,7 @@ func granting(name, identities string) string {
 func TestMistakesInNamingIdentitiesHaveALine(t *testing.T) {
 	one, many := withIdentity("user: u"), head+"identities:\n"
 	var names []string
-	for n := range MaxIdentities {
+	for n := range maxIdentities {
 		names = append(names, fmt.Sprint("i", n))
 		many += fmt.Sprintf("  - {name: i%d, user: u}\n", n)
 	}

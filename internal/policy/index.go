@@ -56,8 +56,8 @@ func (p *Policy) indexNodes() error {
 		if first, taken := p.byEK[n.EK]; taken {
 			return nodeErrorf(n, &p.Nodes[first], "nodes %s and %s have the same EK, %s", p.Nodes[first].Name, n.Name, n.EK)
 		}
-		if len(n.Addresses) == 0 || len(n.Addresses) > MaxAddresses {
-			return nodeErrorf(n, nil, "node %s has %d addresses: give it 1 to %d IP addresses or ranges", n.Name, len(n.Addresses), MaxAddresses)
+		if len(n.Addresses) == 0 || len(n.Addresses) > maxAddresses {
+			return nodeErrorf(n, nil, "node %s has %d addresses: give it 1 to %d IP addresses or ranges", n.Name, len(n.Addresses), maxAddresses)
 		}
 		p.byName[n.Name], p.byEK[n.EK] = i, i
 		for _, a := range n.Addresses {

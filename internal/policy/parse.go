@@ -56,8 +56,8 @@ func parse(name string, data []byte) (*Policy, *yamlfile.File, error) {
 			"kubeProxy":     yamlfile.Scalar(&p.Cluster.KubeProxy, yamlfile.ParseBool),
 		}, "apiServer"),
 		"lifetimes": yamlfile.Mapping(yamlfile.Fields{
-			"client":  yamlfile.Scalar(&p.Lifetimes.Client, ParseLifetime),
-			"serving": yamlfile.Scalar(&p.Lifetimes.Serving, ParseLifetime),
+			"client":  yamlfile.Scalar(&p.Lifetimes.Client, parseLifetime),
+			"serving": yamlfile.Scalar(&p.Lifetimes.Serving, parseLifetime),
 		}),
 		"bootProfiles":   func(v yamlfile.Value) error { return v.Pairs(p.readBootProfile) },
 		"ekCertificates": p.EKCertificates.read,
@@ -90,7 +90,7 @@ func (p *Policy) readNode(v yamlfile.Value) error {
 	err := v.Read(yamlfile.Fields{
 		"name":        yamlfile.Scalar(&n.Name, ParseName),
 		"ek":          yamlfile.Scalar(&n.EK, identity.ParseDigest),
-		"addresses":   yamlfile.List(&n.Addresses, ParseAddress),
+		"addresses":   yamlfile.List(&n.Addresses, parseAddress),
 		"bootProfile": yamlfile.Scalar(&n.BootProfile, ParseProfileName),
 		"identities":  yamlfile.List(&n.Identities, identity.ParseNamed),
 	}, "name", "ek", "addresses")

@@ -17,10 +17,10 @@ import (
 // Limits of a policy. The file's own are in yamlfile.
 const (
 	MaxNodes     = 50_000
-	MaxAddresses = 16 // of one node
+	maxAddresses = 16 // of one node
 
-	// MinLifetime leaves room for SPIRE's five-second sync within half a lifetime.
-	MinLifetime = 30 * time.Second
+	// minLifetime leaves room for SPIRE's five-second sync within half a lifetime.
+	minLifetime = 30 * time.Second
 	// MaxLifetime is the longest that SPIRE guarantees to issue in full.
 	MaxLifetime = 7 * 24 * time.Hour
 )
@@ -98,8 +98,8 @@ func lookUp[K comparable](nodes []Node, index map[K]int, key K) (Node, bool) {
 	return nodes[i], true
 }
 
-// ParseLifetime reads a duration between MinLifetime and MaxLifetime.
-func ParseLifetime(s string) (time.Duration, error) {
+// parseLifetime reads a duration between minLifetime and MaxLifetime.
+func parseLifetime(s string) (time.Duration, error) {
 	d, err := yamlfile.ParseDuration(s)
 	if err != nil {
 		return 0, err
@@ -109,9 +109,9 @@ func ParseLifetime(s string) (time.Duration, error) {
 
 // CheckLifetime refuses a lifetime that SPIRE cannot honour.
 func CheckLifetime(d time.Duration) error {
-	if d < MinLifetime || d > MaxLifetime {
+	if d < minLifetime || d > MaxLifetime {
 		return fmt.Errorf("a lifetime must be between %v and %v, not %v",
-			yamlfile.Duration(MinLifetime), yamlfile.Duration(MaxLifetime), yamlfile.Duration(d))
+			yamlfile.Duration(minLifetime), yamlfile.Duration(MaxLifetime), yamlfile.Duration(d))
 	}
 	return nil
 }

@@ -13,8 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/yamlfile"
 )
 
-// MaxPools caps the pools of a policy.
-const MaxPools = 1000
+const maxPools = 1000
 
 const defaultMaxAge = time.Hour
 
@@ -92,8 +91,8 @@ var (
 )
 
 func (p *Policy) readPool(v yamlfile.Value) error {
-	if len(p.Pools) == MaxPools {
-		return fmt.Errorf("a policy holds at most %d pools", MaxPools)
+	if len(p.Pools) == maxPools {
+		return fmt.Errorf("a policy holds at most %d pools", maxPools)
 	}
 	pool := Pool{MaxAge: defaultMaxAge, line: v.Line()}
 	// The cloud goes first, because it decides what the other values mean.
