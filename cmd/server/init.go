@@ -2,8 +2,10 @@ package main
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -127,14 +129,15 @@ func runInit(cmd *cobra.Command, o serverhost.Options, start bool) error {
 	if err != nil {
 		return err
 	}
-	for flag, differs := range map[string]bool{
+	differs := map[string]bool{
 		"api-server":  p.Cluster.APIServer != o.Cluster.APIServer,
 		"cluster-ca":  p.Cluster.CAFile != o.Cluster.CAFile,
 		"kube-proxy":  p.Cluster.KubeProxy != o.Cluster.KubeProxy,
 		"ttl":         p.Lifetimes.Client != o.Lifetimes.Client,
 		"serving-ttl": p.Lifetimes.Serving != o.Lifetimes.Serving,
-	} {
-		if differs && cmd.Flags().Changed(flag) {
+	}
+	for _, flag := range slices.Sorted(maps.Keys(differs)) {
+		if differs[flag] && cmd.Flags().Changed(flag) {
 			console.Warn("--%s has no effect: edit %s, then run `spirelet-server policy apply`", flag, layout.PolicyFile)
 		}
 	}

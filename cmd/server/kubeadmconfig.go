@@ -9,7 +9,6 @@ import (
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/spirelet/spirelet/internal/cli"
 	"github.com/spirelet/spirelet/internal/cluster"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubeadmconfig"
@@ -98,10 +97,7 @@ func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
 		return err
 	}
 	if f.check {
-		report := func(format string, args ...any) {
-			fmt.Fprintln(cmd.ErrOrStderr(), "checked", cli.Printable(fmt.Sprintf(format, args...)))
-		}
-		if err := config.CheckFiles(cmd.Context(), layout.RootFromEnv(), report); err != nil {
+		if err := config.CheckFiles(cmd.Context(), layout.RootFromEnv(), lines(cmd.ErrOrStderr(), "checked ")); err != nil {
 			return err
 		}
 	}
@@ -109,7 +105,7 @@ func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
 		return err
 	}
 	for _, note := range notes {
-		fmt.Fprintln(cmd.ErrOrStderr(), "note:", cli.Printable(note))
+		lines(cmd.ErrOrStderr(), "note: ")("%s", note)
 	}
 	fmt.Fprint(cmd.ErrOrStderr(), f.nextSteps(running != nil))
 	return nil
@@ -139,7 +135,7 @@ func (f kubeadmConfigFlags) read(cmd *cobra.Command, args []string) (*kubeadmcon
 	case f.kubeconfig != "" || apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err):
 		return nil, nil, hint.Wrap(err, "use an administrator's kubeconfig, so that the nodes can be checked; if %s is for another cluster, pass --offline", args[0])
 	}
-	fmt.Fprintf(cmd.ErrOrStderr(), "note: taking this for a new cluster (%s); for a running one, see --help\n", cli.Printable(err.Error()))
+	lines(cmd.ErrOrStderr(), "note: ")("taking this for a new cluster (%v); for a running one, see --help", err)
 	return config, nil, cmd.Context().Err()
 }
 
