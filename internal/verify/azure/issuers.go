@@ -6,7 +6,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/http"
 	"net/url"
@@ -44,7 +43,7 @@ type issuers struct {
 	roots        *x509.CertPool
 	repositories []string
 	mirror       string
-	client       boundedClient
+	client       *http.Client
 	// proven holds the intermediates that led to a root. They serve until they
 	// expire, so neither an outage nor a forger takes them away.
 	proven atomic.Pointer[x509.CertPool]
@@ -78,7 +77,7 @@ func newIssuers(config cloud.Config, partition partition) (*issuers, error) {
 		roots:        roots,
 		repositories: partition.repositories,
 		mirror:       strings.TrimSuffix(config.ProofEndpoint, "/"),
-		client:       boundedClient{config.Client, maxIssuer},
+		client:       config.Client,
 		turn:         make(chan struct{}, 1),
 		limiter:      rate.NewLimiter(rate.Every(fetchInterval), fetchBurst),
 		recent:       map[string]fetched{},
@@ -179,17 +178,12 @@ func (i *issuers) download(ctx context.Context, source string) (*x509.Certificat
 	if err != nil {
 		return nil, err
 	}
-	response, err := i.client.Do(request)
+	response, der, err := cloud.Fetch(i.client, request, maxIssuer)
 	if err != nil {
 		return nil, err
 	}
-	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {
 		return nil, fmt.Errorf("status %d", response.StatusCode)
-	}
-	der, err := io.ReadAll(response.Body)
-	if err != nil {
-		return nil, err
 	}
 	return x509.ParseCertificate(der)
 }

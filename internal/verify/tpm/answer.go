@@ -171,10 +171,3 @@ func (a *answer) checkValueSizes() error {
 func (a *answer) checkDigest() error {
 	return require(bytes.Equal(a.quote.PCRDigest.Buffer, tpmwire.PCRDigest(a.proof.PCRs)), errDigest)
 }
-
-func require(holds bool, failure error) error {
-	if !holds {
-		return failure
-	}
-	return nil
-}

@@ -8,7 +8,6 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"errors"
-	"fmt"
 
 	"github.com/google/go-tpm/tpm2"
 
@@ -61,18 +60,13 @@ func (c *claim) steps() []func() error {
 }
 
 func (c *claim) decode() error {
-	if json.Unmarshal(c.message, &c.evidence) != nil {
-		return errEvidenceFormat
-	}
-	return nil
+	return require(json.Unmarshal(c.message, &c.evidence) == nil, errEvidenceFormat)
 }
 
 // Whether a bank is good enough to judge a boot by is for the policy to say.
 func (c *claim) checkBank() error {
-	if _, size := c.evidence.Bank.Algorithm(); size == 0 {
-		return errBank
-	}
-	return nil
+	_, size := c.evidence.Bank.Algorithm()
+	return require(size != 0, errBank)
 }
 
 // The EK's hash covers the key alone, so the hash and cipher that protect the
@@ -148,12 +142,4 @@ func (c *claim) sealSecret() error {
 	c.challenge = tpmwire.Challenge{Bank: c.evidence.Bank, PCRs: tpmwire.BootPCRs()}
 	c.challenge.Credential, c.challenge.Seed, err = tpm2.CreateCredential(rand.Reader, ek, name, c.secret)
 	return because(errEKInvalid, err)
-}
-
-// because returns nil if there is no cause.
-func because(failure, cause error) error {
-	if cause == nil {
-		return nil
-	}
-	return fmt.Errorf("%w: %w", failure, cause)
 }

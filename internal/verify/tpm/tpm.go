@@ -103,3 +103,18 @@ func run(steps []func() error) (err error) {
 	}
 	return nil
 }
+
+func require(holds bool, failure error) error {
+	if !holds {
+		return failure
+	}
+	return nil
+}
+
+// because returns nil if there is no cause.
+func because(failure, cause error) error {
+	if cause == nil {
+		return nil
+	}
+	return fmt.Errorf("%w: %w", failure, cause)
+}
