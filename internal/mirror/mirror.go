@@ -60,6 +60,8 @@ type Mirror struct {
 	registry *registry.Registry
 	// kept and staged are nil if there is none.
 	kept, staged *file
+	// mark names this server's own mark in the datastore.
+	mark string
 	// newer is set if the copy on disk is a later release's, and must stay as it is.
 	newer bool
 }
@@ -69,7 +71,11 @@ type Mirror struct {
 func Open(root layout.Root, r *registry.Registry) (*Mirror, error) {
 	kept, keptErr := read(root.Path(layout.RecordsFile))
 	staged, stagedErr := read(root.Path(layout.StagedEntriesFile))
-	return &Mirror{root, r, kept, staged, errors.Is(keptErr, versioned.ErrNewer)}, errors.Join(keptErr, stagedErr)
+	mark := rand.Text()
+	if kept != nil {
+		mark = kept.Mark
+	}
+	return &Mirror{root, r, kept, staged, mark, errors.Is(keptErr, versioned.ErrNewer)}, errors.Join(keptErr, stagedErr)
 }
 
 // Repair gives the datastore what it has lost. It returns the datastore's
@@ -105,19 +111,17 @@ func (m *Mirror) Keep(ctx context.Context, records registry.Snapshot) error {
 	if m.newer {
 		return nil
 	}
-	if m.kept == nil {
-		m.kept = &file{Mark: rand.Text()}
-	} else if m.kept.Entries.SameRecords(records) && !m.kept.Entries.AheadOf(records) {
+	if m.kept != nil && m.kept.Entries.SameRecords(records) && !m.kept.Entries.AheadOf(records) {
 		return nil
 	}
 	// The datastore first, or the copy would be ahead of a datastore that lost nothing.
-	marked, err := m.registry.Mark(ctx, records, m.kept.Mark)
+	marked, err := m.registry.Mark(ctx, records, m.mark)
 	if err != nil {
 		return err
 	}
-	if err := write(m.root.Path(layout.RecordsFile), m.kept.Mark, marked); err != nil {
+	if err := write(m.root.Path(layout.RecordsFile), m.mark, marked); err != nil {
 		return err
 	}
-	m.kept.Entries = marked
+	m.kept = &file{Entries: marked}
 	return nil
 }

@@ -1,0 +1,36 @@
+package server
+
+import (
+	"os"
+	"testing"
+
+	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/mirror"
+	"github.com/spirelet/spirelet/internal/spiretest"
+)
+
+func TestAFirstCopyThatCannotBeWrittenIsNoLossOfTheDatastore(t *testing.T) {
+	t.Parallel()
+	server := spiretest.Start(t)
+	root := layout.Root(t.TempDir())
+	m, err := mirror.Open(root, server.Registry)
+	must(t, err)
+	look := func() error {
+		records, repaired, err := m.Repair(t.Context())
+		must(t, err)
+		if repaired {
+			t.Error("a datastore that lost nothing counts as repaired")
+		}
+		return m.Keep(t.Context(), records)
+	}
+
+	path := root.Path(layout.RecordsFile)
+	must(t, os.MkdirAll(path, 0o700))
+	if look() == nil {
+		t.Fatal("the copy was written over a folder")
+	}
+	must(t, os.Remove(path))
+	must(t, look())
+	_, err = os.Stat(path)
+	must(t, err)
+}
