@@ -135,7 +135,7 @@ func testImage(t *testing.T, l *lab.Lab, original, copied lab.Host, line string)
 	must(t, l.LaunchCopy(ctx, copied, original))
 	eventually(t, time.Minute, "the copy's kubelet gives up, or tries the API server", func(ctx context.Context) error {
 		log, err := copied.Journal(ctx, layout.KubeletUnit, time.Time{})
-		if strings.Contains(log, "failed to run Kubelet") {
+		if strings.Contains(log, `"command failed"`) {
 			return nil
 		}
 		return errors.Join(err, holds(log, "Attempting to register node"))
