@@ -4,11 +4,13 @@ package e2e
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -183,5 +185,10 @@ func expectServes(t *testing.T, server, node lab.Host, pod string) {
 	at := " --server https://" + server.String() + ":6443 "
 	must(t, holds(sh(t, node, "kubectl --kubeconfig "+layout.KubeletKubeconfig+at+"auth whoami"), "spirelet:node:"+node.String()))
 	must(t, holds(sh(t, server, "ps -o args= -C kube-apiserver"), "--kubelet-certificate-authority="))
-	must(t, holds(sh(t, cp, "kubectl"+at+"logs "+pod), "hello from "+pod))
+	logs, err := cp.Shell(t.Context(), "kubectl"+at+"logs "+pod)
+	if err != nil && strings.Contains(err.Error(), "Authorization error") {
+		// A kubelet that takes its new certificate just now closes the connection on which it asks.
+		logs, err = cp.Shell(t.Context(), "kubectl"+at+"logs "+pod)
+	}
+	must(t, errors.Join(err, holds(logs, "hello from "+pod)))
 }
