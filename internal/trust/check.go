@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"io"
+	"time"
 
 	agentv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/agent/v1"
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
@@ -30,10 +31,15 @@ func (s Server) Check(ctx context.Context, prover attest.Prover, keys string) (a
 	}
 	request.Keys = keys
 	grant, err := s.checkOnce(ctx, prover, request)
-	if _, cut := errors.AsType[cutOff](err); cut && ctx.Err() == nil {
+	if _, cut := errors.AsType[cutOff](err); !cut {
+		return grant, err
+	}
+	select {
+	case <-ctx.Done():
+		return grant, err
+	case <-time.After(dyingTime):
 		return s.checkOnce(ctx, prover, request) // another server may have the same name
 	}
-	return grant, err
 }
 
 // cutOff is the error of an exchange whose server died. Its own faults, such

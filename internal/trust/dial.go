@@ -21,6 +21,8 @@ const (
 	deadAfter = 10 * time.Second
 	// breakDelay is how long gRPC may take to show that a connection has ended.
 	breakDelay = 100 * time.Millisecond
+	// dyingTime is how long a killed server's port may stay open, and take a load balancer's next connection.
+	dyingTime = 500 * time.Millisecond
 )
 
 var dialer = net.Dialer{KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: deadAfter / 2, Interval: time.Second, Count: 5}}
