@@ -26,7 +26,9 @@ import (
 
 const (
 	// pageSize keeps every message far below gRPC's 4 MB.
-	pageSize    = 500
+	pageSize = 500
+	// createBatch keeps a call within callTimeout: for each new entry, SPIRE reads all that share a selector with it.
+	createBatch = 20
 	callTimeout = time.Minute
 	window      = 1 << 20
 )
@@ -132,7 +134,7 @@ func (r *Registry) listAnyOf(ctx context.Context, selectors []*types.Selector) (
 
 // create leaves alone every entry whose ID exists.
 func (r *Registry) create(ctx context.Context, entries ...*types.Entry) error {
-	for batch := range slices.Chunk(entries, pageSize) {
+	for batch := range slices.Chunk(entries, createBatch) {
 		response, err := r.entries.BatchCreateEntry(ctx, &entryv1.BatchCreateEntryRequest{Entries: batch})
 		if err == nil {
 			err = firstFailure(response.GetResults(), codes.AlreadyExists)
