@@ -67,15 +67,22 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	defer drop(nil)
 	ctx, cancel := context.WithTimeoutCause(ctx, wire.Deadline, errDeadline)
 	defer cancel()
-	// Anyone can prove some TPM, so only admission frees a stream from the gate.
-	e := &exchange{attestor: a, stream: stream, place: a.gate.enter(drop), tried: map[identity.Node]error{}}
-	defer e.place.leave()
-
+	e := &exchange{attestor: a, stream: stream, tried: map[identity.Node]error{}}
 	if err := checkHost(ctx); err != nil {
 		e.audit(err, 0)
 		return status.Error(codes.PermissionDenied, err.Error())
 	}
-	agent, err := e.run(ctx)
+	// SPIRE has the hello before it opens this stream, so no caller can stall here.
+	// In a burst it arrives after many other streams, and until then a node has no lane.
+	first, err := e.receive(ctx)
+	// Anyone can prove some TPM, so only admission frees a stream from the gate.
+	e.place = a.gate.enter(drop)
+	defer e.place.leave()
+
+	var agent *attestorv1.AgentAttributes
+	if err == nil {
+		agent, err = e.run(ctx, first.GetPayload())
+	}
 	spared := err != nil && e.candidate.Machine.ID == "" && e.place.forfeit()
 	e.audit(err, time.Since(began))
 	if err == nil {
@@ -100,14 +107,14 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	return status.Error(codes.Unavailable, fault.Error())
 }
 
-func (e *exchange) run(ctx context.Context) (agent *attestorv1.AgentAttributes, err error) {
+func (e *exchange) run(ctx context.Context, hello []byte) (agent *attestorv1.AgentAttributes, err error) {
 	defer func() {
 		// Verifiers parse what strangers send. Their crash would restart the server.
 		if cause := recover(); cause != nil {
 			agent, err = nil, fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
 		}
 	}()
-	if err := e.prove(ctx); err != nil {
+	if err := e.prove(ctx, hello); err != nil {
 		return nil, err
 	}
 	grant, err := e.admitInTurn(ctx)
@@ -133,12 +140,7 @@ func (e *exchange) run(ctx context.Context) (agent *attestorv1.AgentAttributes, 
 }
 
 // prove sets the candidate, if the caller proves which machine it is.
-func (e *exchange) prove(ctx context.Context) error {
-	request, err := e.receive(ctx)
-	if err != nil {
-		return err
-	}
-	sent := request.GetPayload()
+func (e *exchange) prove(ctx context.Context, sent []byte) error {
 	hello, err := e.readHello(sent)
 	if err != nil {
 		return err

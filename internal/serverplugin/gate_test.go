@@ -69,6 +69,23 @@ func TestAFloodDropsNoNodeEvenIfItClaimsTheNodesEK(t *testing.T) {
 	})
 }
 
+func TestABurstDropsNoNodeWhoseHelloIsStillOnItsWay(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, _ := testAttestor(t, "n1")
+		a.gate.limit = 2
+		node := call(t.Context(), a)
+		synctest.Wait()
+		for range 10 {
+			open(t, a, "x")
+		}
+		node.messages <- hello("n1/ak")
+		synctest.Wait()
+		if node.ended() || len(node.replies) != 1 {
+			t.Errorf("dropped: %v, replies: %v", node.ended(), node.replies)
+		}
+	})
+}
+
 func TestAFleetsFirstBootDropsNoNodeHoweverSlowItsTPMs(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var eks []string
