@@ -180,15 +180,6 @@ func confirm(ctx context.Context, cluster state.State, credential *workload.Cred
 	return client.Confirm(ctx, user)
 }
 
-func (d *daemon) watch(ctx context.Context, updates chan<- workload.Update) error {
-	return workload.Watch(ctx, "unix://"+d.Root.Path(layout.WorkloadSocket), d.Config.TrustDomain, func(update workload.Update) {
-		select {
-		case updates <- update:
-		case <-ctx.Done():
-		}
-	})
-}
-
 func (d *daemon) status() status.Status {
 	current := status.Assess(d.Root, d.loop.Report(), time.Now())
 	current.AddOutputs(d.outputs.Status())

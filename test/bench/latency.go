@@ -22,8 +22,7 @@ import (
 )
 
 const (
-	// latencyRounds are more than usual, because each is a single event, and one
-	// that is pushed just after kube-proxy's waits for that attestation too.
+	// latencyRounds are more than usual, because each is a single event.
 	latencyRounds = 15
 	// spareRounds are for the rotations that are not counted.
 	spareRounds = 10
