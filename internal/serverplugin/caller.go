@@ -40,7 +40,7 @@ func (e *exchange) recognise(ctx context.Context, hello wire.Hello) context.Cont
 	if claimant, ok := e.verifiers[hello.Kind].(verify.Claimant); ok {
 		e.claimed = claimant.Claim(hello.Evidence)
 	}
-	if e.activity.Knows(e.evidence) {
+	if e.known = e.activity.Knows(e.evidence); e.known {
 		e.place.assign(lane{key: e.evidence})
 		e.knownLog = e.knownLogs.of(e.claimed, e.evidence)
 		return verify.WithKnownLog(verify.WithKnownCaller(ctx), e.knownLog.digest)
@@ -49,6 +49,20 @@ func (e *exchange) recognise(ctx context.Context, hello wire.Hello) context.Cont
 		e.place.assign(lane{key: e.claimed.ID, claimed: true})
 	}
 	return ctx
+}
+
+// awaitTurn paces the callers that name a TPM. Known ones have a line of their own,
+// which no stranger can slow. The rest share one, or a wait would show whose EK is enrolled.
+// A cloud's proofs are small, and its verifier paces them by the cloud's quotas.
+func (e *exchange) awaitTurn(ctx context.Context) (err error) {
+	switch {
+	case e.claimed.ID == "":
+	case e.known:
+		e.turn, err = e.knownCallers.await(ctx)
+	default:
+		e.turn, err = e.otherCallers.await(ctx)
+	}
+	return err
 }
 
 // isStranger reports whether the caller proved a TPM that is not enrolled, as

@@ -28,6 +28,7 @@ func (f publicFault) Error() string { return string(f) }
 const (
 	errDropped   publicFault = "the server has too many unfinished attestations, and dropped the oldest"
 	errBusy      publicFault = "the server is busy with machines that are not enrolled"
+	errCrowded   publicFault = "the server has more machines waiting to attest than it can serve in a minute"
 	errDeadline  publicFault = "the attestation took too long"
 	errClusterCA publicFault = "the server cannot read the cluster CA file that its policy names"
 	errCloud     publicFault = "the cloud's API does not answer the server; its journal says why"
@@ -46,9 +47,12 @@ type exchange struct {
 	*attestor
 	stream attestorv1.NodeAttestor_AttestServer
 	place  *place
+	turn   *turn
 	// evidence is the hash of the hello's, and claimed the machine that it names.
 	evidence string
 	claimed  identity.Machine
+	// known is set if a node has attested with that evidence before.
+	known    bool
 	knownLog knownLog
 	// tried has each named identity whose entry was written, and the cause if it is still absent.
 	tried map[identity.Node]error
@@ -88,7 +92,7 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	if err == nil {
 		return stream.Send(&attestorv1.AttestResponse{Response: &attestorv1.AttestResponse_AgentAttributes{AgentAttributes: agent}})
 	}
-	if spared {
+	if spared && !e.known {
 		// SPIRE reports this as it does a dropped stream. An answer would show that the claimed EK is enrolled.
 		return nil
 	}
@@ -109,6 +113,7 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 
 func (e *exchange) run(ctx context.Context, hello []byte) (agent *attestorv1.AgentAttributes, err error) {
 	defer func() {
+		e.turn.end()
 		// Verifiers parse what strangers send. Their crash would restart the server.
 		if cause := recover(); cause != nil {
 			agent, err = nil, fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
@@ -123,6 +128,7 @@ func (e *exchange) run(ctx context.Context, hello []byte) (agent *attestorv1.Age
 	}
 	e.activity.Recognise(e.candidate.Machine, e.evidence)
 	e.place.leave()
+	e.turn.end()
 	text, err := json.Marshal(grant)
 	if err != nil {
 		return nil, err
@@ -146,6 +152,9 @@ func (e *exchange) prove(ctx context.Context, sent []byte) error {
 		return err
 	}
 	ctx = e.recognise(ctx, hello)
+	if err := e.awaitTurn(ctx); err != nil {
+		return err
+	}
 	challenge, check, err := e.verifiers[hello.Kind].Challenge(ctx, hello.Evidence)
 	if err != nil {
 		return err
@@ -161,6 +170,7 @@ func (e *exchange) prove(ctx context.Context, sent []byte) error {
 	if err != nil {
 		return err
 	}
+	e.turn.answer()
 	answer, err := wire.Decode[wire.Answer](text, wire.MaxMessage)
 	if err != nil {
 		return badMessage("the answer cannot be read: %.200s", err)

@@ -75,6 +75,8 @@ type attestor struct {
 	ekCAs            ekcert.Source
 	knownLogs        knownLogs
 	gate             *gate
+	knownCallers     pacer
+	otherCallers     pacer
 	lookups, logging turnstile
 	metrics          metrics
 	spawn            func(func(context.Context))
