@@ -130,6 +130,7 @@ func grant(p *policy.Policy, state *registry.State, name string, dynamic bool, w
 	}
 	for _, want := range wanted {
 		entry, exists := state.Entry(want.Node)
+		exists = exists && !entry.Unfinished
 		switch {
 		case !exists && want.Role == identity.KubeletClient:
 			// Alone, so that the loser of a race for the name leaves nothing behind.

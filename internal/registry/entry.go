@@ -28,6 +28,9 @@ type Entry struct {
 	// and empty if the certificate goes to the daemon.
 	Stamp     Stamp
 	Selectors []string
+	// Unfinished is set if its making was cut short. It holds the name, but
+	// yields no certificate until it is created again or updated.
+	Unfinished bool
 }
 
 var daemonSelectors = []string{"systemd:id:" + layout.DaemonUnit, "unix:uid:0"}
@@ -35,7 +38,7 @@ var daemonSelectors = []string{"systemd:id:" + layout.DaemonUnit, "unix:uid:0"}
 // Equal reports whether writing one over the other would change nothing.
 func (e Entry) Equal(other Entry) bool {
 	return e.Node == other.Node && e.Machine == other.Machine && e.Lifetime == other.Lifetime && SameAddresses(e.Addresses, other.Addresses) &&
-		e.Stamp == other.Stamp && slices.Equal(e.Selectors, other.Selectors)
+		e.Stamp == other.Stamp && slices.Equal(e.Selectors, other.Selectors) && e.Unfinished == other.Unfinished
 }
 
 // SameAddresses ignores the order, which SPIRE does not promise to keep.
@@ -100,6 +103,7 @@ func decodeEntry(node identity.Node, stored *types.Entry) Entry {
 	e := Entry{Node: node, Lifetime: time.Duration(stored.GetX509SvidTtl()) * time.Second, Addresses: Addresses(stored.GetDnsNames())}
 	e.Machine, _ = identity.ParseAgentPath(stored.GetParentId().GetPath())
 	if node.Role.IsBuiltIn() {
+		e.Unfinished = isDraft(stored)
 		return e
 	}
 	e.Stamp = FindStamp(stored.GetDnsNames())
@@ -112,8 +116,8 @@ func decodeEntry(node identity.Node, stored *types.Entry) Entry {
 	return e
 }
 
-// Create makes, in order, those of the entries that are absent. One that
-// exists stays as it is, whoever holds it: read it back to know.
+// Create makes, in order, those of the entries that are absent or unfinished. Any
+// other stays as it is, whoever holds it: read it back to know.
 func (r *Registry) Create(ctx context.Context, entries ...Entry) error {
 	encoded, err := r.encode(entries)
 	if err != nil {

@@ -26,9 +26,7 @@ import (
 
 const (
 	// pageSize keeps every message far below gRPC's 4 MB.
-	pageSize = 500
-	// createBatch keeps a call within callTimeout: for each new entry, SPIRE reads all that share a selector with it.
-	createBatch = 20
+	pageSize    = 500
 	callTimeout = time.Minute
 	window      = 1 << 20
 )
@@ -132,25 +130,15 @@ func (r *Registry) listAnyOf(ctx context.Context, selectors []*types.Selector) (
 	return r.list(ctx, &entryv1.ListEntriesRequest_Filter{BySelectors: &types.SelectorMatch{Selectors: selectors, Match: types.SelectorMatch_MATCH_ANY}})
 }
 
-// create leaves alone every entry whose ID exists.
-func (r *Registry) create(ctx context.Context, entries ...*types.Entry) error {
-	for batch := range slices.Chunk(entries, createBatch) {
-		response, err := r.entries.BatchCreateEntry(ctx, &entryv1.BatchCreateEntryRequest{Entries: batch})
-		if err == nil {
-			err = firstFailure(response.GetResults(), codes.AlreadyExists)
-		}
-		if err != nil {
-			return fmt.Errorf("creating SPIRE entries: %w", err)
-		}
-	}
-	return nil
+func (r *Registry) update(ctx context.Context, mask *types.EntryMask, entries ...*types.Entry) error {
+	return r.updateDespite(ctx, codes.OK, mask, entries)
 }
 
-func (r *Registry) update(ctx context.Context, mask *types.EntryMask, entries ...*types.Entry) error {
+func (r *Registry) updateDespite(ctx context.Context, tolerated codes.Code, mask *types.EntryMask, entries []*types.Entry) error {
 	for batch := range slices.Chunk(entries, pageSize) {
 		response, err := r.entries.BatchUpdateEntry(ctx, &entryv1.BatchUpdateEntryRequest{Entries: batch, InputMask: mask})
 		if err == nil {
-			err = firstFailure(response.GetResults(), codes.OK)
+			err = firstFailure(response.GetResults(), tolerated)
 		}
 		if err != nil {
 			return fmt.Errorf("updating SPIRE entries: %w", err)

@@ -23,7 +23,7 @@ const (
 )
 
 var (
-	errUnsettled = errors.New("the node's entries do not settle: look for entries made by hand with its SPIFFE IDs")
+	errUnsettled = errors.New("the node's entries do not settle: something else keeps changing them")
 	errShadowed  = errors.New("look for an entry made by hand with its SPIFFE ID")
 )
 

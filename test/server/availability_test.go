@@ -84,7 +84,7 @@ func TestOneOfTwoInstancesOnTwoServersSucceedsToAName(t *testing.T) {
 		other.at(server).refused(wire.CodeNameTaken)
 		one.at(server).granted()
 	}
-	if moves := storedEntry(t, second, old.name, "kubelet-client").GetRevisionNumber(); moves != 1 {
+	if moves := storedEntry(t, second, old.name, "kubelet-client").GetRevisionNumber() - newRevision; moves != 1 {
 		t.Errorf("the name moved %d times", moves)
 	}
 }
@@ -105,7 +105,7 @@ func TestServersWhosePoliciesDifferLoseNothingAndDoNotFight(t *testing.T) {
 			roaming.at(server).granted()
 		}
 		unknownToB.at(b).refused(wire.CodeNotEnrolled)
-		return db.SQL("SELECT count(*), sum(revision_number) FROM registered_entries WHERE spiffe_id LIKE '%/node/%'")
+		return db.SQL(fmt.Sprintf("SELECT count(*), sum(revision_number - %d) FROM registered_entries WHERE spiffe_id LIKE '%%/node/%%'", newRevision))
 	}
 	if first, second := round(), round(); first != "9|2" || second != first {
 		t.Errorf("entries and writes: %s, then %s", first, second)
