@@ -83,7 +83,7 @@ fuzz: ## Run each fuzz target for FUZZTIME
 	@tools/fuzz.sh '$(FUZZTIME)' '$(FUZZ)' '$(JOBS)'
 
 promises: spire ## Record additions to what is promised, and write the tables of commands and metrics
-	SPIRELET_RECORD=1 go test -count 1 -p 1 -run ^TestPromised ./cmd/agent ./cmd/server ./test/promises ./test/server
+	SPIRELET_RECORD=1 go test -count 1 -p 1 -run ^TestPromised ./cmd/agent ./cmd/server ./test/docs ./test/promises ./test/server
 
 lint: ## Run golangci-lint, go vet and ShellCheck
 	"$$(go -C tools/lint tool -n golangci-lint)" run

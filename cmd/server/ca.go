@@ -22,7 +22,7 @@ type stepFlags struct {
 func (f *stepFlags) addChecks(cmd *cobra.Command) {
 	f.addKubeconfig(cmd)
 	cmd.Flags().Var(&f.wait, "wait", "how long to wait for those that are not ready")
-	cmd.Flags().BoolVar(&f.force, "force", false, "after that, go on without them")
+	cmd.Flags().BoolVar(&f.force, "force", false, "go on without those that are not ready when --wait ends")
 }
 
 func (f *stepFlags) with(cmd *cobra.Command, do func(*rollover.Rollover) error) error {

@@ -10,14 +10,15 @@ import (
 
 // Identity is what an operator needs to approve a cloud machine.
 type Identity struct {
-	Kind     string          `json:"kind"`
+	Kind string `json:"kind"`
+	// Instance is KIND/ID, as the server's commands take and print it.
 	Instance string          `json:"instance"`
 	HostKey  identity.Digest `json:"hostKey"`
 }
 
 // ApproveCommand returns the command that pins this key on the server.
 func (id Identity) ApproveCommand() string {
-	return fmt.Sprintf("spirelet-server approve %s --host-key %s", machineName(id.Kind, id.Instance), id.HostKey)
+	return fmt.Sprintf("spirelet-server approve %s --host-key %s", id.Instance, id.HostKey)
 }
 
 func machineName(kind, instance string) string { return kind + "/" + instance }
@@ -33,7 +34,7 @@ func Describe(ctx context.Context, of attest.Prover) (Identity, error) {
 		return Identity{}, err
 	}
 	digest, err := identity.KeyDigest(key.Public())
-	return Identity{p.Kind(), instance, digest}, err
+	return Identity{p.Kind(), machineName(p.Kind(), instance), digest}, err
 }
 
 // Machine returns the KIND/INSTANCE behind a result of [Prover]. It touches no file.

@@ -67,7 +67,7 @@ func LoadApprovals(path string) ([]Approval, error) {
 		if instance == "" {
 			return Approval{}, errors.New("the instance is missing")
 		}
-		// `spirelet identity --json` gives the two apart.
+		// A list may give the two apart.
 		if kind := strings.ToLower(row[kindColumn]); kind != "" && !strings.HasPrefix(strings.ToLower(instance), kind+"/") {
 			instance = kind + "/" + instance
 		}

@@ -20,8 +20,8 @@ type Laggard struct {
 	// Name is a node's, or an API server's address.
 	Name   string `json:"name"`
 	Reason string `json:"reason"`
-	// Firm is set for a control plane that is seen not to be ready. --force does not pass over it.
-	Firm bool `json:"firm,omitempty"`
+	// MustMend is set for a control plane that is seen not to be ready. --force does not pass over it.
+	MustMend bool `json:"mustMend,omitempty"`
 }
 
 // survey is the cluster at one moment.

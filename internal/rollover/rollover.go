@@ -37,7 +37,7 @@ type Options struct {
 	Kubeconfig string
 	// Wait is how long a step waits for laggards.
 	Wait time.Duration
-	// Force goes on without laggards, unless they are firm.
+	// Force goes on without laggards, unless they must be mended.
 	Force bool
 }
 
@@ -204,9 +204,9 @@ func (r *Rollover) await(ctx context.Context, refusal string, check check) error
 }
 
 func (r *Rollover) giveUp(refusal string, laggards []Laggard) error {
-	firm := slices.IndexFunc(laggards, func(l Laggard) bool { return l.Firm })
-	if firm >= 0 && r.Force {
-		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, laggards[firm].Name, laggards[firm].Reason), "--force does not pass over this: see docs/ca.md")
+	blocking := slices.IndexFunc(laggards, func(l Laggard) bool { return l.MustMend })
+	if blocking >= 0 && r.Force {
+		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, laggards[blocking].Name, laggards[blocking].Reason), "--force does not pass over this: see docs/ca.md")
 	}
 	for _, laggard := range laggards[:min(len(laggards), maxNamed)] {
 		r.Warn("%s: %s", laggard.Name, laggard.Reason)

@@ -24,6 +24,7 @@ type Credential struct {
 
 	// followed says that the source only reads, so it may be asked at any time.
 	followed bool
+	_        [0]func() // not comparable, so that it can gain a field of any type
 }
 
 // String keeps the key and the token out of logs.

@@ -22,6 +22,8 @@ type Config struct {
 	// plugin. Without it the client reads CredentialFile itself, but only every
 	// five minutes, which is too seldom for lifetimes under fifteen.
 	Command string
+
+	_ [0]func() // not comparable, so that it can gain a field of any type
 }
 
 // Marshal returns the kubeconfig as YAML.

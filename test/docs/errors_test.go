@@ -8,6 +8,13 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/spirelet/spirelet/internal/promisetest"
+)
+
+const (
+	codeConstant = `\bCode\w+\s+= "([^"]+)"`
+	doctorCheck  = `\{"([^"]+)", check\w+,`
 )
 
 func read(t *testing.T, pattern string) (text string) {
@@ -35,13 +42,12 @@ func find(t *testing.T, pattern, text string) (found []string) {
 }
 
 func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
-	const constant = `\bCode\w+\s+= "([^"]+)"`
 	page := read(t, "docs/errors.md")
-	refusals := find(t, constant, read(t, "internal/wire/*.go"))
+	refusals := find(t, codeConstant, read(t, "internal/wire/*.go"))
 	for heading, inSource := range map[string][]string{
 		"Refusals": refusals,
-		"Status":   find(t, constant, read(t, "internal/status/*.go")),
-		"Doctor":   find(t, `\{"([^"]+)", check\w+,`, read(t, "internal/doctor/*.go")),
+		"Status":   find(t, codeConstant, read(t, "internal/status/*.go")),
+		"Doctor":   find(t, doctorCheck, read(t, "internal/doctor/*.go")),
 	} {
 		_, section, _ := strings.Cut(page, "\n## "+heading+"\n")
 		section, _, _ = strings.Cut(section, "\n## ")
@@ -67,4 +73,23 @@ func TestEveryFaultThatANodeIsToldIsOnThePage(t *testing.T) {
 			t.Errorf("docs/errors.md does not explain %q", fault)
 		}
 	}
+}
+
+// Scripts and alerts match on these words.
+func TestPromisedCodesStay(t *testing.T) {
+	var offered []string
+	for name, source := range map[string]struct{ pattern, files string }{
+		"refusal":        {codeConstant, "internal/wire/*.go"},
+		"status problem": {codeConstant, "internal/status/*.go"},
+		"doctor check":   {doctorCheck, "internal/doctor/*.go"},
+		"doctor verdict": {`Verdict = "([^"]+)"`, "internal/doctor/*.go"},
+		"node state":     {`State = "([^"]+)"`, "internal/fleet/*.go"},
+		"CA step":        {`Step = "([^"]+)"`, "internal/rollover/*.go"},
+		"Secure Boot":    {`SecureBootState = "([^"]+)"`, "internal/verify/*.go"},
+	} {
+		for _, code := range find(t, source.pattern, read(t, source.files)) {
+			offered = append(offered, name+": "+code)
+		}
+	}
+	promisetest.Keep(t, "codes.txt", offered)
 }

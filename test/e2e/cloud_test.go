@@ -168,7 +168,7 @@ func testNewAddress(t *testing.T, vm lab.Host) {
 
 func testApproval(t *testing.T, vm lab.Host, line string) {
 	first := instanceOf(t, vm)
-	shFails(t, vm, line+" --wait", wire.CodeNeedsApproval, "spirelet-server approve "+first.Kind+"/", first.HostKey.String())
+	shFails(t, vm, line+" --wait", wire.CodeNeedsApproval, "spirelet-server approve "+first.Instance, first.HostKey.String())
 	sh(t, cp, first.ApproveCommand())
 	sh(t, vm, line+"\nspirelet leave --yes\n"+line)
 

@@ -70,7 +70,7 @@ func TestDaemon(t *testing.T) {
 				sh(t, wiped, "systemctl stop spirelet; rm "+layout.KubeletClientFile)
 				// The drop-in of docs/operations.md.
 				must(t, wiped.WriteFile(ctx, layout.UnitDir+"/spirelet.service.d/once.conf",
-					"[Service]\nType=oneshot\nRestart=no\nExecStart=\nExecStart=/usr/local/bin/spirelet run --once\nTimeoutStartSec=150\n", 0o644))
+					"[Service]\nType=oneshot\nRestart=no\nExecStart=\nExecStart=/usr/local/bin/spirelet run --once --timeout 30s\nTimeoutStartSec=60\n", 0o644))
 				sh(t, wiped, "systemctl daemon-reload; systemctl start spirelet; ! systemctl is-active spirelet")
 				must(t, holds(sh(t, wiped, "kubectl --kubeconfig "+layout.KubeletKubeconfig+" auth whoami"), "system:node:node2"))
 			},

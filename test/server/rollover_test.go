@@ -110,7 +110,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	b.TrustClients(both.PEM())
 	b.report(both, old, "the API server")
 	spiretest.Eventually(t, "the API server to accept the root", func() bool {
-		return slices.Equal(caStatus(t, server).Root.Laggards, []rollover.Laggard{{Name: "cp", Reason: "the API server must still restart, or is not running", Firm: true}})
+		return slices.Equal(caStatus(t, server).Root.Laggards, []rollover.Laggard{{Name: "cp", Reason: "the API server must still restart, or is not running", MustMend: true}})
 	})
 	server.MustFail(append(activate, "--force"), "must still restart")
 	b.report(both, old)

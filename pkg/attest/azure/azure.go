@@ -26,6 +26,8 @@ type Config struct {
 	// HostKeyFile holds the key that tells the host from its pods, and is needed.
 	// The key is made at first use.
 	HostKeyFile string
+
+	_ [0]func() // not comparable, so that it can gain a field of any type
 }
 
 // New returns the prover. It opens nothing.

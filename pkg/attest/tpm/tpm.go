@@ -42,6 +42,8 @@ type Config struct {
 	// EKCertificateFile holds the endorsement key's certificate, and perhaps its
 	// chain, to send in the place of the chip's own.
 	EKCertificateFile string
+
+	_ [0]func() // not comparable, so that it can gain a field of any type
 }
 
 // Prover is an attest.Prover. It is safe for concurrent use, and holds the TPM
