@@ -55,16 +55,17 @@ func (a *attestor) AidAttestation(call nodeattestorv1.NodeAttestor_AidAttestatio
 	a.began.Store(began)
 	defer a.began.CompareAndSwap(began, nil)
 
+	failed := spireagent.NoteAttempt(a.root)
 	var grant attest.Grant
 	request, err := trust.NewRequest(a.trustDomain, attest.Agent)
 	if err == nil {
 		grant, err = attest.Run(call.Context(), &stream{call: call}, a.prover, request)
 	}
-	if err == nil {
+	if err != nil {
+		failed()
+	} else if err := spireagent.ShareSocket(a.root, grant); err != nil {
 		// Not worth the attestation: the kubelet's certificates depend on that.
-		if err := spireagent.ShareSocket(a.root, grant); err != nil {
-			fmt.Fprintln(os.Stderr, err)
-		}
+		fmt.Fprintln(os.Stderr, err)
 	}
 	if _, refused := errors.AsType[*attest.Refusal](err); refused {
 		// The agent learns of it from the server, which has our acknowledgement.

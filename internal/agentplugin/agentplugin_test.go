@@ -11,6 +11,7 @@ import (
 	nodeattestorv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/plugin/agent/nodeattestor/v1"
 
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/spireagent"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -25,6 +26,7 @@ func (c call) Context() context.Context { return c.ctx }
 func (call) Send(*nodeattestorv1.PayloadOrChallengeResponse) error { return nil }
 
 func (call) Recv() (*nodeattestorv1.Challenge, error) {
+	time.Sleep(time.Second)
 	return &nodeattestorv1.Challenge{Challenge: []byte(`{"refusal": {"code": "revoked"}}`)}, nil
 }
 
@@ -37,13 +39,18 @@ func (prover) Identify(context.Context) (json.RawMessage, error) { return []byte
 func TestARefusalIsNotedAndAHangingAgentStarvesTheWatchdog(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := &attestor{root: layout.Root(t.TempDir()), prover: prover{}}
-		if err := os.MkdirAll(a.root.Path(layout.RunDir), 0o700); err != nil {
+		if err := os.MkdirAll(a.root.Path(layout.AgentDir), 0o700); err != nil {
 			t.Fatal(err)
 		}
 		ctx, hangUp := context.WithCancel(t.Context())
 		go func() { _ = a.AidAttestation(call{ctx: ctx}) }()
 
+		synctest.Wait()
+		waiting := spireagent.Attempt(a.root)
 		time.Sleep(time.Minute)
+		if refused := spireagent.Attempt(a.root); waiting.IsZero() || !refused.IsZero() {
+			t.Errorf("the attempt is noted as of %v while it waits, and as of %v once refused", waiting, refused)
+		}
 		if _, err := os.Stat(a.root.Path(layout.AgentRefusedFile)); err != nil || !a.alive() {
 			t.Errorf("alive %v, the note: %v", a.alive(), err)
 		}

@@ -32,7 +32,9 @@ func (b *boot) runAgent(ctx context.Context, offer func()) {
 		var grant attest.Grant
 		var svid tls.Certificate
 		attested := retry(ctx, startPatience, func() (err error) {
+			b.agentTrying.Store(true)
 			grant, svid, err = b.attest(ctx, attest.Agent)
+			b.agentTrying.Store(err == nil)
 			return err
 		})
 		if attested {

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"regexp"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/rotate"
@@ -18,7 +19,7 @@ type Return struct {
 	// Times holds, in order, when each node had new certificates and had attested for them.
 	Times []time.Duration
 	// Attempts counts the attestations of all nodes, and MostAttempts those of
-	// the worst. A node needs two, and makes a third if its agent is slow.
+	// the worst. A node needs two, and makes a third if its agent fails.
 	Attempts, MostAttempts int
 	// Failures counts the failed calls by their cause.
 	Failures map[string]int
@@ -65,12 +66,15 @@ type boot struct {
 	*Node
 	*tally
 	attempts int
+	// agentTrying is set from the start of the agent's attestation, unless that fails.
+	agentTrying atomic.Bool
 }
 
 // runDaemon makes the checks of a rotate.Loop whose certificates have expired,
 // which retries most often. It reports whether one passed for the offered SVIDs.
 func (b *boot) runDaemon(ctx context.Context, offered <-chan struct{}) bool {
 	var delay time.Duration
+	patientUntil := time.Now().Add(rotate.AgentPatience)
 	unoffered, due := offered, time.After(rotate.AgentGrace)
 	for {
 		select {
@@ -79,7 +83,12 @@ func (b *boot) runDaemon(ctx context.Context, offered <-chan struct{}) bool {
 		case <-unoffered:
 			unoffered, delay = nil, 0
 		case <-due:
+			if b.agentTrying.Load() && time.Now().Before(patientUntil) {
+				due = time.After(rotate.AgentGrace)
+				continue
+			}
 		}
+		patientUntil = time.Time{}
 		switch _, _, err := b.attest(ctx, attest.Rotation); {
 		case err != nil:
 			var wait time.Duration

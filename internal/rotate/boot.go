@@ -16,7 +16,7 @@ const firstRecheck = 30 * time.Second
 var pending = status.Problem{
 	Code:    status.CodeAttestationPending,
 	Message: "this machine has not attested since spirelet started",
-	Remedy:  "wait: it takes seconds, or up to a minute with a slow TPM",
+	Remedy:  "wait: it takes seconds, or up to two minutes with a slow TPM or a busy server",
 }
 
 // recheck paces the checks of a node whose last grant had warnings, so that they

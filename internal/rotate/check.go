@@ -15,8 +15,13 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// AgentGrace is how long the agent may take to start before we ask why.
-const AgentGrace = 5 * time.Second
+const (
+	// AgentGrace is how long the agent may take to start before we ask why.
+	AgentGrace = 5 * time.Second
+	// AgentPatience replaces that at our own start, while the agent's attestation
+	// has not failed. After a power cut it waits in line, which our check would make longer.
+	AgentPatience = 2 * time.Minute
+)
 
 // These bound how often and how seldom a node in doubt attests.
 const (
@@ -85,7 +90,7 @@ func (l *Loop) inDoubt(now time.Time) bool {
 	if now.Before(l.trustUntil) {
 		return false
 	}
-	if l.agentSilent(now) || l.unconfirmed() {
+	if l.agentSilent(now) && !l.agentOnItsWay(now) || l.unconfirmed() {
 		return true
 	}
 	if len(l.offered) == 0 {
@@ -101,6 +106,10 @@ func (l *Loop) inDoubt(now time.Time) bool {
 
 func (l *Loop) agentSilent(now time.Time) bool {
 	return !l.silentSince.IsZero() && now.Sub(l.silentSince) >= AgentGrace
+}
+
+func (l *Loop) agentOnItsWay(now time.Time) bool {
+	return !l.judged && now.Sub(l.silentSince) < AgentPatience && now.Sub(l.cfg.AgentAttempt()) < AgentPatience
 }
 
 func (l *Loop) overdue(role identity.Role, now time.Time) bool {

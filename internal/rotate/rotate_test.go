@@ -14,6 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubeapi"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/rotate"
 	"github.com/spirelet/spirelet/internal/sink"
 	"github.com/spirelet/spirelet/internal/status"
 	"github.com/spirelet/spirelet/internal/svidtest"
@@ -80,7 +81,7 @@ func TestNothingIsInstalledUntilTheCheckPasses(t *testing.T) {
 
 func TestStatusSaysWhyWhenTheAgentStopsOffering(t *testing.T) {
 	running(t, func(w *world, _ byRole) {
-		w.set(func() { w.attestErr = errors.New("the TPM is gone") })
+		w.set(func() { w.attestErr, w.agentAttempt = errors.New("the TPM is gone"), time.Now() })
 		w.push(workload.Update{Err: errors.New("connection refused")})
 		w.pass(10 * time.Second)
 		if p := w.wantProblem(status.CodeAttestationFailed); p.Message != "the TPM is gone" {
@@ -95,6 +96,28 @@ func TestStatusSaysWhyWhenTheAgentStopsOffering(t *testing.T) {
 			t.Errorf("warnings remain: %+v", warnings)
 		}
 	})
+}
+
+func TestAStartingNodeDoesNotAttestBesideAnAgentThatWaitsInLine(t *testing.T) {
+	attempt := func(w *world, began time.Time) { w.set(func() { w.agentAttempt = began }) }
+	for name, then := range map[string]func(*world){
+		"it gets through": func(w *world) { w.offerAll(); w.wantReady() },
+		"it fails":        func(w *world) { attempt(w, time.Time{}); w.pass(rotate.AgentGrace) },
+		"it was stopped":  func(w *world) { attempt(w, time.Now().Add(-time.Hour)); w.pass(rotate.AgentGrace) },
+		"it starts over":  func(w *world) { attempt(w, time.Now()); w.pass(rotate.AgentPatience - time.Minute) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(w *world) {
+				attempt(w, time.Now())
+				w.start()
+				w.pass(time.Minute)
+				w.wantChecks(0)
+				w.wantProblem(status.CodeAttestationPending)
+				then(w)
+				w.wantChecks(1)
+			})
+		})
+	}
 }
 
 func TestHealthFollowsTheDiskWhileTheStreamIsSilent(t *testing.T) {

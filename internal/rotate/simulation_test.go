@@ -171,6 +171,7 @@ func (s *simulation) startDaemon() {
 		Root: s.root, Mode: config.ModeExec, Log: slog.New(slog.DiscardHandler), State: granted, Roots: server.Bundle,
 		Attest:       s.attest,
 		Confirm:      s.confirm,
+		AgentAttempt: time.Now, // the worst: it never seems to fail
 		RestartAgent: func(context.Context) error { s.restartAgent(); return nil },
 		Stepped:      func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
 	})

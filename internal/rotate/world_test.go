@@ -54,6 +54,8 @@ type world struct {
 	answer    func(cluster state.State) error
 	checks    []string
 	restarts  int
+	// agentAttempt is when the agent began an attestation that has not failed.
+	agentAttempt time.Time
 }
 
 // simulate gives the test a node that has joined, and has not started.
@@ -100,6 +102,10 @@ func (w *world) start() {
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			return w.answer(cluster)
+		},
+		AgentAttempt: func() (began time.Time) {
+			w.set(func() { began = w.agentAttempt })
+			return began
 		},
 		RestartAgent: func(context.Context) error { w.set(func() { w.restarts++ }); return nil },
 		Stepped:      func() {},

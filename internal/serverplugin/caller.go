@@ -28,27 +28,26 @@ func checkHost(ctx context.Context) error {
 	return nil
 }
 
-// recognise gives a lane to a caller that may be a node, before it has proved anything.
+// recognise returns the lane of a caller that may be a node, before it has proved anything.
 //
 // An EK is public. But evidence also holds the attestation key or the host key,
 // which stays the same and is shown to no one but the server. So only the node
 // can repeat the evidence that it last attested with. That earns it a place,
 // and nothing else.
-func (e *exchange) recognise(ctx context.Context, hello wire.Hello) context.Context {
+func (e *exchange) recognise(hello wire.Hello) lane {
 	sum := sha256.Sum256(hello.Evidence)
 	e.evidence = hex.EncodeToString(sum[:])
 	if claimant, ok := e.verifiers[hello.Kind].(verify.Claimant); ok {
 		e.claimed = claimant.Claim(hello.Evidence)
 	}
 	if e.known = e.activity.Knows(e.evidence); e.known {
-		e.place.assign(lane{key: e.evidence})
 		e.knownLog = e.knownLogs.of(e.claimed, e.evidence)
-		return verify.WithKnownLog(verify.WithKnownCaller(ctx), e.knownLog.digest)
+		return lane{key: e.evidence}
 	}
 	if _, enrolled := admit.Enrolled(e.policy.current(), e.claimed); enrolled {
-		e.place.assign(lane{key: e.claimed.ID, claimed: true})
+		return lane{key: e.claimed.ID, claimed: true}
 	}
-	return ctx
+	return lane{}
 }
 
 // awaitTurn paces the callers that name a TPM. Known ones have a line of their own,
@@ -58,9 +57,9 @@ func (e *exchange) awaitTurn(ctx context.Context) (err error) {
 	switch {
 	case e.claimed.ID == "":
 	case e.known:
-		e.turn, err = e.knownCallers.await(ctx)
+		e.turn, err = e.knownCallers.await(ctx, knownPatience)
 	default:
-		e.turn, err = e.otherCallers.await(ctx)
+		e.turn, err = e.otherCallers.await(ctx, otherPatience)
 	}
 	return err
 }

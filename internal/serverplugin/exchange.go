@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"regexp"
 	"runtime/debug"
 	"time"
 
@@ -16,6 +15,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -37,10 +37,6 @@ const (
 	errContested publicFault = "the node's name is passing to another instance"
 	errOther     publicFault = "the server could not finish the attestation; its journal says why"
 )
-
-const sameRelease = "install the same release of spirelet on the node and the server, the server first"
-
-var keysHash = regexp.MustCompile(`^([0-9a-f]{64})?$`)
 
 // exchange is the server's side of one attestation, as package wire describes it.
 type exchange struct {
@@ -76,16 +72,19 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 		e.audit(err, 0)
 		return status.Error(codes.PermissionDenied, err.Error())
 	}
-	// SPIRE has the hello before it opens this stream, so no caller can stall here.
-	// In a burst it arrives after many other streams, and until then a node has no lane.
-	first, err := e.receive(ctx)
+	var own lane
+	hello, sent, err := e.readHello(ctx)
+	if err == nil {
+		own = e.recognise(hello)
+	}
+	// Only now, or in a burst a node could be dropped before it has its lane.
 	// Anyone can prove some TPM, so only admission frees a stream from the gate.
-	e.place = a.gate.enter(drop)
+	e.place = a.gate.enter(own, drop)
 	defer e.place.leave()
 
 	var agent *attestorv1.AgentAttributes
 	if err == nil {
-		agent, err = e.run(ctx, first.GetPayload())
+		agent, err = e.run(ctx, hello, sent)
 	}
 	spared := err != nil && e.candidate.Machine.ID == "" && e.place.forfeit()
 	e.audit(err, time.Since(began))
@@ -111,7 +110,7 @@ func (a *attestor) Attest(stream attestorv1.NodeAttestor_AttestServer) error {
 	return status.Error(codes.Unavailable, fault.Error())
 }
 
-func (e *exchange) run(ctx context.Context, hello []byte) (agent *attestorv1.AgentAttributes, err error) {
+func (e *exchange) run(ctx context.Context, hello wire.Hello, sent []byte) (agent *attestorv1.AgentAttributes, err error) {
 	defer func() {
 		e.turn.end()
 		// Verifiers parse what strangers send. Their crash would restart the server.
@@ -119,7 +118,7 @@ func (e *exchange) run(ctx context.Context, hello []byte) (agent *attestorv1.Age
 			agent, err = nil, fmt.Errorf("panic: %v\n%s", cause, debug.Stack())
 		}
 	}()
-	if err := e.prove(ctx, hello); err != nil {
+	if err := e.prove(ctx, hello, sent); err != nil {
 		return nil, err
 	}
 	grant, err := e.admitInTurn(ctx)
@@ -146,14 +145,12 @@ func (e *exchange) run(ctx context.Context, hello []byte) (agent *attestorv1.Age
 }
 
 // prove sets the candidate, if the caller proves which machine it is.
-func (e *exchange) prove(ctx context.Context, sent []byte) error {
-	hello, err := e.readHello(sent)
-	if err != nil {
-		return err
-	}
-	ctx = e.recognise(ctx, hello)
+func (e *exchange) prove(ctx context.Context, hello wire.Hello, sent []byte) error {
 	if err := e.awaitTurn(ctx); err != nil {
 		return err
+	}
+	if e.known {
+		ctx = verify.WithKnownLog(verify.WithKnownCaller(ctx), e.knownLog.digest)
 	}
 	challenge, check, err := e.verifiers[hello.Kind].Challenge(ctx, hello.Evidence)
 	if err != nil {
@@ -180,44 +177,6 @@ func (e *exchange) prove(ctx context.Context, sent []byte) error {
 	}
 	e.candidate = claims
 	return nil
-}
-
-func (e *exchange) readHello(sent []byte) (wire.Hello, error) {
-	hello, err := wire.Decode[wire.Hello](sent, wire.MaxHello)
-	if hello.Version != wire.Version && (err == nil || hello.Version != 0) {
-		return hello, &attest.Refusal{Code: wire.CodeUnsupportedVersion, Hint: sameRelease,
-			Message: fmt.Sprintf("the node speaks version %d of the exchange, and the server %d", hello.Version, wire.Version)}
-	}
-	if err != nil {
-		return hello, badMessage("the hello cannot be read: %.200s", err)
-	}
-	if e.verifiers[hello.Kind] == nil {
-		return hello, &attest.Refusal{Code: wire.CodeUnsupportedKind, Hint: sameRelease,
-			Message: fmt.Sprintf("the server cannot verify evidence of the kind %.40q", hello.Kind)}
-	}
-	e.kind = hello.Kind
-	switch purpose := attest.Purpose(hello.Purpose); {
-	case purpose != attest.Agent && purpose != attest.Rotation:
-		return hello, badMessage("%.40q is not a purpose", hello.Purpose)
-	case len(hello.Hostname) > wire.MaxHostname:
-		return hello, badMessage("the hostname is longer than %d bytes", wire.MaxHostname)
-	case len(hello.Addresses) > wire.MaxAddresses:
-		return hello, badMessage("the node claims more than %d addresses", wire.MaxAddresses)
-	case !keysHash.MatchString(hello.Keys):
-		return hello, badMessage("the hash of the keys is not 64 hex digits")
-	}
-	for _, address := range hello.Addresses {
-		// A zone is free text of any length.
-		if !address.IsValid() || address.Zone() != "" {
-			return hello, badMessage("a claimed address is empty or has a zone")
-		}
-	}
-	e.purpose, e.keys = hello.Purpose, hello.Keys
-	return hello, nil
-}
-
-func badMessage(format string, args ...any) error {
-	return &attest.Refusal{Code: wire.CodeBadMessage, Message: fmt.Sprintf(format, args...), Hint: sameRelease}
 }
 
 // ask sends a reply, and returns the node's next message.

@@ -57,11 +57,11 @@ type place struct {
 
 func newGate(limit int) *gate { return &gate{limit: limit, lanes: map[lane][]*place{}} }
 
-// enter calls drop if the stream must make room.
-func (g *gate) enter(drop context.CancelCauseFunc) *place {
+// enter calls drop if the stream must make room, and its lane, if any, has none.
+func (g *gate) enter(l lane, drop context.CancelCauseFunc) *place {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	p := &place{gate: g, drop: drop}
+	p := &place{gate: g, drop: drop, lane: l}
 	p.join(&g.common)
 	if g.common.Len() > g.limit {
 		g.displace(g.common.Front().Value.(*place))
@@ -87,13 +87,6 @@ func (g *gate) size() int {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.common.Len() + g.spared.Len()
-}
-
-// assign gives the stream a lane to fall back on.
-func (p *place) assign(l lane) {
-	p.gate.mu.Lock()
-	defer p.gate.mu.Unlock()
-	p.lane = l
 }
 
 // forfeit takes the lane away, and reports whether the stream would have been dropped without it.

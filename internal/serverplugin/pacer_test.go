@@ -28,7 +28,7 @@ func openMany(t *testing.T, a *attestor, count int, evidence string) (callers []
 // stuck holds every turn, as proofs do that wait for a slow datastore.
 func stuck(t *testing.T, p *pacer) (turns []*turn) {
 	for range maxProofs {
-		turn, err := p.await(t.Context())
+		turn, err := p.await(t.Context(), otherPatience)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -39,7 +39,7 @@ func stuck(t *testing.T, p *pacer) (turns []*turn) {
 }
 
 func TestCallersAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) {
-	for _, evidence := range []string{"node/ak", "node/new", "stranger/ak"} {
+	for evidence, patience := range map[string]time.Duration{"node/ak": knownPatience, "node/new": otherPatience, "stranger/ak": otherPatience} {
 		synctest.Test(t, func(t *testing.T) {
 			a, _ := testAttestor(t, "node")
 			attested(a, "node", "ak")
@@ -55,7 +55,7 @@ func TestCallersAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) {
 			callers[1].hangUp()
 			callers[len(callers)-1].hangUp()
 			wantFirst(maxProofs + 2)
-			time.Sleep(proofPatience)
+			time.Sleep(patience)
 			wantFirst(2*maxProofs + 2)
 		})
 	}
@@ -71,7 +71,7 @@ func TestSilentStrangersDoNotDelayAKnownNodeNorShowWhoIsEnrolled(t *testing.T) {
 		}
 		enrolled, unknown := open(t, a, "new/ak"), open(t, a, "stranger/ak")
 		before := challenged(enrolled, unknown)
-		time.Sleep(proofPatience)
+		time.Sleep(otherPatience)
 		if after := challenged(enrolled, unknown); before != 0 || after != 2 {
 			t.Errorf("%d of two were challenged at once, and %d later", before, after)
 		}
@@ -81,18 +81,18 @@ func TestSilentStrangersDoNotDelayAKnownNodeNorShowWhoIsEnrolled(t *testing.T) {
 func TestALateProofCountsAgain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var p pacer
-		slow, _ := p.await(t.Context())
-		time.Sleep(proofPatience)
+		slow, _ := p.await(t.Context(), otherPatience)
+		time.Sleep(otherPatience)
 		others := stuck(t, &p)
 		slow.answer()
 		others[0].end()
-		ctx, cancel := context.WithTimeout(t.Context(), 2*proofPatience)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*otherPatience)
 		defer cancel()
-		if _, err := p.await(ctx); err == nil {
+		if _, err := p.await(ctx, otherPatience); err == nil {
 			t.Fatalf("a turn was given while %d proofs are judged", maxProofs)
 		}
 		slow.end()
-		if _, err := p.await(t.Context()); err != nil {
+		if _, err := p.await(t.Context(), otherPatience); err != nil {
 			t.Error(err)
 		}
 	})
