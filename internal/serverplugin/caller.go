@@ -10,6 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 const (
@@ -50,16 +51,24 @@ func (e *exchange) recognise(hello wire.Hello) lane {
 	return lane{}
 }
 
-// awaitTurn paces the callers that name a TPM. Known ones have a line of their own,
-// which no stranger can slow. The rest share one, or a wait would show whose EK is enrolled.
-// A cloud's proofs are small, and its verifier paces them by the cloud's quotas.
+// lines are where the callers that name a TPM wait. A cloud's proofs are small,
+// and its verifier paces them by the cloud's quotas.
+type lines struct {
+	// No stranger can slow known callers. Nor does a node whose agent is through wait behind all other agents.
+	knownAgents, knownChecks pacer
+	// Enrolled or not, the others share one, or a wait would show which EKs are.
+	others pacer
+}
+
 func (e *exchange) awaitTurn(ctx context.Context) (err error) {
 	switch {
 	case e.claimed.ID == "":
-	case e.known:
-		e.turn, err = e.knownCallers.await(ctx, knownPatience)
+	case !e.known:
+		e.turn, err = e.lines.others.await(ctx)
+	case e.purpose == string(attest.Agent):
+		e.turn, err = e.lines.knownAgents.await(ctx)
 	default:
-		e.turn, err = e.otherCallers.await(ctx, otherPatience)
+		e.turn, err = e.lines.knownChecks.await(ctx)
 	}
 	return err
 }

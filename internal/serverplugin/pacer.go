@@ -11,10 +11,9 @@ const (
 	// maxProofs are asked for or judged at once. SPIRE's gRPC holds megabytes for
 	// each one with an event log, and a whole fleet may start in the same instant.
 	maxProofs = 256
-	// A turn is kept this long for a proof that has not come. A busy SPIRE takes
-	// seconds to pass one on, but others may stay silent on purpose.
-	knownPatience = 10 * time.Second
-	otherPatience = 2 * time.Second
+	// proofPatience is how long a turn is kept for a proof that has not come. Less
+	// lets proofs pile up in a busy SPIRE, and more leaves it idle with slow TPMs.
+	proofPatience = 3 * time.Second
 	// maxWait leaves a slow TPM the rest of wire.Deadline, so that no proof is made in vain.
 	maxWait = time.Minute
 )
@@ -37,9 +36,9 @@ type turn struct {
 	held, answered bool
 }
 
-// await returns a turn, which the caller must end. It lapses after patience,
+// await returns a turn, which the caller must end. It lapses after proofPatience,
 // so silent callers can slow the line but not stop it.
-func (p *pacer) await(ctx context.Context, patience time.Duration) (*turn, error) {
+func (p *pacer) await(ctx context.Context) (*turn, error) {
 	t := &turn{pacer: p, given: make(chan struct{})}
 	p.change(func() { t.at = p.waiting.PushBack(t) })
 	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, errCrowded)
@@ -50,7 +49,7 @@ func (p *pacer) await(ctx context.Context, patience time.Duration) (*turn, error
 		return nil, context.Cause(ctx)
 	case <-t.given:
 	}
-	time.AfterFunc(patience, func() { p.change(func() { t.hold(t.held && t.answered) }) })
+	time.AfterFunc(proofPatience, func() { p.change(func() { t.hold(t.held && t.answered) }) })
 	return t, nil
 }
 

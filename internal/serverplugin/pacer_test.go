@@ -3,6 +3,7 @@ package serverplugin
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -28,7 +29,7 @@ func openMany(t *testing.T, a *attestor, count int, evidence string) (callers []
 // stuck holds every turn, as proofs do that wait for a slow datastore.
 func stuck(t *testing.T, p *pacer) (turns []*turn) {
 	for range maxProofs {
-		turn, err := p.await(t.Context(), otherPatience)
+		turn, err := p.await(t.Context())
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -39,7 +40,7 @@ func stuck(t *testing.T, p *pacer) (turns []*turn) {
 }
 
 func TestCallersAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) {
-	for evidence, patience := range map[string]time.Duration{"node/ak": knownPatience, "node/new": otherPatience, "stranger/ak": otherPatience} {
+	for _, evidence := range []string{"node/ak", "node/new", "stranger/ak"} {
 		synctest.Test(t, func(t *testing.T) {
 			a, _ := testAttestor(t, "node")
 			attested(a, "node", "ak")
@@ -55,7 +56,7 @@ func TestCallersAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) {
 			callers[1].hangUp()
 			callers[len(callers)-1].hangUp()
 			wantFirst(maxProofs + 2)
-			time.Sleep(patience)
+			time.Sleep(proofPatience)
 			wantFirst(2*maxProofs + 2)
 		})
 	}
@@ -71,9 +72,20 @@ func TestSilentStrangersDoNotDelayAKnownNodeNorShowWhoIsEnrolled(t *testing.T) {
 		}
 		enrolled, unknown := open(t, a, "new/ak"), open(t, a, "stranger/ak")
 		before := challenged(enrolled, unknown)
-		time.Sleep(otherPatience)
+		time.Sleep(proofPatience)
 		if after := challenged(enrolled, unknown); before != 0 || after != 2 {
 			t.Errorf("%d of two were challenged at once, and %d later", before, after)
+		}
+	})
+}
+
+func TestARotationCheckDoesNotWaitBehindAgents(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a, _ := testAttestor(t, "node")
+		attested(a, "node", "ak")
+		stuck(t, &a.lines.knownAgents)
+		if challenged(call(t.Context(), a, strings.Replace(hello("node/ak"), "agent", "rotation", 1))) != 1 {
+			t.Error("it waits")
 		}
 	})
 }
@@ -81,18 +93,18 @@ func TestSilentStrangersDoNotDelayAKnownNodeNorShowWhoIsEnrolled(t *testing.T) {
 func TestALateProofCountsAgain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var p pacer
-		slow, _ := p.await(t.Context(), otherPatience)
-		time.Sleep(otherPatience)
+		slow, _ := p.await(t.Context())
+		time.Sleep(proofPatience)
 		others := stuck(t, &p)
 		slow.answer()
 		others[0].end()
-		ctx, cancel := context.WithTimeout(t.Context(), 2*otherPatience)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*proofPatience)
 		defer cancel()
-		if _, err := p.await(ctx, otherPatience); err == nil {
+		if _, err := p.await(ctx); err == nil {
 			t.Fatalf("a turn was given while %d proofs are judged", maxProofs)
 		}
 		slow.end()
-		if _, err := p.await(t.Context(), otherPatience); err != nil {
+		if _, err := p.await(t.Context()); err != nil {
 			t.Error(err)
 		}
 	})
@@ -103,7 +115,7 @@ func TestANodeThatWaitsTooLongIsToldSoBeforeItMakesAProof(t *testing.T) {
 		a, _ := testAttestor(t, "node")
 		a.gate.limit = 1
 		attested(a, "node", "ak")
-		stuck(t, &a.knownCallers)
+		stuck(t, &a.lines.knownAgents)
 		began := time.Now()
 		for _, c := range openMany(t, a, 2, "node/ak") { // one has only its lane
 			wantFault(t, <-c.result, errCrowded)
@@ -111,7 +123,7 @@ func TestANodeThatWaitsTooLongIsToldSoBeforeItMakesAProof(t *testing.T) {
 				t.Errorf("the wait and the replies: %s", got)
 			}
 		}
-		if left := a.knownCallers.waiting.Len(); left != 0 {
+		if left := a.lines.knownAgents.waiting.Len(); left != 0 {
 			t.Errorf("%d still wait", left)
 		}
 	})

@@ -75,8 +75,7 @@ type attestor struct {
 	ekCAs            ekcert.Source
 	knownLogs        knownLogs
 	gate             *gate
-	knownCallers     pacer
-	otherCallers     pacer
+	lines            lines
 	lookups, logging turnstile
 	metrics          metrics
 	spawn            func(func(context.Context))
