@@ -233,7 +233,7 @@ func parseEndpoint(s string) (string, error) {
 	return endpoint, nil
 }
 
-var hostName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]{0,252}$`)
+var hostName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]*$`)
 
 // ParseServer reads the HOST:PORT of a server.
 func ParseServer(s string) (string, error) {
@@ -271,7 +271,7 @@ func splitHostPort(s string) (host string, ok bool) {
 		return "", false
 	}
 	ip, err := netip.ParseAddr(host)
-	return host, host == "" || hostName.MatchString(host) || (err == nil && ip.Zone() == "")
+	return host, host == "" || (len(host) <= 253 && hostName.MatchString(host)) || (err == nil && ip.Zone() == "")
 }
 
 func parseLevel(s string) (slog.Level, error) {

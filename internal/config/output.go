@@ -177,7 +177,7 @@ func blame(name string, key yamlfile.Value, err error) error {
 	return &yamlfile.Error{File: placed.File, Line: placed.Line, Err: fmt.Errorf("output %.64s: %w", name, err)}
 }
 
-var outputName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$`)
+var outputName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]*[a-z0-9])?$`)
 
 // settingsOf lists the kinds of output, each with the keys that mean something for it.
 var settingsOf = map[string][]string{
@@ -189,7 +189,7 @@ var settingsOf = map[string][]string{
 }
 
 func readOutput(name string, v yamlfile.Value) (Output, error) {
-	if !outputName.MatchString(name) {
+	if len(name) > 63 || !outputName.MatchString(name) {
 		return Output{}, errors.New("its name must be up to 63 lower-case letters, digits and '-', and begin and end with a letter or digit")
 	}
 	o := Output{Name: name}
@@ -330,10 +330,10 @@ func parseFilePath(s string) (string, error) {
 
 // itemName is what Kubernetes allows for a key of a Secret, less the names
 // with a leading dot, which our temporary files and links have.
-var itemName = regexp.MustCompile(`^[-\w][-.\w]{0,199}$`)
+var itemName = regexp.MustCompile(`^[-\w][-.\w]*$`)
 
 func parseItemName(s string) (string, error) {
-	if !itemName.MatchString(s) {
+	if len(s) > 200 || !itemName.MatchString(s) {
 		return "", fmt.Errorf("%.80q is not a name such as tls.crt: use letters, digits, '-', '_' and '.', and no '.' first", s)
 	}
 	return s, nil
@@ -356,10 +356,10 @@ func parseAPIServer(s string) (string, error) {
 	return s, nil
 }
 
-var accountName = regexp.MustCompile(`^\w[-.\w]{0,63}$`)
+var accountName = regexp.MustCompile(`^\w[-.\w]*$`)
 
 func parseAccount(s string) (string, error) {
-	if !accountName.MatchString(s) {
+	if len(s) > 64 || !accountName.MatchString(s) {
 		return "", fmt.Errorf("%.80q is neither a name nor a number", s)
 	}
 	return s, nil

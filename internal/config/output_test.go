@@ -83,6 +83,10 @@ func TestAMistakeInAnOutputNamesItAndSparesTheOthers(t *testing.T) {
 		"pem: /srv/a, reload: {unit: x, when: ca}":         "holds no CA",
 		"pem: /srv/a, reload: {command: /bin/nginx -s up}": "no shell runs it",
 
+		"files: {folder: /srv/a, key: " + strings.Repeat("k", 201) + "}": "is not a name",
+		"pem: /srv/a, owner: " + strings.Repeat("o", 65):                 "neither a name nor a number",
+		"pem: /srv/a, reload: {unit: " + strings.Repeat("u", 242) + "}":  "not the name of a service",
+
 		secret + "}":                                "either writer",
 		secret + ", writer: w}, owner: x":           "owner: it means nothing",
 		secret + "/../x, writer: w}":                "is not a name in Kubernetes",

@@ -97,10 +97,10 @@ func readCommand(dst *[]string) yamlfile.Reader {
 	}
 }
 
-var unitName = regexp.MustCompile(`^\w[-:.@\\\w]{0,240}$`)
+var unitName = regexp.MustCompile(`^\w[-:.@\\\w]*$`)
 
 func parseUnit(s string) (string, error) {
-	if !unitName.MatchString(s) {
+	if len(s) > 241 || !unitName.MatchString(s) {
 		return "", fmt.Errorf("%.80q is not the name of a service", s)
 	}
 	unit := strings.TrimSuffix(s, ".service") + ".service"

@@ -18,7 +18,7 @@ var (
 	roleName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$`)
 	// accountName has room for a node's name after a prefix, and for no space,
 	// quote or letter that looks like another.
-	accountName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9:@._/+=-]{0,383}$`)
+	accountName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9:@._/+=-]*$`)
 )
 
 // ParseNamed reads the name of an identity that a policy defines.
@@ -40,7 +40,7 @@ func CheckAccount(user string, groups []string) error {
 	}
 	for _, name := range append([]string{user}, groups...) {
 		switch {
-		case !accountName.MatchString(name):
+		case len(name) > 384 || !accountName.MatchString(name):
 			return fmt.Errorf("%.80q is not a user or group: use up to 384 letters, digits and :@._/+=-, and begin with a letter or digit", name)
 		case name == kubeletsGroup, strings.HasPrefix(name, NodeUserPrefix), strings.HasPrefix(name, ourPrefix):
 			return fmt.Errorf("%s is a name that only attestation gives to nodes", name)

@@ -87,6 +87,7 @@ func TestABadReplyIsAnErrorAndNoRefusal(t *testing.T) {
 		"no valid grant":     {challenge(t, 1), challenge(t, 2)},
 		"not a node name":    {challenge(t, 1), grant(t, func(g *attest.Grant) { g.Node = "a\nExecStart=/bin/sh" })},
 		"CLOUD://PATH":       {challenge(t, 1), grant(t, func(g *attest.Grant) { g.ProviderID = "aws:///a --anonymous-auth" })},
+		"aws:///aaaa":        {challenge(t, 1), grant(t, func(g *attest.Grant) { g.ProviderID = "aws:///" + strings.Repeat("a", 1024) })},
 		"not an https URL":   {challenge(t, 1), grant(t, func(g *attest.Grant) { g.APIServer = "http://cp" })},
 		"no certificate":     {challenge(t, 1), grant(t, func(g *attest.Grant) { g.ClusterCA = "" })},
 	} {

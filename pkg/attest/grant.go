@@ -70,14 +70,17 @@ func (r Role) check() error {
 
 // providerID has room for the brackets and letters of an Azure resource group,
 // and none for what a unit file or a shell would interpret.
-var providerID = regexp.MustCompile(`^[a-z]+://[\pL\pN/._:()-]{1,512}$`)
+var providerID = regexp.MustCompile(`^[a-z]+://[\pL\pN/._:()-]+$`)
+
+// maxProviderID is not in the pattern, which would then take a millisecond to compile at each start.
+const maxProviderID = 1024
 
 // check keeps a server's mistake out of the node's units and kubeconfigs.
 func (g Grant) check() error {
 	if err := identity.CheckName(g.Node); err != nil {
 		return err
 	}
-	if g.ProviderID != "" && !providerID.MatchString(g.ProviderID) {
+	if g.ProviderID != "" && (len(g.ProviderID) > maxProviderID || !providerID.MatchString(g.ProviderID)) {
 		return fmt.Errorf("the provider ID %q is not of the form CLOUD://PATH", g.ProviderID)
 	}
 	if server, err := url.Parse(g.APIServer); err != nil || server.Scheme != "https" || server.Host == "" {
