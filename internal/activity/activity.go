@@ -147,11 +147,15 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	l.touch()
 }
 
-// Recognise records the evidence of a node that Note has been told of.
-func (l *Log) Recognise(machine identity.Machine, evidence string) {
+// Recognise records the evidence that a node has proved.
+func (l *Log) Recognise(machine identity.Machine, node, evidence string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if r, ok := l.named[machine]; ok && r.Evidence != evidence {
+	r, ok := l.named[machine]
+	if !ok {
+		r = Record{Kind: machine.Kind, ID: machine.ID, HostKey: machine.HostKey, Node: node, Seen: time.Now().UTC()}
+	}
+	if r.Evidence != evidence {
 		r.Evidence = evidence
 		l.put(r)
 		l.touch()

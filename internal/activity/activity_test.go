@@ -70,8 +70,10 @@ func TestANodesLastEvidenceIsKnownAfterARestart(t *testing.T) {
 	l := NewLog(root, nil)
 	for id, node := range []string{"n0", "n1", ""} {
 		refuse(l, id, node)
-		l.Recognise(machine(id), fmt.Sprint("former", id))
-		l.Recognise(machine(id), fmt.Sprint("last", id))
+		if node != "" {
+			l.Recognise(machine(id), node, fmt.Sprint("former", id))
+			l.Recognise(machine(id), node, fmt.Sprint("last", id))
+		}
 		refuse(l, id, node)
 	}
 	l.Forget(machine(1))

@@ -55,17 +55,20 @@ func (a *attestor) AidAttestation(call nodeattestorv1.NodeAttestor_AidAttestatio
 	a.began.Store(began)
 	defer a.began.CompareAndSwap(began, nil)
 
-	failed := spireagent.NoteAttempt(a.root)
+	spireagent.Expect(a.root, wire.Deadline)
 	var grant attest.Grant
 	request, err := trust.NewRequest(a.trustDomain, attest.Agent)
 	if err == nil {
 		grant, err = attest.Run(call.Context(), &stream{call: call}, a.prover, request)
 	}
-	if err != nil {
-		failed()
-	} else if err := spireagent.ShareSocket(a.root, grant); err != nil {
+	if err == nil {
+		spireagent.Expect(a.root, spireagent.FirstSync)
 		// Not worth the attestation: the kubelet's certificates depend on that.
-		fmt.Fprintln(os.Stderr, err)
+		if err := spireagent.ShareSocket(a.root, grant); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+		}
+	} else {
+		spireagent.Expect(a.root, 0)
 	}
 	if _, refused := errors.AsType[*attest.Refusal](err); refused {
 		// The agent learns of it from the server, which has our acknowledgement.

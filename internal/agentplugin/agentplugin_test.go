@@ -46,10 +46,10 @@ func TestARefusalIsNotedAndAHangingAgentStarvesTheWatchdog(t *testing.T) {
 		go func() { _ = a.AidAttestation(call{ctx: ctx}) }()
 
 		synctest.Wait()
-		waiting := spireagent.Attempt(a.root)
+		waiting := spireagent.Expected(a.root)
 		time.Sleep(time.Minute)
-		if refused := spireagent.Attempt(a.root); waiting.IsZero() || !refused.IsZero() {
-			t.Errorf("the attempt is noted as of %v while it waits, and as of %v once refused", waiting, refused)
+		if refused := spireagent.Expected(a.root); !waiting || refused {
+			t.Errorf("the agent is expected while it waits: %v, and once refused: %v", waiting, refused)
 		}
 		if _, err := os.Stat(a.root.Path(layout.AgentRefusedFile)); err != nil || !a.alive() {
 			t.Errorf("alive %v, the note: %v", a.alive(), err)

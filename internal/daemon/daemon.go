@@ -155,9 +155,9 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 			}
 			return grant, err
 		},
-		Confirm:      confirm,
-		AgentAttempt: func() time.Time { return spireagent.Attempt(d.Root) },
-		RestartAgent: func(ctx context.Context) error { return restartUnit(ctx, layout.AgentUnit) },
+		Confirm:       confirm,
+		AgentExpected: func() bool { return spireagent.Expected(d.Root) },
+		RestartAgent:  func(ctx context.Context) error { return restartUnit(ctx, layout.AgentUnit) },
 	}, nil
 }
 

@@ -62,8 +62,8 @@ const (
 	RunDir   = "/run/spirelet"
 	TPMDir   = RunDir + "/tpm"
 	AgentDir = RunDir + "/spire"
-	// AgentAttemptFile exists from the start of the agent's attestation, unless that fails.
-	AgentAttemptFile = AgentDir + "/attempt"
+	// AgentExpectedFile has as its time the moment until which the agent is worth waiting for.
+	AgentExpectedFile = AgentDir + "/expected"
 	// AgentRefusedFile exists from a refusal of the agent until its next start.
 	AgentRefusedFile = RunDir + "/agent-refused"
 	// OwnerConfirmedFile says that OwnerFile has been checked in this boot.

@@ -14,6 +14,8 @@ import (
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 	"google.golang.org/grpc"
 
+	"github.com/spirelet/spirelet/internal/spireagent"
+	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -32,9 +34,13 @@ func (b *boot) runAgent(ctx context.Context, offer func()) {
 		var grant attest.Grant
 		var svid tls.Certificate
 		attested := retry(ctx, startPatience, func() (err error) {
-			b.agentTrying.Store(true)
-			grant, svid, err = b.attest(ctx, attest.Agent)
-			b.agentTrying.Store(err == nil)
+			expect := func(within time.Duration) { b.agentExpected.Store(time.Now().Add(within).UnixNano()) }
+			expect(wire.Deadline)
+			if grant, svid, err = b.attest(ctx, attest.Agent); err == nil {
+				expect(spireagent.FirstSync)
+			} else {
+				expect(0)
+			}
 			return err
 		})
 		if attested {

@@ -66,8 +66,8 @@ type boot struct {
 	*Node
 	*tally
 	attempts int
-	// agentTrying is set from the start of the agent's attestation, unless that fails.
-	agentTrying atomic.Bool
+	// agentExpected is the time of the agent's note to the daemon, in Unix nanoseconds.
+	agentExpected atomic.Int64
 }
 
 // runDaemon makes the checks of a rotate.Loop whose certificates have expired,
@@ -83,7 +83,7 @@ func (b *boot) runDaemon(ctx context.Context, offered <-chan struct{}) bool {
 		case <-unoffered:
 			unoffered, delay = nil, 0
 		case <-due:
-			if b.agentTrying.Load() && time.Now().Before(patientUntil) {
+			if now := time.Now(); now.UnixNano() < b.agentExpected.Load() && now.Before(patientUntil) {
 				due = time.After(rotate.AgentGrace)
 				continue
 			}

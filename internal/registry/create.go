@@ -57,7 +57,7 @@ func (r *Registry) create(ctx context.Context, entries ...*types.Entry) error {
 		var unfinished []*types.Entry
 		for i, result := range response.GetResults() {
 			if isDraft(result.GetEntry()) {
-				unfinished = append(unfinished, batch[i])
+				unfinished = append(unfinished, &types.Entry{Id: batch[i].GetId(), Selectors: encodeSelectors(daemonSelectors)})
 			}
 		}
 		// The selectors alone, since the name may have moved or been revoked meanwhile.

@@ -91,12 +91,17 @@ func (r *Registry) encode(entries []Entry) ([]*types.Entry, error) {
 		if len(selectors) == 0 {
 			selectors = daemonSelectors
 		}
-		for _, selector := range selectors {
-			kind, value, _ := strings.Cut(selector, ":")
-			encoded[i].Selectors = append(encoded[i].Selectors, &types.Selector{Type: kind, Value: value})
-		}
+		encoded[i].Selectors = encodeSelectors(selectors)
 	}
 	return encoded, nil
+}
+
+func encodeSelectors(selectors []string) (encoded []*types.Selector) {
+	for _, selector := range selectors {
+		kind, value, _ := strings.Cut(selector, ":")
+		encoded = append(encoded, &types.Selector{Type: kind, Value: value})
+	}
+	return encoded
 }
 
 func decodeEntry(node identity.Node, stored *types.Entry) Entry {

@@ -19,7 +19,7 @@ const (
 	// AgentGrace is how long the agent may take to start before we ask why.
 	AgentGrace = 5 * time.Second
 	// AgentPatience replaces that at our own start, while the agent's attestation
-	// has not failed. After a power cut it waits in line, which our check would make longer.
+	// is under way. After a power cut it waits in line, which our check would make longer.
 	AgentPatience = 2 * time.Minute
 )
 
@@ -109,7 +109,7 @@ func (l *Loop) agentSilent(now time.Time) bool {
 }
 
 func (l *Loop) agentOnItsWay(now time.Time) bool {
-	return !l.judged && now.Sub(l.silentSince) < AgentPatience && now.Sub(l.cfg.AgentAttempt()) < AgentPatience
+	return !l.judged && now.Sub(l.silentSince) < AgentPatience && l.cfg.AgentExpected()
 }
 
 func (l *Loop) overdue(role identity.Role, now time.Time) bool {

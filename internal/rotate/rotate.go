@@ -38,8 +38,8 @@ type Config struct {
 	// Confirm asks the granted API server whether it takes credential for user.
 	// Its error is kubeapi.ErrRefused if the answer was no.
 	Confirm func(ctx context.Context, cluster state.State, credential *workload.Credential, user string) error
-	// AgentAttempt returns when the agent's last attestation began, unless that has failed.
-	AgentAttempt func() time.Time
+	// AgentExpected reports whether the agent's attestation is under way, or has just passed.
+	AgentExpected func() bool
 	// RestartAgent restarts the node's SPIRE agent, for a new lifetime or after an outage.
 	RestartAgent func(ctx context.Context) error
 	// Stepped is called after each round of the loop.

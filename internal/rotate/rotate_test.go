@@ -81,7 +81,8 @@ func TestNothingIsInstalledUntilTheCheckPasses(t *testing.T) {
 
 func TestStatusSaysWhyWhenTheAgentStopsOffering(t *testing.T) {
 	running(t, func(w *world, _ byRole) {
-		w.set(func() { w.attestErr, w.agentAttempt = errors.New("the TPM is gone"), time.Now() })
+		w.set(func() { w.attestErr = errors.New("the TPM is gone") })
+		w.agentExpected.Store(true) // which counts only at the daemon's start
 		w.push(workload.Update{Err: errors.New("connection refused")})
 		w.pass(10 * time.Second)
 		if p := w.wantProblem(status.CodeAttestationFailed); p.Message != "the TPM is gone" {
@@ -99,16 +100,14 @@ func TestStatusSaysWhyWhenTheAgentStopsOffering(t *testing.T) {
 }
 
 func TestAStartingNodeDoesNotAttestBesideAnAgentThatWaitsInLine(t *testing.T) {
-	attempt := func(w *world, began time.Time) { w.set(func() { w.agentAttempt = began }) }
 	for name, then := range map[string]func(*world){
-		"it gets through": func(w *world) { w.offerAll(); w.wantReady() },
-		"it fails":        func(w *world) { attempt(w, time.Time{}); w.pass(rotate.AgentGrace) },
-		"it was stopped":  func(w *world) { attempt(w, time.Now().Add(-time.Hour)); w.pass(rotate.AgentGrace) },
-		"it starts over":  func(w *world) { attempt(w, time.Now()); w.pass(rotate.AgentPatience - time.Minute) },
+		"it gets through":         func(w *world) { w.offerAll(); w.wantReady() },
+		"it fails":                func(w *world) { w.agentExpected.Store(false); w.pass(rotate.AgentGrace) },
+		"it starts over and over": func(w *world) { w.pass(rotate.AgentPatience - time.Minute) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(w *world) {
-				attempt(w, time.Now())
+				w.agentExpected.Store(true)
 				w.start()
 				w.pass(time.Minute)
 				w.wantChecks(0)

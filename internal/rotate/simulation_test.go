@@ -169,11 +169,11 @@ func (s *simulation) startDaemon() {
 	d := &daemonRun{updates: make(chan workload.Update), offered: map[identity.Role]*svid{}}
 	d.loop = rotate.New(rotate.Config{
 		Root: s.root, Mode: config.ModeExec, Log: slog.New(slog.DiscardHandler), State: granted, Roots: server.Bundle,
-		Attest:       s.attest,
-		Confirm:      s.confirm,
-		AgentAttempt: time.Now, // the worst: it never seems to fail
-		RestartAgent: func(context.Context) error { s.restartAgent(); return nil },
-		Stepped:      func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
+		Attest:        s.attest,
+		Confirm:       s.confirm,
+		AgentExpected: func() bool { return true }, // the worst: it never seems to fail
+		RestartAgent:  func(context.Context) error { s.restartAgent(); return nil },
+		Stepped:       func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
 	})
 	ctx, cancel := context.WithCancel(s.t.Context())
 	var running sync.WaitGroup

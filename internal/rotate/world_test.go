@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -46,7 +47,8 @@ type world struct {
 
 	updates chan workload.Update
 	// silentAbout is a user about whom the API server never answers.
-	silentAbout string
+	silentAbout   string
+	agentExpected atomic.Bool
 
 	mu        sync.Mutex
 	grant     attest.Grant
@@ -54,8 +56,6 @@ type world struct {
 	answer    func(cluster state.State) error
 	checks    []string
 	restarts  int
-	// agentAttempt is when the agent began an attestation that has not failed.
-	agentAttempt time.Time
 }
 
 // simulate gives the test a node that has joined, and has not started.
@@ -103,12 +103,9 @@ func (w *world) start() {
 			defer w.mu.Unlock()
 			return w.answer(cluster)
 		},
-		AgentAttempt: func() (began time.Time) {
-			w.set(func() { began = w.agentAttempt })
-			return began
-		},
-		RestartAgent: func(context.Context) error { w.set(func() { w.restarts++ }); return nil },
-		Stepped:      func() {},
+		AgentExpected: w.agentExpected.Load,
+		RestartAgent:  func(context.Context) error { w.set(func() { w.restarts++ }); return nil },
+		Stepped:       func() {},
 	})
 	ctx, cancel := context.WithCancel(w.t.Context())
 	var done sync.WaitGroup

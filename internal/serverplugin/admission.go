@@ -34,6 +34,8 @@ func (e *exchange) admitInTurn(ctx context.Context) (attest.Grant, error) {
 			return attest.Grant{}, err
 		}
 		defer e.lookups.leave()
+	} else if err := e.paceAdmission(ctx); err != nil {
+		return attest.Grant{}, err
 	}
 	return e.admit(ctx)
 }
@@ -47,7 +49,9 @@ func (e *exchange) admit(ctx context.Context) (attest.Grant, error) {
 		return attest.Grant{}, err
 	}
 	p := e.policy.current()
-	e.readEventLog(p)
+	if err := e.readEventLog(p); err != nil {
+		return attest.Grant{}, err
+	}
 	settle := e.settle
 	if e.candidate.Machine.HostKey != "" {
 		settle = e.settleInstance

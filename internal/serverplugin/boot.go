@@ -34,18 +34,27 @@ func (k *knownLogs) of(machine identity.Machine, evidence string) knownLog {
 }
 
 // readEventLog reads only the logs of enrolled machines: anyone can prove some TPM.
-func (e *exchange) readEventLog(p *policy.Policy) {
+func (e *exchange) readEventLog(p *policy.Policy) error {
 	machine, boot := e.candidate.Machine, e.candidate.Boot
-	if _, enrolled := admit.Enrolled(p, machine); !enrolled || boot == nil {
-		return
+	node, enrolled := admit.Enrolled(p, machine)
+	if !enrolled || boot == nil {
+		return nil
 	}
-	pcr7 := boot.PCRs[eventlog.SecureBootPCR]
-	if boot.SameLog && bytes.Equal(pcr7, e.knownLog.pcr7) {
+	profile, pcr7 := p.BootProfiles[node.BootProfile], boot.PCRs[eventlog.SecureBootPCR]
+	switch {
+	case e.withoutLog && profile != nil && profile.RequireSecureBoot:
+		// As a known caller it will wait for a turn, and be asked.
+		e.node = node.Name
+		e.activity.Recognise(machine, node.Name, e.evidence)
+		return errLogNeeded
+	case e.withoutLog:
+	case boot.SameLog && bytes.Equal(pcr7, e.knownLog.pcr7):
 		boot.SecureBoot = e.knownLog.secureBoot
-		return
+	default:
+		boot.SecureBoot = eventlog.ReadSecureBoot(boot.EventLog, tpmwire.Bank(boot.Bank), pcr7)
+		e.knownLogs.byMachine.Store(machine, knownLog{e.evidence, tpmwire.LogDigest(boot.EventLog, boot.PCRs), pcr7, boot.SecureBoot})
 	}
-	boot.SecureBoot = eventlog.ReadSecureBoot(boot.EventLog, tpmwire.Bank(boot.Bank), pcr7)
-	e.knownLogs.byMachine.Store(machine, knownLog{e.evidence, tpmwire.LogDigest(boot.EventLog, boot.PCRs), pcr7, boot.SecureBoot})
+	return nil
 }
 
 func (a *attestor) bootMismatches(mode string, reportOnly bool) prometheus.Collector {

@@ -14,7 +14,7 @@ func secureBootOf(a *attestor, ek, ak string, pcr7 []byte, boot verify.Boot) ver
 	boot.Bank, boot.PCRs = policy.Bank, map[int][]byte{7: pcr7}
 	e := &exchange{attestor: a, evidence: ek + "/" + ak, candidate: admit.Candidate{Facts: verify.Facts{Machine: fakeMachine(ek), Boot: &boot}}}
 	e.knownLog = a.knownLogs.of(fakeMachine(ek), e.evidence)
-	e.readEventLog(a.policy.current())
+	_ = e.readEventLog(a.policy.current()) // it was asked for its log
 	return boot.SecureBoot.State
 }
 

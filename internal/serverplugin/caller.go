@@ -10,7 +10,6 @@ import (
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/wire"
-	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 const (
@@ -49,28 +48,6 @@ func (e *exchange) recognise(hello wire.Hello) lane {
 		return lane{key: e.claimed.ID, claimed: true}
 	}
 	return lane{}
-}
-
-// lines are where the callers that name a TPM wait. A cloud's proofs are small,
-// and its verifier paces them by the cloud's quotas.
-type lines struct {
-	// No stranger can slow known callers. Nor does a node whose agent is through wait behind all other agents.
-	knownAgents, knownChecks pacer
-	// Enrolled or not, the others share one, or a wait would show which EKs are.
-	others pacer
-}
-
-func (e *exchange) awaitTurn(ctx context.Context) (err error) {
-	switch {
-	case e.claimed.ID == "":
-	case !e.known:
-		e.turn, err = e.lines.others.await(ctx)
-	case e.purpose == string(attest.Agent):
-		e.turn, err = e.lines.knownAgents.await(ctx)
-	default:
-		e.turn, err = e.lines.knownChecks.await(ctx)
-	}
-	return err
 }
 
 // isStranger reports whether the caller proved a TPM that is not enrolled, as

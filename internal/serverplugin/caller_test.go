@@ -82,11 +82,15 @@ func (fakeTPM) Claim(evidence json.RawMessage) identity.Machine {
 	return fakeMachine(ek)
 }
 
-func (v fakeTPM) Challenge(_ context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
+func (v fakeTPM) Challenge(ctx context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
 	if string(evidence) == `"panic"` {
 		panic("inner detail")
 	}
-	return nil, func(_ context.Context, proof json.RawMessage, _ attest.Binding) (verify.Facts, error) {
+	challenge := json.RawMessage(`"with log"`)
+	if verify.IsWithoutLog(ctx) {
+		challenge = nil
+	}
+	return challenge, func(_ context.Context, proof json.RawMessage, _ attest.Binding) (verify.Facts, error) {
 		switch string(proof) {
 		case `"panic"`:
 			panic("inner detail")
@@ -141,7 +145,7 @@ func (j *journal) only(t *testing.T) (fields map[string]string) {
 func testAttestor(t testing.TB, eks ...string) (*attestor, *journal) {
 	text := "version: 1\ncluster: {apiServer: 'https://cp'}\nnodes:\n"
 	for i, ek := range eks {
-		text += fmt.Sprintf("- {name: %s, ek: %q, addresses: 10.0.0.%d}\n", ek, fakeMachine(ek).ID, i+1)
+		text += fmt.Sprintf("- {name: %s, ek: %q, addresses: 10.0.%d.%d}\n", ek, fakeMachine(ek).ID, i/250, i%250+1)
 	}
 	p, err := policy.Parse("policy", []byte(text))
 	if err != nil {

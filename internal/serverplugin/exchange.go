@@ -15,7 +15,6 @@ import (
 
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -29,6 +28,7 @@ const (
 	errDropped   publicFault = "the server has too many unfinished attestations, and dropped the oldest"
 	errBusy      publicFault = "the server is busy with machines that are not enrolled"
 	errCrowded   publicFault = "the server has more machines waiting to attest than it can serve in a minute"
+	errLogNeeded publicFault = "the server was too busy to ask for this machine's event log, and will at its next try"
 	errDeadline  publicFault = "the attestation took too long"
 	errClusterCA publicFault = "the server cannot read the cluster CA file that its policy names"
 	errCloud     publicFault = "the cloud's API does not answer the server; its journal says why"
@@ -50,6 +50,8 @@ type exchange struct {
 	// known is set if a node has attested with that evidence before.
 	known    bool
 	knownLog knownLog
+	// withoutLog is set if the caller was not asked for its event log.
+	withoutLog bool
 	// tried has each named identity whose entry was written, and the cause if it is still absent.
 	tried map[identity.Node]error
 
@@ -125,7 +127,7 @@ func (e *exchange) run(ctx context.Context, hello wire.Hello, sent []byte) (agen
 	if err != nil {
 		return nil, err
 	}
-	e.activity.Recognise(e.candidate.Machine, e.evidence)
+	e.activity.Recognise(e.candidate.Machine, e.node, e.evidence)
 	e.place.leave()
 	e.turn.end()
 	text, err := json.Marshal(grant)
@@ -146,11 +148,9 @@ func (e *exchange) run(ctx context.Context, hello wire.Hello, sent []byte) (agen
 
 // prove sets the candidate, if the caller proves which machine it is.
 func (e *exchange) prove(ctx context.Context, hello wire.Hello, sent []byte) error {
-	if err := e.awaitTurn(ctx); err != nil {
+	ctx, err := e.paceChallenge(ctx)
+	if err != nil {
 		return err
-	}
-	if e.known {
-		ctx = verify.WithKnownLog(verify.WithKnownCaller(ctx), e.knownLog.digest)
 	}
 	challenge, check, err := e.verifiers[hello.Kind].Challenge(ctx, hello.Evidence)
 	if err != nil {

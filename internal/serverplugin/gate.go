@@ -47,6 +47,8 @@ type gate struct {
 type place struct {
 	gate *gate
 	drop context.CancelCauseFunc
+	// ahead is how many were in the common line at its entry. Lanes do not count, or it would show whose EK is enrolled.
+	ahead int
 
 	lane lane
 	// spared is set once only its lane has kept the stream open.
@@ -61,7 +63,7 @@ func newGate(limit int) *gate { return &gate{limit: limit, lanes: map[lane][]*pl
 func (g *gate) enter(l lane, drop context.CancelCauseFunc) *place {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	p := &place{gate: g, drop: drop, lane: l}
+	p := &place{gate: g, drop: drop, ahead: g.common.Len(), lane: l}
 	p.join(&g.common)
 	if g.common.Len() > g.limit {
 		g.displace(g.common.Front().Value.(*place))

@@ -9,8 +9,6 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/admit"
-	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/internal/wire"
 )
 
@@ -23,8 +21,7 @@ func open(t *testing.T, a *attestor, evidence string) *caller {
 
 // attested leaves the attestor as a grant for "EK/AK" does.
 func attested(a *attestor, ek, ak string) {
-	a.activity.Note(time.Now(), admit.Candidate{Facts: verify.Facts{Machine: fakeMachine(ek)}}, admit.Decision{Node: ek})
-	a.activity.Recognise(fakeMachine(ek), fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, `"%s/%s"`, ek, ak))))
+	a.activity.Recognise(fakeMachine(ek), ek, fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, `"%s/%s"`, ek, ak))))
 }
 
 func TestTheOldestSilentCallerIsDroppedAndTheRestTimeOut(t *testing.T) {

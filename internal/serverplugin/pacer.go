@@ -25,22 +25,35 @@ type pacer struct {
 	// held exceeds maxProofs when late proofs arrive.
 	held    int
 	waiting list.List // of *turn
+	// turns counts those that have not ended, for each node.
+	turns map[string]int
 }
+
+func newPacer() *pacer { return &pacer{turns: map[string]int{}} }
 
 // A turn is one caller's share of a pacer. A nil one is that of a caller who is not paced.
 type turn struct {
 	pacer *pacer
+	node  string
 	given chan struct{}
 
-	at             *list.Element
-	held, answered bool
+	at                    *list.Element
+	held, answered, ended bool
 }
 
 // await returns a turn, which the caller must end. It lapses after proofPatience,
-// so silent callers can slow the line but not stop it.
-func (p *pacer) await(ctx context.Context) (*turn, error) {
-	t := &turn{pacer: p, given: make(chan struct{})}
-	p.change(func() { t.at = p.waiting.PushBack(t) })
+// so silent callers cannot stop the line. Nor can one node fill it: past maxPerLane it gets nil.
+func (p *pacer) await(ctx context.Context, node string) (t *turn, err error) {
+	p.change(func() {
+		if p.turns[node] < maxPerLane {
+			p.turns[node]++
+			t = &turn{pacer: p, node: node, given: make(chan struct{})}
+			t.at = p.waiting.PushBack(t)
+		}
+	})
+	if t == nil {
+		return nil, nil
+	}
 	ctx, cancel := context.WithTimeoutCause(ctx, maxWait, errCrowded)
 	defer cancel()
 	select {
@@ -65,12 +78,17 @@ func (t *turn) answer() {
 
 // end may be called twice.
 func (t *turn) end() {
-	if t != nil {
-		t.pacer.change(func() {
-			t.pacer.waiting.Remove(t.at) // does nothing the second time
-			t.hold(false)
-		})
+	if t == nil || t.ended {
+		return
 	}
+	t.ended = true
+	t.pacer.change(func() {
+		t.pacer.waiting.Remove(t.at) // does nothing once the turn is given
+		t.hold(false)
+		if t.pacer.turns[t.node]--; t.pacer.turns[t.node] == 0 {
+			delete(t.pacer.turns, t.node)
+		}
+	})
 }
 
 func (t *turn) hold(held bool) {

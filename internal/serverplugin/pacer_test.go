@@ -1,12 +1,17 @@
 package serverplugin
 
 import (
-	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/spirelet/spirelet/internal/admit"
+	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/verify"
+	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 func challenged(callers ...*caller) (count int) {
@@ -19,112 +24,140 @@ func challenged(callers ...*caller) (count int) {
 	return count
 }
 
-func openMany(t *testing.T, a *attestor, count int, evidence string) (callers []*caller) {
-	for range count {
-		callers = append(callers, open(t, a, evidence))
+// askedForLog reads fakeTPM's challenge.
+func (c *caller) askedForLog() bool {
+	return strings.Contains(string(c.replies[0].GetChallenge()), "with log")
+}
+
+// knownFleet has attested with "nN/ak". The EK "new" is enrolled too. Its datastore hangs.
+func knownFleet(t *testing.T, size int) *attestor {
+	eks := []string{"new"}
+	for i := range size {
+		eks = append(eks, fmt.Sprint("n", i))
+	}
+	a, _ := testAttestor(t, eks...)
+	a.repaired = make(chan struct{})
+	for _, ek := range eks[1:] {
+		attested(a, ek, "ak")
+	}
+	return a
+}
+
+func openFleet(t *testing.T, a *attestor, size int) (callers []*caller) {
+	for i := range size {
+		callers = append(callers, open(t, a, fmt.Sprint("n", i, "/ak")))
 	}
 	return callers
 }
 
-// stuck holds every turn, as proofs do that wait for a slow datastore.
-func stuck(t *testing.T, p *pacer) (turns []*turn) {
-	for range maxProofs {
-		turn, err := p.await(t.Context())
+// takeTurns holds all turns of the agents' line, as proofs do that are being judged.
+func takeTurns(t *testing.T, a *attestor) {
+	for i := range maxProofs {
+		turn, err := a.lines[attest.Agent].await(t.Context(), fmt.Sprint(i))
 		if err != nil {
 			t.Fatal(err)
 		}
 		turn.answer()
-		turns = append(turns, turn)
-	}
-	return turns
-}
-
-func TestCallersAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) {
-	for _, evidence := range []string{"node/ak", "node/new", "stranger/ak"} {
-		synctest.Test(t, func(t *testing.T) {
-			a, _ := testAttestor(t, "node")
-			attested(a, "node", "ak")
-			callers := openMany(t, a, 3*maxProofs, evidence)
-			wantFirst := func(want int) {
-				t.Helper()
-				if first, all := challenged(callers[:want]...), challenged(callers...); first != want || all != want {
-					t.Fatalf("%s: %d were challenged, %d of them among the first %d", evidence, all, first, want)
-				}
-			}
-			wantFirst(maxProofs)
-			callers[0].messages <- proof("bad") // and it never acknowledges the refusal
-			callers[1].hangUp()
-			callers[len(callers)-1].hangUp()
-			wantFirst(maxProofs + 2)
-			time.Sleep(proofPatience)
-			wantFirst(2*maxProofs + 2)
-		})
 	}
 }
 
-func TestSilentStrangersDoNotDelayAKnownNodeNorShowWhoIsEnrolled(t *testing.T) {
+func TestKnownNodesAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		a, _ := testAttestor(t, "old", "new")
-		attested(a, "old", "ak")
-		openMany(t, a, maxProofs, "old/other")
-		if challenged(open(t, a, "old/ak")) != 1 {
-			t.Error("a known node waits for strangers")
+		a := knownFleet(t, 3*maxProofs)
+		callers := openFleet(t, a, 3*maxProofs)
+		wantFirst := func(want int) {
+			t.Helper()
+			if first, all := challenged(callers[:want]...), challenged(callers...); first != want || all != want || !callers[want-1].askedForLog() {
+				t.Fatalf("%d were challenged, %d of them among the first %d", all, first, want)
+			}
 		}
-		enrolled, unknown := open(t, a, "new/ak"), open(t, a, "stranger/ak")
-		before := challenged(enrolled, unknown)
+		wantFirst(maxProofs)
+		callers[0].messages <- proof("bad") // and it never acknowledges the refusal
+		callers[1].hangUp()
+		callers[2].messages <- proof("good") // which keeps its turn for as long as it is judged
+		callers[len(callers)-1].hangUp()
+		wantFirst(maxProofs + 2)
+
 		time.Sleep(proofPatience)
-		if after := challenged(enrolled, unknown); before != 0 || after != 2 {
-			t.Errorf("%d of two were challenged at once, and %d later", before, after)
+		wantFirst(2*maxProofs + 1)
+		callers[3].messages <- proof("good") // late, and counted again
+		synctest.Wait()
+		callers[2*maxProofs].hangUp()
+		wantFirst(2*maxProofs + 1)
+
+		time.Sleep(2 * time.Minute)
+		synctest.Wait()
+		if line := a.lines[attest.Agent]; line.held != 0 || line.waiting.Len() != 0 || len(line.turns) != 0 {
+			t.Errorf("%d turns are held, %d wait, and %d nodes are counted", line.held, line.waiting.Len(), len(line.turns))
 		}
 	})
 }
 
+func TestNeitherStrangersNorOneNodeCanMakeAKnownNodeWait(t *testing.T) {
+	for _, evidence := range []string{"stranger/ak", "n0/other", "n1/ak"} {
+		synctest.Test(t, func(t *testing.T) {
+			a := knownFleet(t, 2)
+			for range 2 * maxProofs {
+				open(t, a, evidence)
+			}
+			if node := open(t, a, "n0/ak"); challenged(node) != 1 || !node.askedForLog() {
+				t.Errorf("behind %s the node got %v", evidence, node.replies)
+			}
+		})
+	}
+}
+
 func TestARotationCheckDoesNotWaitBehindAgents(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		a, _ := testAttestor(t, "node")
-		attested(a, "node", "ak")
-		stuck(t, &a.lines.knownAgents)
-		if challenged(call(t.Context(), a, strings.Replace(hello("node/ak"), "agent", "rotation", 1))) != 1 {
+		a := knownFleet(t, 1)
+		takeTurns(t, a)
+		if challenged(call(t.Context(), a, strings.Replace(hello("n0/ak"), "agent", "rotation", 1))) != 1 {
 			t.Error("it waits")
 		}
 	})
 }
 
-func TestALateProofCountsAgain(t *testing.T) {
+func TestACrowdIsChallengedAtOnceAndAlikeWhicheverEKsItNames(t *testing.T) {
+	for _, evidence := range []string{"stranger/ak", "new/ak", "n0/other"} {
+		synctest.Test(t, func(t *testing.T) {
+			a := knownFleet(t, 1)
+			takeTurns(t, a)
+			for i := range maxUnproven + maxProofs {
+				if c := open(t, a, evidence); challenged(c) != 1 || c.askedForLog() != (i < maxProofs) {
+					t.Fatalf("caller %d with %s got %v", i, evidence, c.replies)
+				}
+			}
+		})
+	}
+}
+
+func TestANodeIsToldWhenItHasWaitedTooLong(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var p pacer
-		slow, _ := p.await(t.Context())
-		time.Sleep(proofPatience)
-		others := stuck(t, &p)
-		slow.answer()
-		others[0].end()
-		ctx, cancel := context.WithTimeout(t.Context(), 2*proofPatience)
-		defer cancel()
-		if _, err := p.await(ctx); err == nil {
-			t.Fatalf("a turn was given while %d proofs are judged", maxProofs)
+		a := knownFleet(t, 2)
+		a.gate.limit = 1 // so the first has only its lane
+		takeTurns(t, a)
+		began := time.Now()
+		known := openFleet(t, a, 2)
+		first := call(t.Context(), a, hello("new/ak"), proof("good"))
+		for _, c := range append(known, first) {
+			wantFault(t, <-c.result, errCrowded)
 		}
-		slow.end()
-		if _, err := p.await(t.Context()); err != nil {
-			t.Error(err)
+		if waited, proofs := time.Since(began), challenged(known...); waited != maxWait || proofs != 0 {
+			t.Errorf("after %v, known nodes have made %d proofs in vain", waited, proofs)
 		}
 	})
 }
 
-func TestANodeThatWaitsTooLongIsToldSoBeforeItMakesAProof(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+func TestANodeThatWasSparedItsLogComesAgainOnlyIfSecureBootIsRequired(t *testing.T) {
+	for _, required := range []bool{false, true} {
 		a, _ := testAttestor(t, "node")
-		a.gate.limit = 1
-		attested(a, "node", "ak")
-		stuck(t, &a.lines.knownAgents)
-		began := time.Now()
-		for _, c := range openMany(t, a, 2, "node/ak") { // one has only its lane
-			wantFault(t, <-c.result, errCrowded)
-			if got := fmt.Sprint(time.Since(began), len(c.replies)); got != fmt.Sprint(maxWait, 0) {
-				t.Errorf("the wait and the replies: %s", got)
-			}
+		p := a.policy.current()
+		p.BootProfiles = map[string]*policy.BootProfile{"": {RequireSecureBoot: required}}
+		boot := new(verify.Boot)
+		e := &exchange{attestor: a, evidence: "proved", withoutLog: true, candidate: admit.Candidate{Facts: verify.Facts{Machine: fakeMachine("node"), Boot: boot}}}
+		err := e.readEventLog(p)
+		if errors.Is(err, errLogNeeded) != required || a.activity.Knows("proved") != required || boot.SecureBoot.State != "" {
+			t.Errorf("required %v: got %v, and Secure Boot is %q", required, err, boot.SecureBoot.State)
 		}
-		if left := a.lines.knownAgents.waiting.Len(); left != 0 {
-			t.Errorf("%d still wait", left)
-		}
-	})
+	}
 }

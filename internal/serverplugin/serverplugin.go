@@ -28,6 +28,7 @@ import (
 	"github.com/spirelet/spirelet/internal/verify/instance"
 	"github.com/spirelet/spirelet/internal/verify/tpm"
 	"github.com/spirelet/spirelet/internal/versioned"
+	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 // ServeComposer serves the CredentialComposer until SPIRE ends it. It needs the
@@ -75,7 +76,7 @@ type attestor struct {
 	ekCAs            ekcert.Source
 	knownLogs        knownLogs
 	gate             *gate
-	lines            lines
+	lines            map[attest.Purpose]*pacer
 	lookups, logging turnstile
 	metrics          metrics
 	spawn            func(func(context.Context))
@@ -97,6 +98,7 @@ func newAttestor(root layout.Root, verifiers map[string]verify.Verifier, metrics
 		verifiers:      verifiers,
 		metricsAddress: metricsAddress,
 		gate:           newGate(maxUnproven),
+		lines:          newLines(),
 		lookups:        newTurnstile(maxLookups),
 		logging:        newTurnstile(maxUnlogged),
 		metrics:        newMetrics(),

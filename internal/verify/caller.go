@@ -36,3 +36,13 @@ func KnownLog(ctx context.Context) []byte {
 	digest, _ := ctx.Value(knownLog{}).([]byte)
 	return digest
 }
+
+type withoutLog struct{}
+
+// WithoutLog keeps a verifier from asking for an event log.
+func WithoutLog(ctx context.Context) context.Context {
+	return context.WithValue(ctx, withoutLog{}, true)
+}
+
+// IsWithoutLog reports whether ctx comes from WithoutLog.
+func IsWithoutLog(ctx context.Context) bool { return ctx.Value(withoutLog{}) != nil }

@@ -65,3 +65,15 @@ func TestAnEntryWhoseMakingWasCutShortHoldsItsNameAndIsFinished(t *testing.T) {
 	m.granted()
 	wantFinished(t, server, "n1", newRevision+4)
 }
+
+func TestACopyOfSuchAnEntryIsRestoredFinished(t *testing.T) {
+	t.Parallel()
+	server := spiretest.Start(t)
+	enrolled(t, server, "n1", "10.0.0.1")
+	cutShort(t, server, "n1")
+	copied, _, err := server.Registry.Export(t.Context())
+	must(t, err)
+	must(t, server.Registry.Delete(t.Context(), state(t, server).Named("n1")...))
+	must(t, server.Registry.Merge(t.Context(), copied))
+	wantFinished(t, server, "n1", newRevision)
+}

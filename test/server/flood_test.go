@@ -181,3 +181,27 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 		t.Errorf("%d grants are in the log", granted)
 	}
 }
+
+func TestInACrowdANewNodeSendsNoLogUntilSecureBootDependsOnIt(t *testing.T) {
+	t.Parallel()
+	server := spiretest.Start(t)
+	plain, secure, insecure := newMetal(t, server, "plain", "10.0.0.1"), newMetal(t, server, "secure", "10.0.0.2"), newMetal(t, server, "insecure", "10.0.0.3")
+	plain.boot(firstBoot)
+	secure.boot(firstBoot)
+	insecure.boot(insecureBoot)
+	writePolicy(t, server, readPolicy(t, server)+"bootProfiles:\n  rack: {requireSecureBoot: true}\n")
+	server.Must(words("enroll secure --replace --boot-profile rack")...)
+	server.Must(words("enroll insecure --replace --boot-profile rack")...)
+	flood(t, dial(t, server), 256, 16, helloWith(t, plain.evidenceClaiming(secure.machine)))
+
+	plain.granted()
+	if got := plain.awaitBoot(firstBoot).Boot.SecureBoot.State; got != "" {
+		t.Errorf("the log was read: Secure Boot is %s", got)
+	}
+	for _, m := range []metal{secure, insecure} {
+		_, err := m.attest()
+		contains(t, fmt.Sprint(err), "too busy to ask for this machine's event log")
+	}
+	secure.granted()
+	insecure.refused(wire.CodeBootProfile)
+}

@@ -45,7 +45,7 @@ func (v Verifier) Challenge(ctx context.Context, evidence json.RawMessage) (json
 			Hint:    "run `spirelet identity` on the node; if the node's release is newer than the server's, upgrade the server",
 		}
 	}
-	c.challenge.EventLog = v.WantsEventLog != nil && v.WantsEventLog()
+	c.challenge.EventLog = v.WantsEventLog != nil && v.WantsEventLog() && !verify.IsWithoutLog(ctx)
 	c.challenge.KnownLog = verify.KnownLog(ctx)
 	c.challenge.EKCertificate = v.WantsEKCertificate != nil && v.WantsEKCertificate()
 	challenge, err := json.Marshal(c.challenge)
