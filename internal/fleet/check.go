@@ -80,8 +80,8 @@ func (s survey) lastSeen(name string) (activity.Record, bool) {
 	entries := s.state.Named(name)
 	machine := entries[0].Machine
 	_, known := s.agents[machine]
-	record, seen := s.records[machine]
-	if !seen { // it attests to another server
+	record := s.records[machine]
+	if record.Attested.IsZero() && record.Refusal == nil { // it attests to another server
 		record = activity.Record{Kind: machine.Kind, ID: machine.ID, HostKey: machine.HostKey}
 		for _, entry := range entries {
 			record.Addresses = append(record.Addresses, entry.Addresses...)

@@ -75,7 +75,7 @@ func (j *joining) install(ctx context.Context) error {
 			return credentialsError(status.Read(ctx, j.root))
 		})
 	}
-	if j.inCloud() { // an outage may begin between our attestation and the agent's
+	if j.inCloud() || j.Wait { // an outage or a crowd may begin between our attestation and the agent's
 		return j.retry(ctx, await)
 	}
 	return await()

@@ -156,7 +156,7 @@ func TestOnlyAMissingCNICountsAsJoined(t *testing.T) {
 	}
 }
 
-func TestWaitOutlastsAnOutageAndAMissingEnrolmentOnly(t *testing.T) {
+func TestJoinOutlastsACrowdAndWithWaitAnOutageAndAMissingEnrolment(t *testing.T) {
 	for _, c := range []struct {
 		err   error
 		wait  bool
@@ -164,6 +164,7 @@ func TestWaitOutlastsAnOutageAndAMissingEnrolmentOnly(t *testing.T) {
 	}{
 		{errors.New("connection refused"), false, 1},
 		{errors.New("connection refused"), true, 4},
+		{errors.New("nodeattestor(spirelet): the server is busy with more machines"), false, 4},
 		{&attest.Refusal{Code: wire.CodeNotEnrolled}, true, 4},
 		{&attest.Refusal{Code: wire.CodeRevoked}, true, 1},
 		{fmt.Errorf("spire: %w", trust.ErrWrongPin), true, 1},

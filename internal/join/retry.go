@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io/fs"
 	"math/rand/v2"
+	"strings"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/hint"
@@ -17,6 +18,8 @@ import (
 const (
 	firstRetry = time.Second
 	lastRetry  = 15 * time.Second
+	// busyPatience is how long a busy server is waited for, even without --wait.
+	busyPatience = 5 * time.Minute
 )
 
 // retry calls try for as long as its error is worth waiting for. It shows each new reason once.
@@ -28,7 +31,11 @@ func (j *joining) retry(ctx context.Context, try func() error) error {
 		if refusal, ok := errors.AsType[*attest.Refusal](err); ok && refusal.Code == wire.CodeNameTaken && !nameWasTaken {
 			start, nameWasTaken = time.Now(), true // however long an outage before it took
 		}
-		if err == nil || ctx.Err() != nil || !worthWaiting(err, j.Wait, time.Since(start) < j.patience) {
+		if err == nil || ctx.Err() != nil {
+			return err
+		}
+		busy := strings.Contains(err.Error(), wire.Busy) && time.Since(start) < busyPatience
+		if !worthWaiting(err, j.Wait, busy || time.Since(start) < j.patience) {
 			return err
 		}
 		if err.Error() != shown {

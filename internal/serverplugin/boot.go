@@ -40,19 +40,22 @@ func (e *exchange) readEventLog(p *policy.Policy) error {
 	if !enrolled || boot == nil {
 		return nil
 	}
-	profile, pcr7 := p.BootProfiles[node.BootProfile], boot.PCRs[eventlog.SecureBootPCR]
-	switch {
-	case e.withoutLog && profile != nil && profile.RequireSecureBoot:
-		// As a known caller it will wait for a turn, and be asked.
-		e.node = node.Name
-		e.activity.Recognise(machine, node.Name, e.evidence)
-		return errLogNeeded
+	switch pcr7 := boot.PCRs[eventlog.SecureBootPCR]; {
 	case e.withoutLog:
+		return needsLog(p, node)
 	case boot.SameLog && bytes.Equal(pcr7, e.knownLog.pcr7):
 		boot.SecureBoot = e.knownLog.secureBoot
 	default:
 		boot.SecureBoot = eventlog.ReadSecureBoot(boot.EventLog, tpmwire.Bank(boot.Bank), pcr7)
 		e.knownLogs.byMachine.Store(machine, knownLog{e.evidence, tpmwire.LogDigest(boot.EventLog, boot.PCRs), pcr7, boot.SecureBoot})
+	}
+	return nil
+}
+
+// needsLog is for a node that was not asked for one, which must not count as a bad boot.
+func needsLog(p *policy.Policy, node policy.Node) error {
+	if profile := p.BootProfiles[node.BootProfile]; profile != nil && profile.RequireSecureBoot {
+		return errLogNeeded
 	}
 	return nil
 }

@@ -27,8 +27,8 @@ func (f publicFault) Error() string { return string(f) }
 const (
 	errDropped   publicFault = "the server has too many unfinished attestations, and dropped the oldest"
 	errBusy      publicFault = "the server is busy with machines that are not enrolled"
-	errCrowded   publicFault = "the server has more machines waiting to attest than it can serve in a minute"
-	errLogNeeded publicFault = "the server was too busy to ask for this machine's event log, and will at its next try"
+	errCrowded   publicFault = "the server is busy with more machines than it can serve in a minute"
+	errLogNeeded publicFault = "the server is busy, and will ask for this machine's event log at its next try"
 	errDeadline  publicFault = "the attestation took too long"
 	errClusterCA publicFault = "the server cannot read the cluster CA file that its policy names"
 	errCloud     publicFault = "the cloud's API does not answer the server; its journal says why"

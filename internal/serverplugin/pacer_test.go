@@ -11,6 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/policy"
 	"github.com/spirelet/spirelet/internal/verify"
+	"github.com/spirelet/spirelet/internal/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -140,7 +141,10 @@ func TestANodeIsToldWhenItHasWaitedTooLong(t *testing.T) {
 		known := openFleet(t, a, 2)
 		first := call(t.Context(), a, hello("new/ak"), proof("good"))
 		for _, c := range append(known, first) {
-			wantFault(t, <-c.result, errCrowded)
+			err := <-c.result
+			if wantFault(t, err, errCrowded); !strings.Contains(err.Error(), wire.Busy) {
+				t.Errorf("join would not try again after %v", err)
+			}
 		}
 		if waited, proofs := time.Since(began), challenged(known...); waited != maxWait || proofs != 0 {
 			t.Errorf("after %v, known nodes have made %d proofs in vain", waited, proofs)
@@ -155,9 +159,10 @@ func TestANodeThatWasSparedItsLogComesAgainOnlyIfSecureBootIsRequired(t *testing
 		p.BootProfiles = map[string]*policy.BootProfile{"": {RequireSecureBoot: required}}
 		boot := new(verify.Boot)
 		e := &exchange{attestor: a, evidence: "proved", withoutLog: true, candidate: admit.Candidate{Facts: verify.Facts{Machine: fakeMachine("node"), Boot: boot}}}
-		err := e.readEventLog(p)
-		if errors.Is(err, errLogNeeded) != required || a.activity.Knows("proved") != required || boot.SecureBoot.State != "" {
-			t.Errorf("required %v: got %v, and Secure Boot is %q", required, err, boot.SecureBoot.State)
+		// The policy may change while it waits, so both steps look.
+		before, after := e.paceAdmission(t.Context()), e.readEventLog(p)
+		if errors.Is(before, errLogNeeded) != required || errors.Is(after, errLogNeeded) != required || !a.activity.Knows("proved") || boot.SecureBoot.State != "" {
+			t.Errorf("required %v: got %v and %v, and Secure Boot is %q", required, before, after, boot.SecureBoot.State)
 		}
 	}
 }

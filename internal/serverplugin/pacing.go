@@ -3,6 +3,7 @@ package serverplugin
 import (
 	"context"
 
+	"github.com/spirelet/spirelet/internal/admit"
 	"github.com/spirelet/spirelet/internal/verify"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -32,6 +33,15 @@ func (e *exchange) paceChallenge(ctx context.Context) (context.Context, error) {
 func (e *exchange) paceAdmission(ctx context.Context) error {
 	if e.turn != nil {
 		return nil
+	}
+	p := e.policy.current()
+	if node, enrolled := admit.Enrolled(p, e.candidate.Machine); enrolled && e.withoutLog {
+		// Should it have to come again, it will then wait before its proof, and be asked for its log.
+		e.node = node.Name
+		e.activity.Recognise(e.candidate.Machine, node.Name, e.evidence)
+		if err := needsLog(p, node); err != nil {
+			return err
+		}
 	}
 	err := e.awaitTurn(ctx)
 	e.turn.answer()

@@ -22,6 +22,7 @@ import (
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/wire"
 )
 
 const fetchTimeout = 15 * time.Second
@@ -121,6 +122,9 @@ func fetchRoots(ctx context.Context, address string, config *tls.Config) ([]*x50
 func serverError(address string, err error) error {
 	// gRPC passes on only the text of a failed handshake.
 	message, remedy := status.Convert(err).Message(), "check that spirelet-server.service runs there, that its port is open to this machine, the trust domain, and this machine's clock"
+	if strings.Contains(message, wire.Busy) {
+		remedy = "try again: many machines are attesting at once"
+	}
 	if strings.Contains(message, x509.UnknownAuthorityError{}.Error()) {
 		remedy = "if the root was replaced while this machine was away, run the line that `spirelet-server join-command` prints now; if not, something else answers at that address"
 	}

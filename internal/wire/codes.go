@@ -17,3 +17,6 @@ const (
 	CodeNeedsApproval      = "needs-approval"
 	CodeInstanceGone       = "instance-gone"
 )
+
+// Busy begins the text of each fault that passes once a crowd has. SPIRE carries no code for a fault.
+const Busy = "the server is busy"

@@ -200,7 +200,7 @@ func TestInACrowdANewNodeSendsNoLogUntilSecureBootDependsOnIt(t *testing.T) {
 	}
 	for _, m := range []metal{secure, insecure} {
 		_, err := m.attest()
-		contains(t, fmt.Sprint(err), "too busy to ask for this machine's event log")
+		contains(t, fmt.Sprint(err), wire.Busy, "event log")
 	}
 	secure.granted()
 	insecure.refused(wire.CodeBootProfile)
