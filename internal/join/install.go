@@ -2,16 +2,12 @@ package join
 
 import (
 	"context"
-	"errors"
 	"os"
 	"path/filepath"
-	"slices"
-	"time"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/dropin"
-	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/spireagent"
@@ -19,8 +15,6 @@ import (
 	"github.com/spirelet/spirelet/internal/systemd"
 	"github.com/spirelet/spirelet/internal/trust"
 )
-
-const credentialsTimeout = 90 * time.Second
 
 // install starts our two units anew, and waits for the certificates. The
 // kubelet does not notice.
@@ -70,36 +64,7 @@ func (j *joining) install(ctx context.Context) error {
 		}
 	}
 	j.step("certificates", "Waiting for the node's certificates")
-	await := func() error {
-		return poll(ctx, credentialsTimeout, func(ctx context.Context) error {
-			return credentialsError(status.Read(ctx, j.root))
-		})
-	}
-	if j.inCloud() || j.Wait { // an outage or a crowd may begin between our attestation and the agent's
-		return j.retry(ctx, await)
-	}
-	return await()
-}
-
-// credentialsError is nil once the daemon, since its start, has installed every
-// built-in certificate. Older files say nothing about the server that was just pinned.
-func credentialsError(s status.Status) error {
-	if s.Ready && !slices.ContainsFunc(s.Credentials, func(c status.Credential) bool { return c.Name.IsBuiltIn() && c.Rotations == 0 }) {
-		return nil
-	}
-	const seeLogs = "see `spirelet status` and `journalctl -u " + layout.DaemonUnit + " -u " + layout.AgentUnit + "`"
-	problems := slices.Concat(s.Problems, s.Warnings)
-	for _, problem := range problems {
-		if problem.Code == status.CodeAPIRefused {
-			return final{problem.Err()}
-		}
-	}
-	for _, problem := range problems {
-		if problem.Code != status.CodeCredentialMissing {
-			return problem.Err()
-		}
-	}
-	return hint.Wrap(errors.New("the node has got no new certificates"), seeLogs)
+	return j.awaitCertificates(ctx, func(ctx context.Context) status.Status { return status.Read(ctx, j.root) })
 }
 
 // writeKubeconfig makes the kubelet use our client certificate from its next

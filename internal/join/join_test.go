@@ -11,17 +11,14 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
-	"time"
 
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/dropin"
-	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/kubeletcert"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/state"
-	"github.com/spirelet/spirelet/internal/status"
 	"github.com/spirelet/spirelet/internal/svidtest"
 	"github.com/spirelet/spirelet/internal/trust"
 	"github.com/spirelet/spirelet/internal/wire"
@@ -180,30 +177,6 @@ func TestJoinOutlastsACrowdAndWithWaitAnOutageAndAMissingEnrolment(t *testing.T)
 			})
 			if tries != c.tries || (err == nil) != (tries == 4) || strings.Count(out.String(), "[wait]") > 1 {
 				t.Errorf("%v: %d tries, %v\n%s", c.err, tries, err, &out)
-			}
-		})
-	}
-}
-
-func TestOnlyCertificatesFromThisStartCount(t *testing.T) {
-	old := status.Status{Ready: true, Credentials: []status.Credential{{Name: identity.KubeletClient, Rotations: 1}, {Name: identity.KubeletServing}, {Name: "backup"}}}
-	if credentialsError(old) == nil {
-		t.Error("a certificate from before the restart was accepted")
-	}
-	old.Credentials[1].Rotations = 1
-	must(t, credentialsError(old))
-}
-
-func TestARefusalByTheAPIServerEndsTheWaitAtOnce(t *testing.T) {
-	for code, once := range map[string]bool{status.CodeAPIRefused: true, status.CodeAgentUnavailable: false} {
-		synctest.Test(t, func(t *testing.T) {
-			tries := 0
-			err := poll(t.Context(), time.Minute, func(context.Context) error {
-				tries++
-				return credentialsError(status.Status{Problems: []status.Problem{{Code: status.CodeCredentialMissing}, {Code: code}}})
-			})
-			if !refuses(err, code) || (tries == 1) != once {
-				t.Errorf("%s: %d tries, %v", code, tries, err)
 			}
 		})
 	}

@@ -25,7 +25,7 @@ const (
 // retry calls try for as long as its error is worth waiting for. It shows each new reason once.
 func (j *joining) retry(ctx context.Context, try func() error) error {
 	var shown string
-	start, nameWasTaken := time.Now(), false
+	start, patience, nameWasTaken := time.Now(), j.patience, false
 	for delay := firstRetry; ; delay = min(delay*3/2, lastRetry) {
 		err := try()
 		if refusal, ok := errors.AsType[*attest.Refusal](err); ok && refusal.Code == wire.CodeNameTaken && !nameWasTaken {
@@ -34,8 +34,10 @@ func (j *joining) retry(ctx context.Context, try func() error) error {
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		busy := strings.Contains(err.Error(), wire.Busy) && time.Since(start) < busyPatience
-		if !worthWaiting(err, j.Wait, busy || time.Since(start) < j.patience) {
+		if isBusy(err) {
+			patience = max(patience, busyPatience)
+		}
+		if !worthWaiting(err, j.Wait, time.Since(start) < patience) {
 			return err
 		}
 		if err.Error() != shown {
@@ -49,6 +51,11 @@ func (j *joining) retry(ctx context.Context, try func() error) error {
 		case <-time.After(delay - rand.N(delay/2)):
 		}
 	}
+}
+
+func isBusy(err error) bool {
+	daemon, _ := errors.AsType[unjudged](err)
+	return daemon.inLine || strings.Contains(err.Error(), wire.Busy)
 }
 
 // worthWaiting reports whether time may mend err or, with wait, an operator on the server.
