@@ -36,6 +36,16 @@ func (p stalledProver) Prove(ctx context.Context, challenge json.RawMessage, bin
 	return p.Prover.Prove(ctx, challenge, binding)
 }
 
+// unacknowledging falls silent after its proof.
+type unacknowledging struct{ *stream }
+
+func (s unacknowledging) Send(message []byte) error {
+	if len(s.sent) == 2 {
+		return nil
+	}
+	return s.stream.Send(message)
+}
+
 // evidenceClaiming returns m's evidence with another's EK, which anyone may know.
 func (m *machine) evidenceClaiming(other *machine) json.RawMessage {
 	var evidence [2]tpmwire.Evidence
@@ -204,4 +214,11 @@ func TestInACrowdANewNodeSendsNoLogUntilSecureBootDependsOnIt(t *testing.T) {
 	}
 	secure.granted()
 	insecure.refused(wire.CodeBootProfile)
+
+	// A node has four turns, and without one it would not be asked for its log.
+	for i := range 5 {
+		if _, err := attest.Run(t.Context(), unacknowledging{openStream(t, dial(t, server))}, secure.prover, secure.request); err != nil {
+			t.Fatalf("%d grants that were never acknowledged keep their turns: %v", i, err)
+		}
+	}
 }
