@@ -11,9 +11,9 @@ const (
 	// maxProofs are asked for or judged at once. SPIRE's gRPC holds megabytes for
 	// each one with an event log, and a whole fleet may start in the same instant.
 	maxProofs = 256
-	// proofPatience is how long a turn is kept for a proof that has not come. Less
-	// lets proofs pile up in a busy SPIRE, and more leaves it idle with slow TPMs.
-	proofPatience = 3 * time.Second
+	// proofPatience is how long a turn is kept for a proof that has not come. A busy SPIRE takes
+	// seconds to pass one on, so less lets them pile up there. More lets silent nodes slow the line.
+	proofPatience = 15 * time.Second
 	// maxWait leaves a slow TPM the rest of wire.Deadline, so that no proof is made in vain.
 	maxWait = time.Minute
 )

@@ -60,6 +60,7 @@ var rows = []row{
 	{name: "attest_throughput", alone: attestThroughput},
 	{name: "attest_cost_growth", onFleet: attestCostGrowth},
 	{name: "power_cut_return", onFleet: powerCutReturn},
+	{name: "power_cut_return_late", onFleet: powerCutReturnLate},
 }
 
 func main() {
