@@ -59,7 +59,7 @@ type ClusterNode struct {
 // Is reports whether the Node describes that instance.
 func (n ClusterNode) Is(i cloud.Instance) bool {
 	if n.ProviderID != "" {
-		return cloud.SameProviderID(n.ProviderID, i.ProviderID)
+		return identity.SameProviderID(n.ProviderID, i.ProviderID)
 	}
 	return slices.ContainsFunc(n.Addresses, func(a netip.Addr) bool { return slices.Contains(i.Addresses, a) })
 }

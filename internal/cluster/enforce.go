@@ -8,7 +8,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 
-	"github.com/spirelet/spirelet/internal/kubeletcert"
+	"github.com/spirelet/spirelet/internal/kubeapi"
 )
 
 const enforcePolicy = "spirelet-enforce"
@@ -35,7 +35,7 @@ func (c *Client) Unenforce(ctx context.Context, report Report) error {
 }
 
 func (c *Client) awaitEnforcement(ctx context.Context, wanted bool) error {
-	csr, err := kubeletcert.DryRun(enforcePolicy)
+	csr, err := kubeapi.DryRunCSR(enforcePolicy)
 	if err != nil {
 		return err
 	}

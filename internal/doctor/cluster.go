@@ -11,7 +11,6 @@ import (
 
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubeapi"
-	"github.com/spirelet/spirelet/internal/kubeletcert"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/state"
 )
@@ -43,7 +42,7 @@ func checkAdmission(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	renewal, err := kubeletcert.DryRun(granted.Node)
+	renewal, err := kubeapi.DryRunCSR(granted.Node)
 	if err != nil {
 		return "", err
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/process"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/state"
 )
 
@@ -33,7 +34,7 @@ var components = []struct{ program, certFile string }{
 }
 
 type gathering struct {
-	Holdings
+	careport.Report
 	root layout.Root
 	cas  certset.Set
 	// read lists the files that the holdings rest on.
@@ -42,7 +43,7 @@ type gathering struct {
 
 // gather reads the node's files. Whether they are loaded is for the caller to add.
 func gather(root layout.Root, granted state.State) *gathering {
-	g := &gathering{Holdings: Holdings{Version: formatVersion}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest}}
+	g := &gathering{Report: careport.Report{Version: careport.Version}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest}}
 	g.trust(layout.BundleFile)
 	g.trust(layout.KubeletCAFile)
 	if running, ok := kubelet.Running(root); !ok {
@@ -70,7 +71,7 @@ func (g *gathering) controlPlane(granted state.State) {
 	}
 	g.trust(layout.APIServerCAFile)
 	local, _ := certset.Read(g.root.Path(layout.ClusterCAFile))
-	plane := &ControlPlane{CA: local.Digests()}
+	plane := &careport.ControlPlane{CA: local.Digests()}
 	g.ControlPlane = plane
 	for _, address := range granted.Addresses {
 		plane.Addresses = append(plane.Addresses, address.String())
@@ -120,7 +121,7 @@ func (g *gathering) startedBefore(p process.Process, path string) bool {
 func (g *gathering) trust(path string) {
 	cas, _ := certset.Read(g.root.Path(path)) // a damaged file trusts nothing
 	g.read = append(g.read, path)
-	g.Trusts, g.cas = append(g.Trusts, Trust{path, cas.Digests()}), certset.Union(g.cas, cas)
+	g.Trusts, g.cas = append(g.Trusts, careport.Trust{File: path, CAs: cas.Digests()}), certset.Union(g.cas, cas)
 }
 
 func (g *gathering) useFile(path string) {
@@ -131,7 +132,7 @@ func (g *gathering) useFile(path string) {
 func (g *gathering) use(path string, chain []*x509.Certificate) {
 	g.read = append(g.read, path)
 	if ca := g.cas.Anchor(chain); ca != nil {
-		g.Uses = append(g.Uses, Use{path, identity.CertDigest(ca)})
+		g.Uses = append(g.Uses, careport.Use{File: path, CA: identity.CertDigest(ca)})
 	}
 }
 

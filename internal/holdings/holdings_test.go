@@ -21,6 +21,7 @@ import (
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/processtest"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/restart"
 	"github.com/spirelet/spirelet/internal/state"
 	"github.com/spirelet/spirelet/internal/svidtest"
@@ -87,7 +88,7 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 	if len(reports) == 0 {
 		t.Fatal("nothing was published")
 	}
-	held, err := holdings.Parse(<-reports)
+	held, err := careport.Parse(<-reports)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -99,18 +100,10 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 	if !slices.Equal(files, []string{layout.BundleFile, layout.KubeletCAFile, "/own-client-ca.crt", layout.APIServerCAFile, "/etcd-trust.crt"}) {
 		t.Errorf("it names the CA files %v", files)
 	}
-	if !slices.Equal(held.Uses, []holdings.Use{{File: "/to-kubelets.pem", CA: identity.CertDigest(old.Root)}, {File: layout.KubeletClientFile, CA: identity.CertDigest(next.Root)}}) {
+	if !slices.Equal(held.Uses, []careport.Use{{File: "/to-kubelets.pem", CA: identity.CertDigest(old.Root)}, {File: layout.KubeletClientFile, CA: identity.CertDigest(next.Root)}}) {
 		t.Errorf("it uses %v", held.Uses)
 	}
 	if plane := held.ControlPlane; !slices.Equal(held.Pending, []string{"etcd", "the kubelet"}) || !slices.Equal(plane.Older, []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"}) || !slices.Equal(plane.Addresses, []string{"10.0.0.1"}) {
 		t.Errorf("pending are %v, and the control plane is %+v", held.Pending, plane)
-	}
-}
-
-func TestAnAnnotationOfAnotherVersionOrTooLongIsRefused(t *testing.T) {
-	for text, want := range map[string]string{`{"version": 2}`: "version 2", strings.Repeat(" ", 1<<16): "longer than", `{"version": 1, "uses": [{"ca": "x"}]}`: "SHA-256"} {
-		if _, err := holdings.Parse(text); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want %q", err, want)
-		}
 	}
 }

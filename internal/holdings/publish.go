@@ -1,3 +1,4 @@
+// Package holdings gathers this node's CA report, and publishes it on the Node.
 package holdings
 
 import (
@@ -55,7 +56,7 @@ func (p *Publisher) Run(ctx context.Context) {
 		}
 		held := p.look(ctx)
 		watched = held.read
-		text, err := json.Marshal(held.Holdings)
+		text, err := json.Marshal(held.Report)
 		if err == nil && string(text) != published {
 			err = p.publish(ctx, string(text))
 		}

@@ -8,11 +8,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/cloud"
 	"github.com/spirelet/spirelet/internal/diskowner"
 	"github.com/spirelet/spirelet/internal/evidence"
 	"github.com/spirelet/spirelet/internal/hint"
 	"github.com/spirelet/spirelet/internal/hostkey"
+	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -90,7 +90,7 @@ func (j *joining) awaitVacantNode(ctx context.Context, c *cluster, local []netip
 // checkProviderID refuses the Node of another instance. A provider ID cannot be
 // changed, and the controller manager deletes the Node when that instance ends.
 func checkProviderID(n node, granted string) error {
-	if n.Spec.ProviderID == "" || granted == "" || cloud.SameProviderID(n.Spec.ProviderID, granted) {
+	if n.Spec.ProviderID == "" || granted == "" || identity.SameProviderID(n.Spec.ProviderID, granted) {
 		return nil
 	}
 	return hint.Wrap(fmt.Errorf("the Node %s has the provider ID %s, but this machine is %s", n.Metadata.Name, n.Spec.ProviderID, granted),

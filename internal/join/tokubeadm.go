@@ -272,7 +272,7 @@ func (r *returning) handBackProxy(ctx context.Context, n node) {
 
 func (r *returning) warnOfNoRenewal(ctx context.Context) {
 	api, err := r.cluster.api()
-	renewal, requestErr := kubeletcert.DryRun(r.cluster.node)
+	renewal, requestErr := kubeapi.DryRunCSR(r.cluster.node)
 	if err != nil || requestErr != nil {
 		return
 	}

@@ -8,7 +8,6 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
-	"crypto/x509/pkix"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -18,6 +17,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/kubeapi"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 )
@@ -81,7 +81,7 @@ func Sign(root layout.Root, node string, now time.Time) (PEM, error) {
 		return nil, err
 	}
 	template := &x509.Certificate{
-		Subject:               subject(node),
+		Subject:               kubeapi.KubeletSubject(node),
 		NotBefore:             now.Add(-backdate),
 		NotAfter:              slices.MinFunc([]time.Time{now.Add(lifetime), ca.Leaf.NotAfter}, time.Time.Compare),
 		KeyUsage:              x509.KeyUsageDigitalSignature,
@@ -93,10 +93,6 @@ func Sign(root layout.Root, node string, now time.Time) (PEM, error) {
 		return nil, err
 	}
 	return withKey(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), key)
-}
-
-func subject(node string) pkix.Name {
-	return pkix.Name{CommonName: identity.NodeUserPrefix + node, Organization: []string{"system:nodes"}}
 }
 
 func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }

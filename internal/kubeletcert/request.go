@@ -2,11 +2,6 @@ package kubeletcert
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/rand"
-	"crypto/x509"
-	"encoding/json"
-	"encoding/pem"
 	"fmt"
 	"net/http"
 	"time"
@@ -17,32 +12,10 @@ import (
 )
 
 const (
-	csrPath      = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 	pollInterval = 100 * time.Millisecond
 	// EnforceHint names the usual reason why a kubelet gets no certificate.
 	EnforceHint = "if `spirelet-server enforce` is on, run `spirelet-server enforce --undo` first, or add to its --except the node's name and, for a token, system:bootstrap:ID"
 )
-
-type signingRequest struct {
-	APIVersion string `json:"apiVersion"`
-	Kind       string `json:"kind"`
-	Metadata   struct {
-		Name         string `json:"name,omitempty"`
-		GenerateName string `json:"generateName,omitempty"`
-	} `json:"metadata"`
-	Spec struct {
-		Request    []byte   `json:"request"`
-		SignerName string   `json:"signerName"`
-		Usages     []string `json:"usages"`
-	} `json:"spec"`
-	Status struct {
-		Certificate []byte `json:"certificate"`
-		Conditions  []struct {
-			Type    string `json:"type"`
-			Message string `json:"message"`
-		} `json:"conditions"`
-	} `json:"status,omitzero"`
-}
 
 // Connect returns a client for a kubeconfig that holds a certificate or a token.
 func Connect(path string) (*kubeapi.Client, error) {
@@ -61,11 +34,15 @@ func Connect(path string) (*kubeapi.Client, error) {
 // Request sends the CSR that a bootstrapping kubelet would, and waits for the
 // certificate until ctx ends. It tells sent the CSR's name.
 func Request(ctx context.Context, api *kubeapi.Client, node string, sent func(name string)) (PEM, error) {
-	request, key, err := newRequest(node)
+	key, err := newKey()
 	if err != nil {
 		return nil, err
 	}
-	var csr signingRequest
+	request, err := kubeapi.KubeletCSR(node, key)
+	if err != nil {
+		return nil, err
+	}
+	var csr kubeapi.CSR
 	if err := api.Do(ctx, request, &csr); err != nil {
 		err = fmt.Errorf("asking for a kubelet certificate: %w", err)
 		switch kubeapi.Code(err) {
@@ -91,34 +68,9 @@ func Request(ctx context.Context, api *kubeapi.Client, node string, sent func(na
 		case <-time.After(pollInterval):
 		}
 		// Any other fault may pass.
-		if err := api.Get(ctx, csrPath+"/"+name, &csr); kubeapi.Code(err)/100 == 4 {
+		if err := api.Get(ctx, kubeapi.CSRPath+"/"+name, &csr); kubeapi.Code(err)/100 == 4 {
 			return nil, fmt.Errorf("reading the CSR %s: %w", name, err)
 		}
 	}
 	return withKey(csr.Status.Certificate, key)
-}
-
-// DryRun returns a request that asks whether its sender may send the node's CSR.
-func DryRun(node string) (kubeapi.Request, error) {
-	request, _, err := newRequest(node)
-	request.Path += "?dryRun=All"
-	return request, err
-}
-
-func newRequest(node string) (kubeapi.Request, *ecdsa.PrivateKey, error) {
-	key, err := newKey()
-	if err != nil {
-		return kubeapi.Request{}, nil, err
-	}
-	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: subject(node)}, key)
-	if err != nil {
-		return kubeapi.Request{}, nil, err
-	}
-	csr := signingRequest{APIVersion: "certificates.k8s.io/v1", Kind: "CertificateSigningRequest"}
-	csr.Metadata.GenerateName = "node-csr-"
-	csr.Spec.Request = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der})
-	csr.Spec.SignerName = "kubernetes.io/kube-apiserver-client-kubelet"
-	csr.Spec.Usages = []string{"digital signature", "client auth"}
-	body, err := json.Marshal(csr)
-	return kubeapi.Request{Method: http.MethodPost, Path: csrPath, Body: body}, key, err
 }

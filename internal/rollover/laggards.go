@@ -7,9 +7,9 @@ import (
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 )
 
 // maxReason bounds a reason, which quotes the node.
@@ -33,7 +33,7 @@ type survey struct {
 type node struct {
 	name string
 	// held is nil for a node that has not reported, and silence says why.
-	held    *holdings.Holdings
+	held    *careport.Report
 	silence string
 	// foreign says that it does not run on spirelet, so that no root concerns it.
 	foreign bool
@@ -63,7 +63,7 @@ func (s survey) reporters(address string) (count int) {
 
 // judge asks why of each node's holdings. Who has reported nothing always lags,
 // and a host whose API server runs is not dead, so it lags firmly.
-func (s survey) judge(why func(*holdings.Holdings) string) (laggards []Laggard) {
+func (s survey) judge(why func(*careport.Report) string) (laggards []Laggard) {
 	for _, n := range s.nodes {
 		reason := n.silence
 		if n.held != nil {
@@ -106,7 +106,7 @@ func (s survey) disown(owners map[string][]string) {
 
 // lacking lists who does not yet trust next wherever it trusts one of old.
 func (s survey) lacking(old []identity.Digest, next identity.Digest) []Laggard {
-	return s.judge(func(held *holdings.Holdings) string {
+	return s.judge(func(held *careport.Report) string {
 		var anywhere bool
 		for _, trust := range held.Trusts {
 			has := slices.Contains(trust.CAs, next)
@@ -124,12 +124,12 @@ func (s survey) lacking(old []identity.Digest, next identity.Digest) []Laggard {
 
 // using lists who still has a certificate under one of old.
 func (s survey) using(old []identity.Digest) []Laggard {
-	return s.judge(func(held *holdings.Holdings) string { return firstUse(held, old) })
+	return s.judge(func(held *careport.Report) string { return firstUse(held, old) })
 }
 
 // unswitched is using for the cluster CA, which a control plane also signs with.
 func (s survey) unswitched(old []identity.Digest, next identity.Digest) []Laggard {
-	return s.judge(func(held *holdings.Holdings) string {
+	return s.judge(func(held *careport.Report) string {
 		switch plane := held.ControlPlane; {
 		case plane == nil:
 		case overlap(plane.CA, old) || len(plane.CA) > 0 && !slices.Contains(plane.CA, next):
@@ -143,7 +143,7 @@ func (s survey) unswitched(old []identity.Digest, next identity.Digest) []Laggar
 
 // trusting lists who still trusts one of old.
 func (s survey) trusting(old []identity.Digest) []Laggard {
-	return s.judge(func(held *holdings.Holdings) string {
+	return s.judge(func(held *careport.Report) string {
 		for _, trust := range held.Trusts {
 			if overlap(trust.CAs, old) {
 				return trust.File + " still holds the old one"
@@ -153,7 +153,7 @@ func (s survey) trusting(old []identity.Digest) []Laggard {
 	})
 }
 
-func firstUse(held *holdings.Holdings, old []identity.Digest) string {
+func firstUse(held *careport.Report, old []identity.Digest) string {
 	for _, use := range held.Uses {
 		if slices.Contains(old, use.CA) {
 			return use.File + " is still under the old one"
@@ -162,7 +162,7 @@ func firstUse(held *holdings.Holdings, old []identity.Digest) string {
 	return pending(held)
 }
 
-func pending(held *holdings.Holdings) string {
+func pending(held *careport.Report) string {
 	if len(held.Pending) == 0 {
 		return ""
 	}

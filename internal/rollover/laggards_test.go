@@ -6,26 +6,26 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/svidtest"
 )
 
 func TestWhoLags(t *testing.T) {
 	type digests = []identity.Digest
 	old, next, other := identity.Digest{1}, identity.Digest{2}, identity.Digest{3}
-	trusting := func(files ...digests) *holdings.Holdings {
-		held := &holdings.Holdings{}
+	trusting := func(files ...digests) *careport.Report {
+		held := &careport.Report{}
 		for i, cas := range files {
-			held.Trusts = append(held.Trusts, holdings.Trust{File: fmt.Sprint("file", i), CAs: cas})
+			held.Trusts = append(held.Trusts, careport.Trust{File: fmt.Sprint("file", i), CAs: cas})
 		}
 		return held
 	}
 	lacking := func(s survey) []Laggard { return s.lacking(digests{old}, next) }
 	unswitched := func(s survey) []Laggard { return s.unswitched(digests{old}, next) }
 	for name, tc := range map[string]struct {
-		held       *holdings.Holdings
+		held       *careport.Report
 		apiServers []string
 		check      func(survey) []Laggard
 		want       string
@@ -34,13 +34,13 @@ func TestWhoLags(t *testing.T) {
 		"one file is behind":             {held: trusting(digests{old, next}, digests{old}), check: lacking, want: "file1 lacks"},
 		"off since an earlier change":    {held: trusting(digests{other}), check: lacking, want: "neither"},
 		"an API server with no daemon":   {held: trusting(digests{next}), apiServers: []string{"[fd00::1]:6443"}, check: lacking, want: "[fd00::1]:6443 no spirelet daemon"},
-		"an API server that lost both":   {held: &holdings.Holdings{Trusts: []holdings.Trust{{CAs: digests{next}}, {File: layout.APIServerCAFile}}}, check: lacking, want: layout.APIServerCAFile},
-		"a host that signs with the old": {held: &holdings.Holdings{ControlPlane: &holdings.ControlPlane{CA: digests{next, old}}}, check: unswitched, want: "not been replaced"},
+		"an API server that lost both":   {held: &careport.Report{Trusts: []careport.Trust{{CAs: digests{next}}, {File: layout.APIServerCAFile}}}, check: lacking, want: layout.APIServerCAFile},
+		"a host that signs with the old": {held: &careport.Report{ControlPlane: &careport.ControlPlane{CA: digests{next, old}}}, check: unswitched, want: "not been replaced"},
 		"a node's text stays one short line": {
-			held: &holdings.Holdings{Pending: []string{"a\nb" + strings.Repeat("c", 1000)}}, check: unswitched, want: `a\nb` + strings.Repeat("c", maxReason-3) + " false",
+			held: &careport.Report{Pending: []string{"a\nb" + strings.Repeat("c", 1000)}}, check: unswitched, want: `a\nb` + strings.Repeat("c", maxReason-3) + " false",
 		},
 		"a component that was not restarted": {
-			held: &holdings.Holdings{ControlPlane: &holdings.ControlPlane{CA: digests{next}, Older: []string{"kube-scheduler"}}}, check: unswitched, want: "kube-scheduler started before",
+			held: &careport.Report{ControlPlane: &careport.ControlPlane{CA: digests{next}, Older: []string{"kube-scheduler"}}}, check: unswitched, want: "kube-scheduler started before",
 		},
 	} {
 		got := tc.check(survey{[]node{{name: "n1", held: tc.held}}, tc.apiServers})
@@ -52,11 +52,11 @@ func TestWhoLags(t *testing.T) {
 
 func TestForceRevokesNoRootThatARunningControlPlaneStillUses(t *testing.T) {
 	old := svidtest.NewCA(t).Root
-	uses := []holdings.Use{{File: "etcd-client.pem", CA: identity.CertDigest(old)}}
+	uses := []careport.Use{{File: "etcd-client.pem", CA: identity.CertDigest(old)}}
 	got, err := leftRoot(old)(t.Context(), nil, survey{
 		nodes: []node{
-			{name: "cp", held: &holdings.Holdings{Uses: uses, ControlPlane: &holdings.ControlPlane{Addresses: []string{"10.0.0.1"}}}},
-			{name: "dead-cp", held: &holdings.Holdings{Uses: uses, ControlPlane: &holdings.ControlPlane{Addresses: []string{"10.0.0.2"}}}},
+			{name: "cp", held: &careport.Report{Uses: uses, ControlPlane: &careport.ControlPlane{Addresses: []string{"10.0.0.1"}}}},
+			{name: "dead-cp", held: &careport.Report{Uses: uses, ControlPlane: &careport.ControlPlane{Addresses: []string{"10.0.0.2"}}}},
 		},
 		apiServers: []string{"10.0.0.1:6443", "10.0.0.3:6443"}, // the second has no daemon
 	})

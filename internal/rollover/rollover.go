@@ -17,9 +17,9 @@ import (
 	"github.com/spirelet/spirelet/internal/cluster"
 	"github.com/spirelet/spirelet/internal/fleet"
 	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/registry"
 	"github.com/spirelet/spirelet/internal/serverhost"
 )
@@ -115,7 +115,7 @@ func (r *Rollover) survey(ctx context.Context, client *cluster.Client) (s survey
 	for _, name := range slices.Sorted(maps.Keys(annotations)) {
 		n := node{name: name}
 		if annotations[name] != "" {
-			if n.held, err = holdings.Parse(annotations[name]); err != nil {
+			if n.held, err = careport.Parse(annotations[name]); err != nil {
 				n.silence = "its annotation " + layout.HoldingsAnnotation + " cannot be read: " + err.Error()
 			}
 			s.nodes = append(s.nodes, n)

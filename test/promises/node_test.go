@@ -16,12 +16,12 @@ import (
 	"github.com/spirelet/spirelet/internal/config"
 	"github.com/spirelet/spirelet/internal/diskowner"
 	"github.com/spirelet/spirelet/internal/dropin"
-	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/hostkey"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubelet"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/promisetest"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/serverhost"
 	"github.com/spirelet/spirelet/internal/sink"
 	"github.com/spirelet/spirelet/internal/state"
@@ -92,7 +92,7 @@ func TestAVMOfVersion1KeepsItsHostKeyAndItsDisk(t *testing.T) {
 }
 
 func TestVersion1OfANodesAnnotationOpensWhole(t *testing.T) {
-	h, err := holdings.Parse(string(read(t, "testdata/v1/cluster/node-cas.json")))
+	h, err := careport.Parse(string(read(t, "testdata/v1/cluster/node-cas.json")))
 	must(t, err)
 	prints(t, "[{/etc/trusted.crt ["+spireRoot+"]}] [{/etc/used.pem "+clusterCA+"}] [kubelet] {[10.0.1.7] ["+clusterCA+"] [kube-scheduler]}",
 		h.Trusts, h.Uses, h.Pending, *h.ControlPlane)

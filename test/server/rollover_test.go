@@ -19,11 +19,11 @@ import (
 	"github.com/spirelet/spirelet/internal/atomicfile"
 	"github.com/spirelet/spirelet/internal/certset"
 	"github.com/spirelet/spirelet/internal/controlplane"
-	"github.com/spirelet/spirelet/internal/holdings"
 	"github.com/spirelet/spirelet/internal/identity"
 	"github.com/spirelet/spirelet/internal/kubeapi"
 	"github.com/spirelet/spirelet/internal/layout"
 	"github.com/spirelet/spirelet/internal/processtest"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/restart"
 	"github.com/spirelet/spirelet/internal/rollover"
 	"github.com/spirelet/spirelet/internal/serverhost"
@@ -50,11 +50,11 @@ func (b *bare) addNode(name string) {
 
 // report says what the daemon of the control-plane node cp would.
 func (b *bare) report(trusts certset.Set, uses *x509.Certificate, pending ...string) {
-	held, err := json.Marshal(holdings.Holdings{
+	held, err := json.Marshal(careport.Report{
 		Version: 1, Pending: pending,
-		Trusts:       []holdings.Trust{{File: layout.APIServerCAFile, CAs: trusts.Digests()}},
-		Uses:         []holdings.Use{{File: "client.pem", CA: identity.CertDigest(uses)}},
-		ControlPlane: &holdings.ControlPlane{Addresses: []string{"127.0.0.1"}},
+		Trusts:       []careport.Trust{{File: layout.APIServerCAFile, CAs: trusts.Digests()}},
+		Uses:         []careport.Use{{File: "client.pem", CA: identity.CertDigest(uses)}},
+		ControlPlane: &careport.ControlPlane{Addresses: []string{"127.0.0.1"}},
 	})
 	must(b.t, err)
 	if out, err := b.TryKubectl("", "annotate", "--overwrite", "node", "cp", layout.HoldingsAnnotation+"="+string(held)); err != nil {

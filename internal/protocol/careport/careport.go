@@ -1,7 +1,7 @@
-// Package holdings is what a node tells the operator's commands of the CAs that
-// it trusts and depends on. It travels as an annotation of its Node, so that
-// every server sees it. It is the node's own word, and admits nothing.
-package holdings
+// Package careport is a node's report of the CAs that it trusts and depends on.
+// It is an annotation of the Node, so that every server sees it. Nothing verifies
+// the report, so it only paces a CA change and never admits a node.
+package careport
 
 import (
 	"encoding/json"
@@ -10,13 +10,13 @@ import (
 	"github.com/spirelet/spirelet/internal/identity"
 )
 
-const (
-	formatVersion = 1
-	maxText       = 32 << 10
-)
+// Version is that of the report's format.
+const Version = 1
 
-// Holdings are one node's. CAs are named by their keys. Its JSON is stable.
-type Holdings struct {
+const maxText = 32 << 10
+
+// Report is one node's. CAs are named by their keys. Its JSON is stable.
+type Report struct {
 	Version int `json:"version"`
 	// Trusts has an item for each CA file.
 	Trusts []Trust `json:"trusts"`
@@ -51,16 +51,16 @@ type ControlPlane struct {
 }
 
 // Parse reads an annotation.
-func Parse(text string) (*Holdings, error) {
+func Parse(text string) (*Report, error) {
 	if len(text) > maxText {
 		return nil, fmt.Errorf("it is longer than %d KB", maxText>>10)
 	}
-	var h Holdings
-	if err := json.Unmarshal([]byte(text), &h); err != nil {
+	var r Report
+	if err := json.Unmarshal([]byte(text), &r); err != nil {
 		return nil, err
 	}
-	if h.Version != formatVersion {
-		return nil, fmt.Errorf("it has version %d, and this release reads %d", h.Version, formatVersion)
+	if r.Version != Version {
+		return nil, fmt.Errorf("it has version %d, and this release reads %d", r.Version, Version)
 	}
-	return &h, nil
+	return &r, nil
 }
