@@ -38,7 +38,7 @@ linters:
         source: '^\s*defer [\w.]+\.Close\(\)'
       # These tests build functions that edit in-memory responses, which bodyclose takes for requests.
       - linters: [bodyclose]
-        path: '(verify|attest)/(azure|gcp)/.*_test\.go'
+        path: '(cloud|attest)/(azure|gcp)/.*_test\.go'
 
 formatters:
   enable: [gofmt]

@@ -20,7 +20,7 @@ endif
 # Every target compiles with the same settings, so nothing is compiled twice.
 export CGO_ENABLED := 0
 export GOFLAGS := -buildvcs=false -trimpath
-LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/version.Version=$(VERSION)
+LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/base/version.Version=$(VERSION)
 
 # Go compiles as the user. Only what needs namespaces runs as root.
 AS_ROOT := $(CURDIR)/tools/as-root.sh
@@ -77,7 +77,7 @@ soak: spire product ## Run three nodes under faults for SOAK_TIME, by the schedu
 	go run -exec '$(AS_ROOT)' ./test/soak --time '$(SOAK_TIME)' --seed '$(SEED)'
 
 simulate: ## Run the rotation loop through SCHEDULES seeded schedules, or that of SEED
-	go test -count 1 -timeout 0 -v -run UnderSeededSchedules ./internal/rotate -args -schedules '$(SCHEDULES)' -seed '$(SEED)'
+	go test -count 1 -timeout 0 -v -run UnderSeededSchedules ./internal/node/rotate -args -schedules '$(SCHEDULES)' -seed '$(SEED)'
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@tools/fuzz.sh '$(FUZZTIME)' '$(FUZZ)' '$(JOBS)'

@@ -5,11 +5,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/controlplane"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
 )
 
 const restartAPIServer = "A running API server applies this to clients at once, and to kubelets' serving certificates when it restarts."
@@ -48,7 +48,7 @@ the daemon keeps that file from then on. Elsewhere, run this again when either c
 			if err != nil {
 				return err
 			}
-			server, err := trust.Discover(cmd.Context(), target.Address, target.TrustDomain, target.Pins)
+			server, err := serverconn.Discover(cmd.Context(), target.Address, target.TrustDomain, target.Pins)
 			if err != nil {
 				return err
 			}

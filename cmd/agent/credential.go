@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/kubeconfig"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 )
 
 func credentialCommand() *cobra.Command {
@@ -29,7 +29,7 @@ needs neither the daemon nor the network.`,
 			if err != nil {
 				return hint.Wrap(err, "see `spirelet status`")
 			}
-			answer, err := kubeconfig.ExecCredential(data, time.Now())
+			answer, err := kubeconfigfile.ExecCredential(data, time.Now())
 			if err != nil {
 				return hint.Wrap(fmt.Errorf("%s: %w", args[0], err), "see `spirelet status`")
 			}

@@ -3,9 +3,9 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/doctor"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/doctor"
 )
 
 func doctorCommand() *cobra.Command {

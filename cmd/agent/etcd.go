@@ -7,11 +7,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/etcdname"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/etcdname"
 )
 
 func prepareEtcdCommand() *cobra.Command {

@@ -11,13 +11,13 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/evidence"
-	"github.com/spirelet/spirelet/internal/hostkey"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/pkg/attest/tpm"
 )
 
@@ -52,14 +52,14 @@ Nothing here is secret, but the hash must reach the server by a way that you tru
 				return err
 			}
 			cfg.Evidence = cmp.Or(kind, cfg.Evidence)
-			if evidence.IsCloud(cfg, root) {
+			if prover.IsCloud(cfg, root) {
 				return showInstance(cmd, cfg, root, asJSON)
 			}
-			id, err := evidence.TPM(cfg, root).Describe(cmd.Context())
+			id, err := prover.TPM(cfg, root).Describe(cmd.Context())
 			if err != nil {
 				return err
 			}
-			claims, err := trust.NewRequest("", "")
+			claims, err := serverconn.NewRequest("", "")
 			if err != nil {
 				return err
 			}
@@ -77,7 +77,7 @@ Nothing here is secret, but the hash must reach the server by a way that you tru
 }
 
 func showInstance(cmd *cobra.Command, cfg config.Config, root layout.Root, asJSON bool) error {
-	prover, err := evidence.Prover(cfg, root)
+	prover, err := prover.Prover(cfg, root)
 	if err != nil {
 		return err
 	}

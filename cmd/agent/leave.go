@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/join"
-	"github.com/spirelet/spirelet/internal/kubeletcert"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/join"
+	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
 )
 
 const maxTokenSize = 16 << 10
@@ -54,7 +54,7 @@ emergency.`,
 			if tokenFile != "" {
 				bootstrap.Token, err = readToken(cmd.InOrStdin(), tokenFile)
 			} else if kubeconfig != "" {
-				bootstrap.API, err = kubeletcert.Connect(kubeconfig)
+				bootstrap.API, err = kubeadmcert.Connect(kubeconfig)
 			}
 			if err != nil {
 				return err

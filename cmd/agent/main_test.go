@@ -15,18 +15,18 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/cloudfake/aws"
-	"github.com/spirelet/spirelet/internal/cloudfake/azure"
-	"github.com/spirelet/spirelet/internal/cloudfake/gcp"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/sink"
-	"github.com/spirelet/spirelet/internal/state"
-	"github.com/spirelet/spirelet/internal/status"
-	"github.com/spirelet/spirelet/internal/svidtest"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake/aws"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake/azure"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake/gcp"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/node/sink"
+	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -48,7 +48,7 @@ func TestScripts(t *testing.T) {
 				if _, err := exec.LookPath("swtpm"); err != nil {
 					ts.Fatalf("guard this script with [!exec:swtpm] skip")
 				}
-				ts.Setenv("SPIRELET_TPM", swtpmtest.Start(t).Socket)
+				ts.Setenv("SPIRELET_TPM", tpmtest.Start(t).Socket)
 			},
 			"vm":            vm,
 			"await-daemon":  awaitDaemon,
@@ -66,7 +66,7 @@ func joined(t *testing.T, ts *testscript.TestScript) {
 		ts.Check(sink.New(root).Put(layout.CredentialFile(role), ca.Node("node1", role, time.Hour).PEM()))
 	}
 	ts.Check(state.State{Grant: grant}.Save(root))
-	ts.Check(trust.SaveBundle(root, ca.Bundle()))
+	ts.Check(serverconn.SaveBundle(root, ca.Bundle()))
 }
 
 // vm makes the machine a new one in the named cloud.
@@ -116,7 +116,7 @@ func TestTheNodesBinaryLinksNoVerifierAndNoHeavyClient(t *testing.T) {
 	}
 	for line := range strings.Lines(string(out)) {
 		for _, banned := range []string{
-			"spirelet/internal/verify", "spirelet/internal/cloudfake", "spirelet/internal/policy", "spirelet/internal/registry", "go-attestation",
+			"spirelet/internal/server/verify", "spirelet/internal/lab/cloudfake", "spirelet/internal/server/policy", "spirelet/internal/server/registry", "go-attestation",
 			"k8s.io/client-go", "aws-sdk-go-v2/service/ec2", "cloud.google.com/go/compute/apiv1", "azure-sdk-for-go/sdk/resourcemanager",
 		} {
 			if strings.Contains(line, banned) {

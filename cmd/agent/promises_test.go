@@ -4,10 +4,10 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/doctor"
-	"github.com/spirelet/spirelet/internal/hostkey"
-	"github.com/spirelet/spirelet/internal/promisetest"
-	"github.com/spirelet/spirelet/internal/status"
+	"github.com/spirelet/spirelet/internal/node/doctor"
+	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
 func TestPromisedCommandsFlagsAndJSONFieldsStay(t *testing.T) {

@@ -3,11 +3,11 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/agentplugin"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/evidence"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/spireagent"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/agentplugin"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/node/spireagent"
 )
 
 func spireAgentCommand() *cobra.Command {
@@ -38,7 +38,7 @@ func pluginCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			prover, err := evidence.Prover(cfg, root)
+			prover, err := prover.Prover(cfg, root)
 			if err != nil {
 				return err
 			}

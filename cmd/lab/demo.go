@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/demo"
 	"github.com/spirelet/spirelet/internal/lab"
+	"github.com/spirelet/spirelet/internal/lab/demo"
 )
 
 func demoCommand() *cobra.Command {

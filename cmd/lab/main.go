@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
+	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/lab"
 )
 

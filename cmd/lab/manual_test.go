@@ -3,7 +3,7 @@ package main
 import (
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/doctest"
+	"github.com/spirelet/spirelet/internal/testkit/doctest"
 )
 
 func TestTheManualsCommandLinesAreAccepted(t *testing.T) { doctest.CheckCalls(t, rootCommand) }

@@ -5,9 +5,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/inventory"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/fleet/inventory"
 )
 
 func approveCommand() *cobra.Command {

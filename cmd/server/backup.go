@@ -7,9 +7,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/atomicfile"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 func backupCommand() *cobra.Command {
@@ -24,7 +24,7 @@ password, so whoever reads it can administer the cluster. "init --from" takes it
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			console := new(common).console(cmd)
-			text, omitted, err := serverhost.NewBackup(cmd.Context(), layout.RootFromEnv())
+			text, omitted, err := host.NewBackup(cmd.Context(), layout.RootFromEnv())
 			if err != nil {
 				return err
 			}
@@ -44,12 +44,12 @@ password, so whoever reads it can administer the cluster. "init --from" takes it
 	}
 }
 
-func readBackup(cmd *cobra.Command, path string) (*serverhost.Backup, error) {
+func readBackup(cmd *cobra.Command, path string) (*host.Backup, error) {
 	text, err := readInput(cmd, path)
 	if err != nil {
 		return nil, err
 	}
-	return serverhost.ParseBackup(text)
+	return host.ParseBackup(text)
 }
 
 // readInput reads a file, or standard input for "-".

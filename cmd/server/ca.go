@@ -6,10 +6,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/rollover"
-	"github.com/spirelet/spirelet/internal/yamlfile"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/server/rollover"
 )
 
 // stepFlags are those of a step in the replacement of a CA.

@@ -1,11 +1,11 @@
 package main
 
 import (
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/verify/aws"
-	"github.com/spirelet/spirelet/internal/verify/azure"
-	"github.com/spirelet/spirelet/internal/verify/gcp"
-	"github.com/spirelet/spirelet/internal/verify/instance"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/cloud/aws"
+	"github.com/spirelet/spirelet/internal/server/cloud/azure"
+	"github.com/spirelet/spirelet/internal/server/cloud/gcp"
+	"github.com/spirelet/spirelet/internal/server/verify/instance"
 )
 
 func newClouds() *instance.Clouds {

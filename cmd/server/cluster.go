@@ -5,12 +5,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/cluster"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 func clusterCommand() *cobra.Command {
@@ -106,7 +106,7 @@ and the RBAC. It does not need SPIRE, and can be run again.`,
 // rootHashes has both roots if a replacement was left half done.
 func rootHashes(given []string) ([]identity.Digest, error) {
 	if len(given) == 0 {
-		roots, err := serverhost.ReadRoots(layout.RootFromEnv())
+		roots, err := host.ReadRoots(layout.RootFromEnv())
 		if err != nil {
 			return nil, hint.Wrap(err, "away from the server host, pass the --ca-hash of the join line")
 		}

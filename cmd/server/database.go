@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 // databaseFlags has no password: every user of a host can read a command's arguments.
@@ -18,7 +18,7 @@ func (f *databaseFlags) add(cmd *cobra.Command, prefix string) {
 	cmd.Flags().StringVar(&f.caFile, prefix+"ca", "", "`file` with the CA of the database's certificate (default: the system's CAs)")
 }
 
-func (f *databaseFlags) parse(cmd *cobra.Command) (d serverhost.Database, err error) {
+func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 	if *f == (databaseFlags{}) {
 		return d, nil
 	} else if f.url == "" {
@@ -30,7 +30,7 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d serverhost.Database, err er
 			return d, err
 		}
 	}
-	if d, err = serverhost.ParseDatabase(f.url, password, f.caFile); err == nil && !d.Verified() {
+	if d, err = host.ParseDatabase(f.url, password, f.caFile); err == nil && !d.Verified() {
 		new(common).console(cmd).Warn("without sslmode=verify-full, whoever is on the way to the database can administer the cluster")
 	}
 	return d, err
@@ -57,7 +57,7 @@ pinned keys go along. A password or CA that you leave out stays as it is.`,
 			if err != nil {
 				return err
 			}
-			err = serverhost.SetDatabase(cmd.Context(), layout.RootFromEnv(), d, func(omitted []string) error {
+			err = host.SetDatabase(cmd.Context(), layout.RootFromEnv(), d, func(omitted []string) error {
 				return console.Confirm("Unless you have copied the datastore yourself, this leaves behind " + strings.Join(omitted, "; ") + ". Go ahead?")
 			})
 			if err != nil {
@@ -67,7 +67,7 @@ pinned keys go along. A password or CA that you leave out stays as it is.`,
 				console.Report("restart %s now: what it writes until then may be left behind", layout.ServerUnit)
 				return nil
 			}
-			if err := serverhost.Start(cmd.Context(), true); err != nil {
+			if err := host.Start(cmd.Context(), true); err != nil {
 				return err
 			}
 			console.Report("restarted %s on the database", layout.ServerUnit)

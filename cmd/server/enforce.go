@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cluster"
-	"github.com/spirelet/spirelet/internal/fleet"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/fleet"
 )
 
 func enforceCommand() *cobra.Command {

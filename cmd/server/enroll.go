@@ -7,11 +7,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/inventory"
-	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/fleet/inventory"
+	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
 func enrollCommand() *cobra.Command {

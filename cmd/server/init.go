@@ -11,12 +11,12 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/lifetime"
-	"github.com/spirelet/spirelet/internal/policy"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/yamlfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/protocol/lifetime"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
 const nextSteps = `
@@ -31,7 +31,7 @@ Next:
 `
 
 func initCommand() *cobra.Command {
-	o := serverhost.Options{Lifetimes: policy.DefaultLifetimes()}
+	o := host.Options{Lifetimes: policy.DefaultLifetimes()}
 	var domain, from string
 	var database databaseFlags
 	var noStart bool
@@ -108,14 +108,14 @@ for a SPIRE server that you run yourself: see docs/existing-spire.md.`,
 	return cmd
 }
 
-func runInit(cmd *cobra.Command, o serverhost.Options, start bool) error {
+func runInit(cmd *cobra.Command, o host.Options, start bool) error {
 	root, console := layout.RootFromEnv(), new(common).console(cmd)
 	if start {
 		if _, err := layout.FindSPIRE("spire-server"); err != nil {
 			return err
 		}
 	}
-	err := serverhost.Init(cmd.Context(), root, o, func(path string, written bool) {
+	err := host.Init(cmd.Context(), root, o, func(path string, written bool) {
 		if written {
 			console.Report("wrote %s", path)
 		} else {
@@ -143,7 +143,7 @@ func runInit(cmd *cobra.Command, o serverhost.Options, start bool) error {
 	}
 	fleet.WarnOfHost(root, p, console.Warn)
 	if start {
-		if err := serverhost.Start(cmd.Context(), o.From != nil); err != nil {
+		if err := host.Start(cmd.Context(), o.From != nil); err != nil {
 			return err
 		}
 		console.Report("started %s", layout.ServerUnit)

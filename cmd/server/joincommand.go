@@ -5,8 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/serverhost"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 func joinCommand() *cobra.Command {
@@ -22,11 +22,11 @@ being replaced, it pins both.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			root := layout.RootFromEnv()
-			settings, err := serverhost.Load(root)
+			settings, err := host.Load(root)
 			if err != nil {
 				return err
 			}
-			roots, err := serverhost.ReadRoots(root)
+			roots, err := host.ReadRoots(root)
 			if err != nil {
 				return err
 			}

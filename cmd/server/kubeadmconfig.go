@@ -9,11 +9,11 @@ import (
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/spirelet/spirelet/internal/cluster"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/kubeadmconfig"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/yamlfile"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/kubeadmconfig"
 )
 
 // clusterTimeout is short because, with a FILE, there is often no cluster yet.

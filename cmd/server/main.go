@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
+	"github.com/spirelet/spirelet/internal/base/cli"
 )
 
 func main() { os.Exit(cli.Main(rootCommand())) }

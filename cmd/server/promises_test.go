@@ -4,10 +4,10 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/inspect"
-	"github.com/spirelet/spirelet/internal/promisetest"
-	"github.com/spirelet/spirelet/internal/rollover"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/inspect"
+	"github.com/spirelet/spirelet/internal/server/rollover"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
 func TestPromisedCommandsFlagsAndJSONFieldsStay(t *testing.T) {

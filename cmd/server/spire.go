@@ -3,10 +3,10 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/serverplugin"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/attestor"
+	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 func runCommand() *cobra.Command {
@@ -15,33 +15,33 @@ func runCommand() *cobra.Command {
 		Short: "Start SPIRE (what spirelet-server.service runs)",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return serverhost.Exec(cmd.Context(), layout.RootFromEnv())
+			return host.Exec(cmd.Context(), layout.RootFromEnv())
 		},
 	}
 }
 
 func pluginCommand() *cobra.Command {
 	var metricsAddress string
-	attestor := &cobra.Command{
+	attestorCommand := &cobra.Command{
 		Use:   "attestor",
 		Short: "Serve as the NodeAttestor",
 		Args:  cobra.NoArgs,
 		Run: func(*cobra.Command, []string) {
-			serverplugin.ServeAttestor(layout.RootFromEnv(), newClouds(), metricsAddress)
+			attestor.ServeAttestor(layout.RootFromEnv(), newClouds(), metricsAddress)
 		},
 	}
-	addMetricsAddress(attestor, &metricsAddress)
-	composer := &cobra.Command{
+	addMetricsAddress(attestorCommand, &metricsAddress)
+	composerCommand := &cobra.Command{
 		Use:   "composer",
 		Short: "Serve as the CredentialComposer",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return serverplugin.ServeComposer(layout.RootFromEnv(), newClouds())
+			return attestor.ServeComposer(layout.RootFromEnv(), newClouds())
 		},
 	}
-	return cli.Group("plugin", "Serve as a plugin of the SPIRE server (SPIRE runs this)", attestor, composer)
+	return cli.Group("plugin", "Serve as a plugin of the SPIRE server (SPIRE runs this)", attestorCommand, composerCommand)
 }
 
 func addMetricsAddress(cmd *cobra.Command, address *string) {
-	cmd.Flags().StringVar(address, "metrics-address", serverhost.DefaultMetricsAddress, "`address` for Prometheus metrics; empty for none")
+	cmd.Flags().StringVar(address, "metrics-address", host.DefaultMetricsAddress, "`address` for Prometheus metrics; empty for none")
 }

@@ -3,8 +3,8 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/rollover"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/server/rollover"
 )
 
 func spireRootCommand() *cobra.Command {

@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
 	"github.com/spirelet/spirelet/internal/lab/clouds"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // Clouds are the kinds of cloud that the lab has.

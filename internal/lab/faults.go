@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
 // The ports of [ControlPlane] that [Host.CutOff] can take away.

@@ -21,7 +21,7 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
 // Journal returns what a unit logged since a time, which may be zero, over all

@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
 //go:embed poweron.sh

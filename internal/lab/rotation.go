@@ -7,9 +7,9 @@ import (
 	"regexp"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/status"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/status"
 )
 
 // Status returns what `spirelet status --json` says on the host, ready or not.

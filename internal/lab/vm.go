@@ -9,11 +9,11 @@ import (
 	"os"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/evidence"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
 	"github.com/spirelet/spirelet/internal/lab/clouds"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // A host's machineDir holds what is not on its disk: its DMI values, and the
@@ -27,7 +27,7 @@ const (
 // machineEnv keeps spirelet from the real machine's DMI, which a host can see,
 // and from any real metadata address.
 var machineEnv = []string{
-	evidence.DMIEnv + "=" + machineMount + "/dmi",
+	prover.DMIEnv + "=" + machineMount + "/dmi",
 	fmt.Sprintf("%s=http://127.0.0.1:%d", config.MetadataEnv, metadataPort),
 }
 

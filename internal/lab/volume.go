@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 	"fmt"
 	"net/netip"
 
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
 )
 
 // Binding ties a proof to one trust domain, one request and one nonce.

@@ -9,8 +9,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/svidtest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -14,7 +14,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
 )
 
 // Grant is what the server decided for a machine that proved itself.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/svidtest"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 )
 
 func TestAGrantsRolesAreChecked(t *testing.T) {

@@ -6,7 +6,7 @@ package kubeconfig
 import (
 	"time"
 
-	"github.com/spirelet/spirelet/internal/kubeconfig"
+	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 )
 
 // Config describes a kubeconfig, for a program that you do not compile. It
@@ -28,12 +28,12 @@ type Config struct {
 
 // Marshal returns the kubeconfig as YAML.
 func (c Config) Marshal() []byte {
-	return kubeconfig.Config{Server: c.Server, CAFile: c.CAFile, CredentialFile: c.CredentialFile, Command: c.Command}.Marshal()
+	return kubeconfigfile.Config{Server: c.Server, CAFile: c.CAFile, CredentialFile: c.CredentialFile, Command: c.Command}.Marshal()
 }
 
 // ExecCredential returns an exec plugin's answer for the content of a
 // credential file. The answer expires well before the certificate, so the
 // client comes back for the next one in time.
 func ExecCredential(credential []byte, now time.Time) ([]byte, error) {
-	return kubeconfig.ExecCredential(credential, now)
+	return kubeconfigfile.ExecCredential(credential, now)
 }

@@ -12,8 +12,8 @@ import (
 	clientauth "k8s.io/client-go/pkg/apis/clientauthentication/v1"
 	"k8s.io/client-go/tools/clientcmd"
 
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/svidtest"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/spirelet/spirelet/internal/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 

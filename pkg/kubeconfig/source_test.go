@@ -17,7 +17,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 

@@ -19,8 +19,8 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/spirelet/spirelet/internal/kubetest"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 

@@ -20,9 +20,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/verify/instance"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/verify/instance"
 )
 
 const (

@@ -18,10 +18,10 @@ import (
 	"github.com/google/go-tpm/tpm2/transport"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/tpmwire"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
@@ -30,14 +30,14 @@ import (
 // keys, making the challenge, reading files.
 type floor struct {
 	ek, ak    tpm2.TPMSContext
-	server    trust.Server
+	server    serverconn.Server
 	pop       tls.Certificate
 	clusterCA *x509.CertPool
 }
 
 func newFloor() (f *floor, err error) {
 	f = &floor{clusterCA: x509.NewCertPool()}
-	if f.server, err = trust.Load("", lab.SPIREAddress, spiffeid.RequireTrustDomainFromString(lab.TrustDomain)); err != nil {
+	if f.server, err = serverconn.Load("", lab.SPIREAddress, spiffeid.RequireTrustDomainFromString(lab.TrustDomain)); err != nil {
 		return nil, err
 	}
 	if f.pop, err = tls.LoadX509KeyPair(popFile, popFile); err != nil {

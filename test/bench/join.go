@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/spirelet/spirelet/internal/cloud"
 	"github.com/spirelet/spirelet/internal/lab"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // joinToReady joins one host by turns with spirelet and with a token.

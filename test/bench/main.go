@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/spirelet/spirelet/internal/cli"
+	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/lab"
 )
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 const grantApp = `echo 'identities: [{name: app, user: app}]' >>` + layout.PolicyFile + `

@@ -11,7 +11,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
 // policyLoadGrowth runs `policy check`. What an empty policy takes is subtracted,

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"text/tabwriter"
 
-	"github.com/spirelet/spirelet/internal/cli"
+	"github.com/spirelet/spirelet/internal/base/cli"
 )
 
 // result is one row. Its limit is on the ratio or, with no baseline, on the value.

@@ -8,8 +8,8 @@ import (
 	"os"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 // Where the node and the server keep the benchmark's own files.

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/spirelet/spirelet/internal/loadgen"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/testkit/loadgen"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 const (

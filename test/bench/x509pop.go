@@ -21,8 +21,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
 )
 
 // popMessage is the challenge of SPIRE's x509pop attestor, and the response.
@@ -59,7 +59,7 @@ func newCSR() ([]byte, error) {
 }
 
 // attestByPOP attests as a SPIRE agent with the x509pop plugin does, on a new connection.
-func attestByPOP(ctx context.Context, server trust.Server, own tls.Certificate, csr []byte) error {
+func attestByPOP(ctx context.Context, server serverconn.Server, own tls.Certificate, csr []byte) error {
 	config := tlsconfig.TLSClientConfig(server.Bundle, tlsconfig.AuthorizeID(identity.ServerID(server.Bundle.TrustDomain())))
 	conn, err := grpc.NewClient("passthrough:///"+server.Address, grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy())
 	if err != nil {

@@ -11,10 +11,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/atomicfile"
-	"github.com/spirelet/spirelet/internal/doctor"
-	"github.com/spirelet/spirelet/internal/kubetest"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/doctor"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 )
 
 // kubeadmHost returns a folder that holds what kubeadm writes on a control-plane host.

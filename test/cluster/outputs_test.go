@@ -22,19 +22,19 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/atomicfile"
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubeconfig"
-	"github.com/spirelet/spirelet/internal/kubetest"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/output"
-	"github.com/spirelet/spirelet/internal/rotate"
-	"github.com/spirelet/spirelet/internal/sink"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/status"
-	"github.com/spirelet/spirelet/internal/svidtest"
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/output"
+	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
+	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -304,7 +304,7 @@ func TestSecretOutputs(t *testing.T) {
 
 	t.Run("another cluster may be reached by a kubeconfig output", func(t *testing.T) {
 		p := node(t, "a", "name: chained, cluster: /chained.conf")
-		p.write("/chained.conf", string(kubeconfig.Config{
+		p.write("/chained.conf", string(kubeconfigfile.Config{
 			Server: cluster.URL, CA: cluster.ServerCA.PEM, Command: "/never/run", CredentialFile: p.root.Path(layout.CredentialFile("app")),
 		}.Marshal()))
 		credential, err := sink.Read(p.root, "app")

@@ -30,10 +30,10 @@ import (
 	"k8s.io/client-go/transport/spdy"
 	"k8s.io/client-go/transport/websocket"
 
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/kubetest"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/kubeconfig"
 )
 
@@ -59,7 +59,7 @@ func (cc *controllerCluster) as(token string) *rest.Config {
 
 func TestControllersHeal(t *testing.T) {
 	spire := spiretest.Start(t)
-	root, err := serverhost.ReadRoot(spire.Root)
+	root, err := host.ReadRoot(spire.Root)
 	if err != nil {
 		t.Fatal(err)
 	}

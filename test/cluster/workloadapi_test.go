@@ -15,8 +15,8 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 // startWorkloadAPI runs a stock SPIRE agent that offers this user's processes these IDs, and returns its address.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/promisetest"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
 const (
@@ -43,11 +43,11 @@ func find(t *testing.T, pattern, text string) (found []string) {
 
 func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
 	page := read(t, "docs/errors.md")
-	refusals := find(t, codeConstant, read(t, "internal/wire/*.go"))
+	refusals := find(t, codeConstant, read(t, "internal/protocol/wire/*.go"))
 	for heading, inSource := range map[string][]string{
 		"Refusals": refusals,
-		"Status":   find(t, codeConstant, read(t, "internal/status/*.go")),
-		"Doctor":   find(t, doctorCheck, read(t, "internal/doctor/*.go")),
+		"Status":   find(t, codeConstant, read(t, "internal/node/status/*.go")),
+		"Doctor":   find(t, doctorCheck, read(t, "internal/node/doctor/*.go")),
 	} {
 		_, section, _ := strings.Cut(page, "\n## "+heading+"\n")
 		section, _, _ = strings.Cut(section, "\n## ")
@@ -68,7 +68,7 @@ func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
 
 func TestEveryFaultThatANodeIsToldIsOnThePage(t *testing.T) {
 	onPage := find(t, `(?m)^\| (the [^|]+) \|`, read(t, "docs/errors.md"))
-	for _, fault := range find(t, `publicFault = "([^"]+)"`, read(t, "internal/serverplugin/*.go")) {
+	for _, fault := range find(t, `publicFault = "([^"]+)"`, read(t, "internal/server/attestor/*.go")) {
 		if !slices.ContainsFunc(onPage, func(start string) bool { return strings.HasPrefix(fault, start) }) {
 			t.Errorf("docs/errors.md does not explain %q", fault)
 		}
@@ -79,13 +79,13 @@ func TestEveryFaultThatANodeIsToldIsOnThePage(t *testing.T) {
 func TestPromisedCodesStay(t *testing.T) {
 	var offered []string
 	for name, source := range map[string]struct{ pattern, files string }{
-		"refusal":        {codeConstant, "internal/wire/*.go"},
-		"status problem": {codeConstant, "internal/status/*.go"},
-		"doctor check":   {doctorCheck, "internal/doctor/*.go"},
-		"doctor verdict": {`Verdict = "([^"]+)"`, "internal/doctor/*.go"},
-		"node state":     {`State = "([^"]+)"`, "internal/fleet/*.go"},
-		"CA step":        {`Step = "([^"]+)"`, "internal/rollover/*.go"},
-		"Secure Boot":    {`SecureBootState = "([^"]+)"`, "internal/verify/*.go"},
+		"refusal":        {codeConstant, "internal/protocol/wire/*.go"},
+		"status problem": {codeConstant, "internal/node/status/*.go"},
+		"doctor check":   {doctorCheck, "internal/node/doctor/*.go"},
+		"doctor verdict": {`Verdict = "([^"]+)"`, "internal/node/doctor/*.go"},
+		"node state":     {`State = "([^"]+)"`, "internal/server/fleet/*.go"},
+		"CA step":        {`Step = "([^"]+)"`, "internal/server/rollover/*.go"},
+		"Secure Boot":    {`SecureBootState = "([^"]+)"`, "internal/server/verify/*.go"},
 	} {
 		for _, code := range find(t, source.pattern, read(t, source.files)) {
 			offered = append(offered, name+": "+code)

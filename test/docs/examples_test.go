@@ -11,12 +11,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/doctest"
-	"github.com/spirelet/spirelet/internal/inventory"
-	"github.com/spirelet/spirelet/internal/joinconfig"
-	"github.com/spirelet/spirelet/internal/kubeadmconfig"
-	"github.com/spirelet/spirelet/internal/policy"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/join/joinconfig"
+	"github.com/spirelet/spirelet/internal/server/fleet/inventory"
+	"github.com/spirelet/spirelet/internal/server/kubeadmconfig"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/testkit/doctest"
 )
 
 func TestEveryCodeBlockIsWhatItsLanguageSays(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/doctest"
+	"github.com/spirelet/spirelet/internal/testkit/doctest"
 )
 
 var link = regexp.MustCompile(`\]\(([^)]+)\)`)

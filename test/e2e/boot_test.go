@@ -10,9 +10,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 var acceptBoot = regexp.MustCompile(`spirelet-server policy accept-boot rack 7=[0-9a-f]{64}`)

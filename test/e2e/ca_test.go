@@ -10,10 +10,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/certset"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/rollover"
+	"github.com/spirelet/spirelet/internal/server/rollover"
 )
 
 const (

@@ -11,13 +11,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/hostkey"
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // TestClouds runs a VM of each cloud and a TPM node in one cluster, on

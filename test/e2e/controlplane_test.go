@@ -11,10 +11,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubeadmconfig"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/server/kubeadmconfig"
 )
 
 var controlPlaneClients = []identity.Role{kubeadmconfig.ControllerManager, kubeadmconfig.Scheduler, kubeadmconfig.KubeletClient, kubeadmconfig.EtcdClient}

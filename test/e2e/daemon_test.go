@@ -7,10 +7,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/status"
+	"github.com/spirelet/spirelet/internal/node/status"
 )
 
 // TestDaemon covers a long outage of the server, and the daemon's other ways to run.

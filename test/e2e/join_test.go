@@ -15,8 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 // TestJoin joins machines that are in every odd state, with what `make install`

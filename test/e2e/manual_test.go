@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/doctest"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
+	"github.com/spirelet/spirelet/internal/testkit/doctest"
 )
 
 // TestManual types the commands of three pages into a clean lab, and compares

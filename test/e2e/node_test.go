@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 // inTurn runs a subtest that the later ones build on.

@@ -11,10 +11,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/status"
+	"github.com/spirelet/spirelet/internal/node/status"
 )
 
 // TestOutages gives each node faults of its own, and then takes the server from them all.

@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/status"
+	"github.com/spirelet/spirelet/internal/node/status"
 )
 
 // TestRotation runs attested nodes on certificates that last a minute. Faults

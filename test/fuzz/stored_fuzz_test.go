@@ -13,15 +13,15 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/activity"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubeconfig"
-	"github.com/spirelet/spirelet/internal/kubeletcert"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/state"
-	"github.com/spirelet/spirelet/internal/svidtest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
+	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/activity"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -97,20 +97,20 @@ func checkReplies(t *testing.T, data []byte) {
 }
 
 func checkPEM(t *testing.T, path string, data []byte) {
-	if certificates, err := serverhost.ReadCertificates(path); err == nil && bytes.Contains(certificates.PEM(), []byte("PRIVATE KEY")) {
+	if certificates, err := host.ReadCertificates(path); err == nil && bytes.Contains(certificates.PEM(), []byte("PRIVATE KEY")) {
 		t.Fatal("a key would be sent to nodes")
 	}
 	credential, err := workload.Parse(data)
 	if err != nil {
-		_, _ = kubeconfig.ExecCredential(data, time.Now())
-		_, _ = kubeletcert.NodeName(data)
+		_, _ = kubeconfigfile.ExecCredential(data, time.Now())
+		_, _ = kubeadmcert.NodeName(data)
 		return
 	}
 	again, err := workload.Parse(credential.PEM())
 	if err != nil || !slices.Equal(again.PEM(), credential.PEM()) {
 		t.Fatalf("%s cannot be read back: %v", credential, err)
 	}
-	if _, err := kubeconfig.ExecCredential(credential.PEM(), time.Now()); err != nil {
+	if _, err := kubeconfigfile.ExecCredential(credential.PEM(), time.Now()); err != nil {
 		t.Fatalf("%s would be installed, and no client could use it: %v", credential, err)
 	}
 }
@@ -119,7 +119,7 @@ func checkPEM(t *testing.T, path string, data []byte) {
 func checkEnvironment(t *testing.T, root layout.Root, data []byte) {
 	before := os.Environ()
 	os.Clearenv()
-	err := serverhost.LoadEnvironment(root)
+	err := host.LoadEnvironment(root)
 	loaded := os.Environ()
 	os.Clearenv()
 	for _, variable := range before {

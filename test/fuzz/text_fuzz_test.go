@@ -13,16 +13,16 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/azurewire"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/gcpwire"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/inventory"
-	"github.com/spirelet/spirelet/internal/joinconfig"
-	"github.com/spirelet/spirelet/internal/policy"
-	"github.com/spirelet/spirelet/internal/process"
-	"github.com/spirelet/spirelet/internal/registry"
-	"github.com/spirelet/spirelet/internal/yamlfile"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/join/joinconfig"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/protocol/azurewire"
+	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
+	"github.com/spirelet/spirelet/internal/server/fleet/inventory"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
 var (

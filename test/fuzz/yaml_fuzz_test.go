@@ -12,12 +12,12 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/joinconfig"
-	"github.com/spirelet/spirelet/internal/kubeadmconfig"
-	"github.com/spirelet/spirelet/internal/policy"
-	"github.com/spirelet/spirelet/internal/yamlfile"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/join/joinconfig"
+	"github.com/spirelet/spirelet/internal/server/kubeadmconfig"
+	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
 // FuzzSettings reads the input as the policy and as a node's configuration.
@@ -111,7 +111,7 @@ func wantUnchanged(t *testing.T, path string, data []byte) {
 // FuzzKubeadm reads the input as kubeadm's configuration for init and for join.
 // What spirelet writes for kubeadm can be read again, and needs no second edit.
 func FuzzKubeadm(f *testing.F) {
-	samples, err := filepath.Glob("../../internal/kubeadmconfig/testdata/*.yaml")
+	samples, err := filepath.Glob("../../internal/server/kubeadmconfig/testdata/*.yaml")
 	must(f, err)
 	for _, sample := range samples {
 		f.Add(readFile(f, sample))

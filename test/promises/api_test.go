@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/promisetest"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
 const module = "github.com/spirelet/spirelet/"

@@ -5,9 +5,9 @@ import (
 	"net/http/httptest"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/metrics"
-	"github.com/spirelet/spirelet/internal/promisetest"
-	"github.com/spirelet/spirelet/internal/status"
+	"github.com/spirelet/spirelet/internal/node/metrics"
+	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
 func TestPromisedMetricsOfTheDaemonStay(t *testing.T) {

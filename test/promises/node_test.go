@@ -10,23 +10,23 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/activity"
-	"github.com/spirelet/spirelet/internal/cafiles"
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/diskowner"
-	"github.com/spirelet/spirelet/internal/dropin"
-	"github.com/spirelet/spirelet/internal/hostkey"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubelet"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/promisetest"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/node/cafiles"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/diskowner"
+	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/node/sink"
+	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/internal/protocol/careport"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/sink"
-	"github.com/spirelet/spirelet/internal/state"
-	"github.com/spirelet/spirelet/internal/trust"
-	"github.com/spirelet/spirelet/internal/versioned"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
+	"github.com/spirelet/spirelet/internal/server/activity"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -53,7 +53,7 @@ func TestANodeOfVersion1KnowsItsGrantRootsAndCredentials(t *testing.T) {
 	must(t, err)
 	checkGrant(t, granted.Grant)
 
-	server, err := trust.Load(root, "", spiffeid.RequireTrustDomainFromString("test.example"))
+	server, err := serverconn.Load(root, "", spiffeid.RequireTrustDomainFromString("test.example"))
 	must(t, err)
 	prints(t, "["+spireRoot+"]", certset.Set(server.Bundle.X509Authorities()).Digests())
 
@@ -107,7 +107,7 @@ func TestANewerFileIsAnErrorAndStaysAsItIs(t *testing.T) {
 		layout.HostKeyFile:         func() error { return errorOf(describeHostKey(t, root)) },
 		layout.OwnerFile:           func() error { return errorOf(diskowner.Load(root)) },
 		layout.KnownCAsFile:        func() error { return errorOf((&cafiles.Keeper{Root: root}).Keep(cafiles.InForce{})) },
-		layout.ClusterCAChangeFile: func() error { return errorOf(serverhost.ReadCAChange(root)) },
+		layout.ClusterCAChangeFile: func() error { return errorOf(host.ReadCAChange(root)) },
 		layout.ActivityFile:        func() error { return errorOf(activity.Read(root)) },
 	} {
 		path := root.Path(file)

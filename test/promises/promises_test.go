@@ -12,7 +12,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
 )
 
 // Values that several samples hold.

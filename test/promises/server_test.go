@@ -6,28 +6,28 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/activity"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/mirror"
-	"github.com/spirelet/spirelet/internal/promisetest"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/verify"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/activity"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/mirror"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 func TestAServerOfVersion1KnowsItsSettingsAndTheReplacementsUnderWay(t *testing.T) {
 	root := promisetest.Sample(t, "v1/server")
-	settings, err := serverhost.Load(root)
+	settings, err := host.Load(root)
 	must(t, err)
 	prints(t, "test.example spire.example:8081", settings.TrustDomain, settings.Address)
 
-	roots, err := serverhost.ReadRoots(root)
+	roots, err := host.ReadRoots(root)
 	must(t, err)
 	prints(t, "sha256:03d5ad86775a8477b9ee4990f28c6cb096da7e8edc493159b8337351d6c40cbe sha256:cb975b28601d922e5cf969397951d468128a8e591e005cf1a218a933a47c296e false",
 		identity.CertDigest(roots.Active), identity.CertDigest(roots.Next), roots.Revoked)
 
-	change, err := serverhost.ReadCAChange(root)
+	change, err := host.ReadCAChange(root)
 	must(t, err)
 	prints(t, "["+clusterCA+"] [sha256:71be9a3acc1aa79517f83109e9f519af1810cce7b232baeebfa4e0c73259c2b6] true", change.Old.Digests(), change.New.Digests(), change.Retiring)
 }
@@ -52,7 +52,7 @@ func TestVersion1OfTheLastAttestationsAndThePendingListOpensWhole(t *testing.T) 
 
 // test/server reads the same entries through SPIRE.
 func TestABackupOfVersion1OpensWhole(t *testing.T) {
-	backup, err := serverhost.ParseBackup(read(t, "testdata/v1/backup.json"))
+	backup, err := host.ParseBackup(read(t, "testdata/v1/backup.json"))
 	must(t, err)
 	prints(t, "test.example 127.0.0.1:37407", backup.Settings.TrustDomain, backup.Settings.Address)
 	same(t, slices.Sorted(maps.Keys(backup.Files)), []string{layout.PolicyFile, layout.ServerConfigFile, layout.RootCertFile, layout.RootKeyFile})

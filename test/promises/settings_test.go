@@ -11,11 +11,11 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/policy"
-	"github.com/spirelet/spirelet/internal/promisetest"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
 func TestVersion1OfTheConfigurationOpensWhole(t *testing.T) {

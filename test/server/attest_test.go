@@ -23,11 +23,11 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -13,8 +13,8 @@ import (
 
 	"k8s.io/client-go/util/keyutil"
 
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 type ca struct {

@@ -14,16 +14,16 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/pgtest"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/trust"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/testkit/pgtest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 // balance sends each connection to the first of the servers that takes it.
-func balance(t *testing.T, servers ...*spiretest.Server) trust.Server {
+func balance(t *testing.T, servers ...*spiretest.Server) serverconn.Server {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
 	t.Cleanup(func() { _ = listener.Close() })
@@ -42,7 +42,7 @@ func balance(t *testing.T, servers ...*spiretest.Server) trust.Server {
 			}
 		}
 	}()
-	return trust.Server{Address: listener.Addr().String(), Bundle: servers[0].Discover().Bundle}
+	return serverconn.Server{Address: listener.Addr().String(), Bundle: servers[0].Discover().Bundle}
 }
 
 func TestACheckPassesThoughItsServerIsKilledHalfway(t *testing.T) {
@@ -144,7 +144,7 @@ func TestServersWaitOutTheirDatabase(t *testing.T) {
 	a, b, db := twoServers(t)
 	m := enrolled(t, a, "n1", "10.0.0.1")
 	writePolicy(t, b, readPolicy(t, a))
-	before, known := m.granted(), []trust.Server{a.Discover(), b.Discover()}
+	before, known := m.granted(), []serverconn.Server{a.Discover(), b.Discover()}
 	awaitUp := func(value string) {
 		for _, server := range []*spiretest.Server{a, b} {
 			spiretest.Eventually(t, "the metric to be "+value, func() bool { return strings.Contains(metrics(t, server), "\nspirelet_server_datastore_up "+value) })

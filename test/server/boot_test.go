@@ -11,12 +11,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/eventlogtest"
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/verify"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/internal/testkit/eventlogtest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/attest/tpm"
 )
@@ -29,7 +29,7 @@ type metal struct {
 
 func newMetal(t *testing.T, server *spiretest.Server, name, address string, banks ...string) metal {
 	m := metal{&machine{t: t, server: server}, name, filepath.Join(t.TempDir(), "log")}
-	m.chip = swtpmtest.StartWith(t, swtpmtest.Options{Unmeasured: true, Banks: banks})
+	m.chip = tpmtest.StartWith(t, tpmtest.Options{Unmeasured: true, Banks: banks})
 	prover := tpm.New(tpm.Config{Device: m.chip.Socket, RunDir: t.TempDir(), EventLogFile: m.logFile})
 	m.prover, m.request = prover, attest.Request{TrustDomain: spiretest.TrustDomain, Purpose: attest.Agent}
 	id, err := prover.Describe(t.Context())

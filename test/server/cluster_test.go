@@ -18,16 +18,16 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/cluster"
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubetest"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/registry"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 // bare is an API server that trusts SPIRE's root, and that the server's commands act on.
@@ -37,7 +37,7 @@ type bare struct {
 }
 
 func startBare(t *testing.T, server *spiretest.Server) *bare {
-	root, err := serverhost.ReadRoot(server.Root)
+	root, err := host.ReadRoot(server.Root)
 	must(t, err)
 	b := &bare{kubetest.Start(t, kubetest.Options{ClientRoots: certset.Set{root}.PEM()}), t}
 	must(t, os.WriteFile(server.Root.Path("kubeconfig"), b.Kubeconfig(kubetest.Admin), 0o600))
@@ -253,7 +253,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		}
 	})
 	const clientCAs = "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"
-	next, err := serverhost.AddRoot(server.Root, server.Domain, "", "", nil)
+	next, err := host.AddRoot(server.Root, server.Domain, "", "", nil)
 	must(t, err)
 	step("the second root of an unfinished replacement keeps the guards too", func() {
 		text := certset.Set{next}.PEM()

@@ -9,21 +9,21 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 func TestManufacturerCAsAreRequiredOnTopOfEnrolment(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
-	maker, rival := swtpmtest.NewCA(t, "maker"), swtpmtest.NewCA(t, "rival")
+	maker, rival := tpmtest.NewCA(t, "maker"), tpmtest.NewCA(t, "rival")
 	plant, rsa2048 := maker.Sub("plant"), tpmwire.EKTypes()[0]
 	const chainIndex = 0x01c00100
-	certify := func(m *machine, ca *swtpmtest.CA) []byte {
+	certify := func(m *machine, ca *tpmtest.CA) []byte {
 		certificate := append(ca.Certify(m.chip.EK(rsa2048.Template)), bytes.Repeat([]byte{0xff}, 700)...)
 		m.chip.WriteNV(rsa2048.CertificateIndex, certificate)
 		m.chip.WriteNV(chainIndex, ca.Certificate.Raw)

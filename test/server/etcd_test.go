@@ -24,11 +24,11 @@ import (
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 	"go.yaml.in/yaml/v3"
 
-	"github.com/spirelet/spirelet/internal/etcdname"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubetest"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/etcdname"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -16,15 +16,15 @@ import (
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 	"github.com/spiffe/go-spiffe/v2/workloadapi"
 
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/config"
-	"github.com/spirelet/spirelet/internal/doctest"
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/policy"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/testkit/doctest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 const (
@@ -241,7 +241,7 @@ func (s *site) startNodeAgent(m *machine) {
 	must(t, config.Save(s.Root.Path(layout.ConfigFile), config.Membership{
 		TrustDomain: s.Domain, Server: s.Address, CAHashes: []identity.Digest{s.CAHash}, Evidence: "tpm",
 	}))
-	must(t, trust.SaveBundle(s.Root, s.Discover().Bundle))
+	must(t, serverconn.SaveBundle(s.Root, s.Discover().Bundle))
 	s.background([]string{config.TPMEnv + "=" + m.chip.Socket, "DBUS_SYSTEM_BUS_ADDRESS=unix:path=" + s.Root.Path("no-bus")}, binary, "spire-agent")
 }
 

@@ -13,12 +13,12 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -4,9 +4,9 @@ import (
 	"os"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/mirror"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/mirror"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 func TestAFirstCopyThatCannotBeWrittenIsNoLossOfTheDatastore(t *testing.T) {

@@ -26,13 +26,13 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/status"
 
-	"github.com/spirelet/spirelet/internal/fleet"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/registry"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/attest/tpm"
 )
@@ -59,14 +59,14 @@ func words(line string) []string { return strings.Fields(line) }
 type machine struct {
 	t       *testing.T
 	server  *spiretest.Server
-	chip    *swtpmtest.TPM
+	chip    *tpmtest.TPM
 	prover  attest.Prover
 	ek      string
 	request attest.Request
 }
 
 func newMachine(t *testing.T, server *spiretest.Server) *machine {
-	m := &machine{t: t, server: server, chip: swtpmtest.Start(t)}
+	m := &machine{t: t, server: server, chip: tpmtest.Start(t)}
 	prover := tpm.New(tpm.Config{Device: m.chip.Socket, RunDir: t.TempDir()})
 	m.prover = prover
 	m.request = attest.Request{TrustDomain: spiretest.TrustDomain, Purpose: attest.Agent, Hostname: "host"}

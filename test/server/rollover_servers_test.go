@@ -8,12 +8,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/pgtest"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/testkit/pgtest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
@@ -30,7 +30,7 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 		must(t, err)
 		must(t, os.WriteFile(first.Root.Path(path), text, 0o600))
 	}
-	roots, err := serverhost.ReadRoots(last.Root)
+	roots, err := host.ReadRoots(last.Root)
 	must(t, err)
 	cluster.TrustClients(roots.All().PEM())
 	cluster.report(roots.All(), roots.Active)

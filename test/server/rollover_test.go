@@ -16,19 +16,19 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/atomicfile"
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/controlplane"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/kubeapi"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/processtest"
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
+	"github.com/spirelet/spirelet/internal/node/restart"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/protocol/careport"
-	"github.com/spirelet/spirelet/internal/restart"
-	"github.com/spirelet/spirelet/internal/rollover"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/trust"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/rollover"
+	"github.com/spirelet/spirelet/internal/testkit/processtest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 const published = "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"
@@ -71,12 +71,12 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	t.Parallel()
 	server, b := startRollover(t)
 	ctx, own := t.Context(), newCA(t, newCA(t, nil, nil), nil)
-	old, err := serverhost.ReadRoot(server.Root)
+	old, err := host.ReadRoot(server.Root)
 	must(t, err)
 	next := own.certificate
 	both := certset.Set{old, next}
 	bundle := func() certset.Set {
-		found, err := trust.Discover(ctx, server.Address, server.Domain, both.Digests())
+		found, err := serverconn.Discover(ctx, server.Address, server.Domain, both.Digests())
 		if err != nil { // the server's own certificate follows within seconds
 			return nil
 		}
@@ -162,7 +162,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	server.MustFail([]string{"root", "add", "--yes", "--ca-cert", below.certFile, "--ca-key", below.keyFile}, "was signed by it")
 	// A dead node is named, and passed over on demand.
 	server.Must("root", "add", "--yes")
-	roots, err := serverhost.ReadRoots(server.Root)
+	roots, err := host.ReadRoots(server.Root)
 	must(t, err)
 	b.TrustClients(roots.All().PEM())
 	b.report(roots.All(), next)
@@ -211,7 +211,7 @@ func TestTheClusterMovesToANewCAOnlyStepByStep(t *testing.T) {
 	server.MustFail(append(retire, "--force"), "certificate is not under the new CA")
 	name(old.certificate)
 	server.MustFail(add(b.ServerCAFile), "not finished")
-	must(t, serverhost.EndCAChange(server.Root))
+	must(t, host.EndCAChange(server.Root))
 
 	server.Must(add(b.ServerCAFile)...)
 	server.Must(add(b.ServerCAFile)...)

@@ -13,12 +13,12 @@ import (
 
 	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
 
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/layout"
-	"github.com/spirelet/spirelet/internal/pgtest"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/spiretest"
-	"github.com/spirelet/spirelet/internal/wire"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/testkit/pgtest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
 func backUp(t *testing.T, server *spiretest.Server) (file string) {
@@ -90,7 +90,7 @@ func TestTwoServersShareOneRootAndOneSetOfNames(t *testing.T) {
 		t.Fatalf("the winner is %s, and the entries are %v", one.ek, named)
 	}
 
-	root, err := serverhost.ReadRoot(a.Root)
+	root, err := host.ReadRoot(a.Root)
 	must(t, err)
 	winner, signers := one.granted(), map[string]bool{}
 	for _, server := range []*spiretest.Server{a, b} {

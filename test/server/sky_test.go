@@ -18,16 +18,16 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/certset"
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	fakeaws "github.com/spirelet/spirelet/internal/cloudfake/aws"
-	fakeazure "github.com/spirelet/spirelet/internal/cloudfake/azure"
-	fakegcp "github.com/spirelet/spirelet/internal/cloudfake/gcp"
-	"github.com/spirelet/spirelet/internal/hostkey"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/serverhost"
-	"github.com/spirelet/spirelet/internal/spiretest"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	fakeaws "github.com/spirelet/spirelet/internal/lab/cloudfake/aws"
+	fakeazure "github.com/spirelet/spirelet/internal/lab/cloudfake/azure"
+	fakegcp "github.com/spirelet/spirelet/internal/lab/cloudfake/gcp"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/attest/aws"
 	"github.com/spirelet/spirelet/pkg/attest/azure"
@@ -53,7 +53,7 @@ func startSky(t *testing.T, initFlags ...string) *sky {
 	cluster := httptest.NewUnstartedServer(http.HandlerFunc(s.serveNode))
 	t.Cleanup(cluster.Close)
 	s.Server = spiretest.Init(t, append(initFlags, "--api-server", "https://"+cluster.Listener.Addr().String())...)
-	root, err := serverhost.ReadRoot(s.Root)
+	root, err := host.ReadRoot(s.Root)
 	must(t, err)
 	cluster.TLS = &tls.Config{ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: x509.NewCertPool()}
 	cluster.TLS.ClientCAs.AddCert(root)

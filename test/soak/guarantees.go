@@ -11,7 +11,7 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/lab"
 	"github.com/spirelet/spirelet/pkg/attest"
 )

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 const tpmUnit = "swtpm.service"

@@ -16,10 +16,10 @@ import (
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/cli"
-	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 const shortestRun = 2 * time.Minute

@@ -14,7 +14,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/lab"
 )
 

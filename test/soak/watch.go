@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/identity"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
-	"github.com/spirelet/spirelet/internal/layout"
 )
 
 const (

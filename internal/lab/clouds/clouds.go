@@ -17,11 +17,11 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	"github.com/spirelet/spirelet/internal/cloudfake/aws"
-	"github.com/spirelet/spirelet/internal/cloudfake/azure"
-	"github.com/spirelet/spirelet/internal/cloudfake/gcp"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake/aws"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake/azure"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake/gcp"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // Serve answers a [Client] at socket, until ctx ends.

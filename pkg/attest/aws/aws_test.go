@@ -13,10 +13,10 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/awswire"
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	fake "github.com/spirelet/spirelet/internal/cloudfake/aws"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	fake "github.com/spirelet/spirelet/internal/lab/cloudfake/aws"
+	"github.com/spirelet/spirelet/internal/protocol/awswire"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"unicode"
 
-	"github.com/spirelet/spirelet/internal/awswire"
+	"github.com/spirelet/spirelet/internal/protocol/awswire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -10,8 +10,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/spirelet/spirelet/internal/azurewire"
-	"github.com/spirelet/spirelet/internal/hostkey"
+	"github.com/spirelet/spirelet/internal/protocol/azurewire"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

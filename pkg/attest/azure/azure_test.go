@@ -15,10 +15,10 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/azurewire"
-	"github.com/spirelet/spirelet/internal/cloud"
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	fake "github.com/spirelet/spirelet/internal/cloudfake/azure"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	fake "github.com/spirelet/spirelet/internal/lab/cloudfake/azure"
+	"github.com/spirelet/spirelet/internal/protocol/azurewire"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

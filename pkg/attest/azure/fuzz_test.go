@@ -11,7 +11,7 @@ import (
 	"testing/synctest"
 	"unicode"
 
-	"github.com/spirelet/spirelet/internal/azurewire"
+	"github.com/spirelet/spirelet/internal/protocol/azurewire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

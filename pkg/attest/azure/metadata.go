@@ -11,8 +11,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/hostkey"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 )
 
 const (

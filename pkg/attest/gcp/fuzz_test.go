@@ -8,7 +8,7 @@ import (
 	"testing"
 	"unicode"
 
-	"github.com/spirelet/spirelet/internal/gcpwire"
+	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -11,9 +11,9 @@ import (
 	"path"
 	"regexp"
 
-	"github.com/spirelet/spirelet/internal/gcpwire"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/hostkey"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

@@ -18,11 +18,11 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/cloudfake"
-	fake "github.com/spirelet/spirelet/internal/cloudfake/gcp"
-	"github.com/spirelet/spirelet/internal/gcpwire"
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/hostkey"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	fake "github.com/spirelet/spirelet/internal/lab/cloudfake/gcp"
+	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

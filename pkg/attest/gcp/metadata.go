@@ -12,8 +12,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/gcpwire"
-	"github.com/spirelet/spirelet/internal/hostkey"
+	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 )
 
 const (

@@ -5,7 +5,7 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
 
 // activate recovers the challenge's secret. The TPM gives it up only if it

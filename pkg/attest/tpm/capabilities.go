@@ -8,8 +8,8 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
 
 func (c *chip) capability(capability tpm2.TPMCap, first, count uint32) (*tpm2.TPMUCapabilities, error) {

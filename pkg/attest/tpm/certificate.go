@@ -5,7 +5,7 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
 
 // The TCG's range for an EK's chain. A certificate may span two indices.

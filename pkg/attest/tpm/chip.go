@@ -12,7 +12,7 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
 const lockPoll = 5 * time.Millisecond

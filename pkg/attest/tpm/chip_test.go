@@ -17,9 +17,9 @@ import (
 	"github.com/google/go-tpm/tpm2"
 	"golang.org/x/sys/unix"
 
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 func impatient(p *Prover) *Prover {
@@ -37,7 +37,7 @@ func TestNewOpensNothing(t *testing.T) {
 
 // The verifier runs between a prover's two calls, so these also interleave.
 func TestProversShareOneTPM(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	config := proverAt(t, sw.Socket).config
 	var provers sync.WaitGroup
 	for range 8 {
@@ -54,7 +54,7 @@ func TestProversShareOneTPM(t *testing.T) {
 }
 
 func TestWaitingForTheLockCanBeCancelled(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	p := proverAt(t, r.socket)
 	lock, err := p.lock(t.Context())
 	check(t, err)
@@ -73,7 +73,7 @@ func TestWaitingForTheLockCanBeCancelled(t *testing.T) {
 }
 
 func TestACancelledCallStillSavesItsKeys(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	p := proverAt(t, r.socket)
 	ctx, cancel := context.WithCancel(t.Context())
 	returned := make(chan struct{})
@@ -96,7 +96,7 @@ func TestACancelledCallStillSavesItsKeys(t *testing.T) {
 }
 
 func TestAHangingSocketTimesOutAndWorksOnceItAnswers(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, sw.Socket)
 	sw.Freeze()
 	wantFault(t, impatient(p), "did not answer in time", "dmesg", context.DeadlineExceeded)
@@ -108,7 +108,7 @@ func TestAHangingSocketTimesOutAndWorksOnceItAnswers(t *testing.T) {
 }
 
 // characterDevice returns a raw pseudo-terminal that leads to the TPM.
-func characterDevice(t *testing.T, sw *swtpmtest.TPM) string {
+func characterDevice(t *testing.T, sw *tpmtest.TPM) string {
 	t.Helper()
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|syscall.O_NOCTTY, 0)
 	if err != nil {
@@ -130,7 +130,7 @@ func characterDevice(t *testing.T, sw *swtpmtest.TPM) string {
 }
 
 func TestAHangingDeviceTimesOutAndWorksOnceItAnswers(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, characterDevice(t, sw))
 	sw.Freeze()
 	wantFault(t, impatient(p), "did not answer in time", "dmesg")
@@ -141,7 +141,7 @@ func TestAHangingDeviceTimesOutAndWorksOnceItAnswers(t *testing.T) {
 }
 
 func TestOthersObjectsOnADeviceStayLoaded(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	theirs := createPrimary(t, sw, tpm2.TPMRHOwner, tpm2.ECCSRKTemplate)
 	mustAttest(t, proverAt(t, characterDevice(t, sw)))
 	if left := handles(t, sw, tpm2.TPMHTTransient); len(left) != 1 || left[0] != theirs.Handle {
@@ -150,7 +150,7 @@ func TestOthersObjectsOnADeviceStayLoaded(t *testing.T) {
 }
 
 func TestASocketWithEverySlotLeakedRecovers(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	for range 3 {
 		createPrimary(t, sw, tpm2.TPMRHOwner, tpmwire.AKTemplate())
 		_, _, err := tpm2.PolicySession(sw, tpm2.TPMAlgSHA256, nonceSize)
@@ -161,7 +161,7 @@ func TestASocketWithEverySlotLeakedRecovers(t *testing.T) {
 }
 
 func TestAnExchangeCutAtAnyCommandLeaksNothingForGood(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	r := newRelay(t, sw)
 	p := proverAt(t, r.socket)
 	want := mustAttest(t, p).Machine
@@ -185,7 +185,7 @@ func TestAnExchangeCutAtAnyCommandLeaksNothingForGood(t *testing.T) {
 }
 
 func TestABusyTPMIsAskedAgain(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	p := proverAt(t, r.socket)
 	answers, sent := [][]byte{failure(tpm2.TPMRCRetry), failure(tpm2.TPMRCYielded), failure(tpm2.TPMRCTesting), nil}, -1
 	r.inject(func(tpm2.TPMCC, []byte) []byte {
@@ -220,16 +220,16 @@ func TestAnUnusableTPMSaysWhy(t *testing.T) {
 		wantFault(t, p, "TPM 1.2", "needs a TPM 2.0")
 	})
 	t.Run("a TPM 1.2 that answers", func(t *testing.T) {
-		sw := swtpmtest.StartWith(t, swtpmtest.Options{TPM12: true})
+		sw := tpmtest.StartWith(t, tpmtest.Options{TPM12: true})
 		wantFault(t, proverAt(t, sw.Socket), "TPM 1.2", "needs a TPM 2.0")
 	})
 	t.Run("another service's socket", func(t *testing.T) {
-		r := newRelay(t, swtpmtest.Start(t))
+		r := newRelay(t, tpmtest.Start(t))
 		r.inject(func(tpm2.TPMCC, []byte) []byte { return []byte("HTTP/1.1 400 Bad Request\r\n\r\n") })
 		wantFault(t, proverAt(t, r.socket), "not a TPM's", "")
 	})
 	t.Run("no permission", func(t *testing.T) {
-		sw := swtpmtest.Start(t)
+		sw := tpmtest.Start(t)
 		p := proverAt(t, sw.Socket)
 		check(t, os.Chmod(sw.Socket, 0))
 		_, err := p.Identify(t.Context())
@@ -243,7 +243,7 @@ func TestAnUnusableTPMSaysWhy(t *testing.T) {
 }
 
 func TestAPanicFailsOnlyItsCall(t *testing.T) {
-	p := proverAt(t, swtpmtest.Start(t).Socket)
+	p := proverAt(t, tpmtest.Start(t).Socket)
 	_, err := withChip(t.Context(), p, func(*chip) (int, error) { panic("bad tag") })
 	if err == nil || !strings.Contains(err.Error(), "bad tag") {
 		t.Errorf("got %v", err)

@@ -10,8 +10,8 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/atomicfile"
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
 
 const contextVersion = 1

@@ -9,8 +9,8 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
 
 type endorsementKey struct {

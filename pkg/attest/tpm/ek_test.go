@@ -11,12 +11,12 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/ekcert"
-	"github.com/spirelet/spirelet/internal/identity"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
-	"github.com/spirelet/spirelet/internal/verify"
-	verifier "github.com/spirelet/spirelet/internal/verify/tpm"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/internal/server/verify/ekcert"
+	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 var rsa2048, p256 = tpmwire.EKTypes()[0], tpmwire.EKTypes()[1]
@@ -66,8 +66,8 @@ func withUnique(template tpm2.TPMTPublic, x string) tpm2.TPMTPublic {
 
 func TestSwtpmsOwnCertificatesChainAndItsStoredEKsAreNotDerived(t *testing.T) {
 	dir := t.TempDir()
-	r := newRelay(t, swtpmtest.StartWith(t, swtpmtest.Options{LocalCA: dir}))
-	issuer, err := os.ReadFile(filepath.Join(dir, swtpmtest.LocalCAIssuer))
+	r := newRelay(t, tpmtest.StartWith(t, tpmtest.Options{LocalCA: dir}))
+	issuer, err := os.ReadFile(filepath.Join(dir, tpmtest.LocalCAIssuer))
 	check(t, err)
 	p384 := tpmwire.EKTypes()[2]
 	r.inject(refuse(tpm2.TPMRCFailure, rsa2048.Template, p384.Template))
@@ -85,8 +85,8 @@ func TestSwtpmsOwnCertificatesChainAndItsStoredEKsAreNotDerived(t *testing.T) {
 }
 
 func TestAChipAttestsWithTheOnlyEKThatItsMakerCertified(t *testing.T) {
-	ca := swtpmtest.NewCA(t, "maker")
-	sw := swtpmtest.Start(t)
+	ca := tpmtest.NewCA(t, "maker")
+	sw := tpmtest.Start(t)
 	// Each new certificate is of a type that comes before the last.
 	for _, ekType := range slices.Backward(tpmwire.EKTypes()) {
 		key := sw.EK(ekType.Template)
@@ -99,7 +99,7 @@ func TestAChipAttestsWithTheOnlyEKThatItsMakerCertified(t *testing.T) {
 }
 
 func TestAPinnedEKTypeIsUsedOrNone(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	r := newRelay(t, sw)
 	p := proverAt(t, r.socket)
 	wantEK(t, pinned(p, p256), sw.EK(p256.Template))
@@ -111,8 +111,8 @@ func TestAPinnedEKTypeIsUsedOrNone(t *testing.T) {
 }
 
 func TestHoweverTheCertificateIsStoredTheEKIsTheSame(t *testing.T) {
-	ca := swtpmtest.NewCA(t, "maker")
-	sw := swtpmtest.Start(t)
+	ca := tpmtest.NewCA(t, "maker")
+	sw := tpmtest.Start(t)
 	key := sw.Store(p256.Handle, tpm2.TPMRHEndorsement, p256.Template)
 	der := ca.Certify(key)
 	for name, test := range map[string]struct {
@@ -138,7 +138,7 @@ func TestHoweverTheCertificateIsStoredTheEKIsTheSame(t *testing.T) {
 }
 
 func TestNVIsReadInPiecesThatTheChipTakes(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	stored := bytes.Repeat([]byte("0123456789abc"), 150)
 	sw.WriteNV(p256.CertificateIndex, stored)
 	r := newRelay(t, sw)
@@ -160,7 +160,7 @@ func TestNVIsReadInPiecesThatTheChipTakes(t *testing.T) {
 }
 
 func TestNVIsReadWithoutTheOwnerAndWithoutRiskingALockout(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, sw.Socket)
 	guarded := func(define *tpm2.NVDefineSpace, attributes *tpm2.TPMANV) {
 		define.Auth.Buffer, attributes.NoDA = []byte("secret"), false
@@ -196,7 +196,7 @@ func wantNoWrongGuess(t *testing.T, p *Prover) {
 }
 
 func TestAPowerCutAfterAnAttestationCountsAsNoWrongGuess(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, sw.Socket)
 	for _, ekType := range []tpmwire.EKType{p256, tpmwire.EKTypes()[2]} { // one of each range
 		sw.WriteNV(ekType.CertificateIndex, []byte("certificate"))
@@ -207,8 +207,8 @@ func TestAPowerCutAfterAnAttestationCountsAsNoWrongGuess(t *testing.T) {
 }
 
 func TestTheEKOutlivesAClearOfTheTPM(t *testing.T) {
-	sw := swtpmtest.Start(t)
-	ca, key := swtpmtest.NewCA(t, "maker"), sw.Store(p256.Handle, tpm2.TPMRHEndorsement, p256.Template)
+	sw := tpmtest.Start(t)
+	ca, key := tpmtest.NewCA(t, "maker"), sw.Store(p256.Handle, tpm2.TPMRHEndorsement, p256.Template)
 	sw.WriteNV(p256.CertificateIndex, ca.Certify(key))
 	p := proverAt(t, sw.Socket)
 	wantEK(t, p, key)
@@ -219,7 +219,7 @@ func TestTheEKOutlivesAClearOfTheTPM(t *testing.T) {
 }
 
 func TestAFaultOfNVIsNeitherAnotherEKNorAMissingCertificate(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	sw.WriteNV(p256.CertificateIndex, []byte("certificate"))
 	sw.WriteNV(p256.NonceIndex, []byte("nonce"))
 	r := newRelay(t, sw)
@@ -240,10 +240,10 @@ func TestAFaultOfNVIsNeitherAnotherEKNorAMissingCertificate(t *testing.T) {
 }
 
 func TestIntermediatesInNVCompleteTheChain(t *testing.T) {
-	root := swtpmtest.NewCA(t, "maker")
+	root := tpmtest.NewCA(t, "maker")
 	plant := root.Sub("plant")
 	die := plant.Sub("die")
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	sw.WriteNV(p256.CertificateIndex, die.Certify(sw.EK(p256.Template)))
 	p := proverAt(t, sw.Socket)
 	if certification(t, p, root.PEM()) == nil {
@@ -260,8 +260,8 @@ func TestIntermediatesInNVCompleteTheChain(t *testing.T) {
 }
 
 func TestACertificateFileStandsInForTheChips(t *testing.T) {
-	ca := swtpmtest.NewCA(t, "maker")
-	sw := swtpmtest.Start(t)
+	ca := tpmtest.NewCA(t, "maker")
+	sw := tpmtest.Start(t)
 	p := pinned(proverAt(t, sw.Socket), p256)
 	p.config.EKCertificateFile = filepath.Join(t.TempDir(), "ek.der")
 	if err := certification(t, p, ca.PEM()); !isAny(err, ekcert.ErrAbsent) {
@@ -273,7 +273,7 @@ func TestACertificateFileStandsInForTheChips(t *testing.T) {
 
 // tpm2_createek is no reference here: it copies the nonce's address, not its bytes.
 func TestANonceInNVIsPaddedIntoTheTemplate(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	for _, ekType := range []tpmwire.EKType{rsa2048, p256} {
 		want, err := tpm2.Unmarshal[tpm2.TPMTPublic](tpm2.Marshal(ekType.Template))
 		check(t, err)
@@ -290,7 +290,7 @@ func TestANonceInNVIsPaddedIntoTheTemplate(t *testing.T) {
 }
 
 func TestATemplateInNVIsUsedIfTheServerWouldTakeItsKey(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	own, signing := withUnique(p256.Template, "maker"), p256.Template
 	signing.ObjectAttributes.SignEncrypt = true
 	for _, test := range []struct {
@@ -307,11 +307,11 @@ func TestATemplateInNVIsUsedIfTheServerWouldTakeItsKey(t *testing.T) {
 }
 
 func TestAStoredKeyThatLooksLikeTheEKIsUsedOnlyIfCertified(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	stored := sw.Store(p256.Handle, tpm2.TPMRHEndorsement, withUnique(p256.Template, "unknown"))
 	wantEK(t, pinned(proverAt(t, sw.Socket), p256), sw.EK(p256.Template))
 
-	sw.WriteNV(p256.CertificateIndex, swtpmtest.NewCA(t, "maker").Certify(stored))
+	sw.WriteNV(p256.CertificateIndex, tpmtest.NewCA(t, "maker").Certify(stored))
 	p := pinned(proverAt(t, sw.Socket), p256)
 	wantEK(t, p, stored)
 
@@ -321,9 +321,9 @@ func TestAStoredKeyThatLooksLikeTheEKIsUsedOnlyIfCertified(t *testing.T) {
 }
 
 func TestAFaultOfNVNeverPassesOverTheCertifiedStoredKey(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	stored := sw.Store(p256.Handle, tpm2.TPMRHEndorsement, withUnique(p256.Template, "unknown"))
-	sw.WriteNV(p256.CertificateIndex, swtpmtest.NewCA(t, "maker").Certify(stored))
+	sw.WriteNV(p256.CertificateIndex, tpmtest.NewCA(t, "maker").Certify(stored))
 	r := newRelay(t, sw)
 	p := proverAt(t, r.socket)
 	r.inject(func(code tpm2.TPMCC, _ []byte) []byte {
@@ -338,7 +338,7 @@ func TestAFaultOfNVNeverPassesOverTheCertifiedStoredKey(t *testing.T) {
 }
 
 func TestACertifiedKeyOfTheOwnersHierarchyIsNoEK(t *testing.T) {
-	sw := swtpmtest.Start(t)
-	sw.WriteNV(p256.CertificateIndex, swtpmtest.NewCA(t, "maker").Certify(sw.Store(p256.Handle, tpm2.TPMRHOwner, p256.Template)))
+	sw := tpmtest.Start(t)
+	sw.WriteNV(p256.CertificateIndex, tpmtest.NewCA(t, "maker").Certify(sw.Store(p256.Handle, tpm2.TPMRHOwner, p256.Template)))
 	wantEK(t, proverAt(t, sw.Socket), sw.EK(p256.Template))
 }

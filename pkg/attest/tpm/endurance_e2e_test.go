@@ -9,14 +9,14 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 func init() { endurance = 10_000 }
 
 func TestTheSlowestChipIsWaitedForOnce(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	r.inject(func(code tpm2.TPMCC, command []byte) []byte {
 		if bytes.Contains(command, tpm2.Marshal(tpmwire.AKTemplate())) {
 			return failure(tpm2.TPMRCType + inPublic) // so both keys are RSA

@@ -16,9 +16,9 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
-	verifier "github.com/spirelet/spirelet/internal/verify/tpm"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 const (
@@ -48,7 +48,7 @@ func TestMain(m *testing.M) {
 }
 
 // stored returns the name of each persistent key, and the content of each NV index.
-func stored(t *testing.T, sw *swtpmtest.TPM) map[tpm2.TPMHandle]string {
+func stored(t *testing.T, sw *tpmtest.TPM) map[tpm2.TPMHandle]string {
 	t.Helper()
 	keys, indices := handles(t, sw, tpm2.TPMHTPersistent), handles(t, sw, tpm2.TPMHTNVIndex)
 	all, err := withChip(t.Context(), proverAt(t, sw.Socket), func(c *chip) (all map[tpm2.TPMHandle]string, failed error) {
@@ -68,8 +68,8 @@ func stored(t *testing.T, sw *swtpmtest.TPM) map[tpm2.TPMHandle]string {
 }
 
 func TestManyAttestationsSomeKilledMidwayLeakAndChangeNothing(t *testing.T) {
-	sw := swtpmtest.Start(t)
-	ca, ekTypes, eks := swtpmtest.NewCA(t, "maker"), tpmwire.EKTypes(), map[string]string{}
+	sw := tpmtest.Start(t)
+	ca, ekTypes, eks := tpmtest.NewCA(t, "maker"), tpmwire.EKTypes(), map[string]string{}
 	for _, ekType := range ekTypes {
 		handle := ekType.Handle
 		if ekType.Template.Type == tpm2.TPMAlgECC { // which are quick to derive

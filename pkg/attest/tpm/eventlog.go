@@ -10,7 +10,7 @@ import (
 	"regexp"
 	"syscall"
 
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
 
 var deviceNumber = regexp.MustCompile(`^/dev/tpm(?:rm)?([0-9]+)$`)

@@ -6,16 +6,16 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
-	"github.com/spirelet/spirelet/internal/verify"
-	verifier "github.com/spirelet/spirelet/internal/verify/tpm"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 func yes() bool { return true }
 
 func TestTheEventLogIsSentWhenAskedForAndItsLackStopsNoAttestation(t *testing.T) {
-	p := proverAt(t, swtpmtest.Start(t).Socket)
+	p := proverAt(t, tpmtest.Start(t).Socket)
 	dir := t.TempDir()
 	largest := strings.Repeat("x", tpmwire.MaxEventLog)
 	check(t, syscall.Mkfifo(filepath.Join(dir, "pipe"), 0o600))
@@ -39,7 +39,7 @@ func TestTheEventLogIsSentWhenAskedForAndItsLackStopsNoAttestation(t *testing.T)
 }
 
 func TestAnEventLogThatTheServerKnowsIsNotSentAgain(t *testing.T) {
-	chip := swtpmtest.Start(t)
+	chip := tpmtest.Start(t)
 	p := proverAt(t, chip.Socket)
 	p.config.EventLogFile = writeFile(t, filepath.Join(t.TempDir(), "log"), "log")
 	known := verify.WithKnownLog(t.Context(), tpmwire.LogDigest([]byte("log"), mustAttest(t, p).Boot.PCRs))

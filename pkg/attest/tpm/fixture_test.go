@@ -14,10 +14,10 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/hint"
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/verify"
-	verifier "github.com/spirelet/spirelet/internal/verify/tpm"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -88,7 +88,7 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func handles(t *testing.T, sw *swtpmtest.TPM, kinds ...tpm2.TPMHT) []tpm2.TPMHandle {
+func handles(t *testing.T, sw *tpmtest.TPM, kinds ...tpm2.TPMHT) []tpm2.TPMHandle {
 	t.Helper()
 	var all []tpm2.TPMHandle
 	for _, kind := range kinds {
@@ -101,7 +101,7 @@ func handles(t *testing.T, sw *swtpmtest.TPM, kinds ...tpm2.TPMHT) []tpm2.TPMHan
 	return all
 }
 
-func wantNothingLoaded(t *testing.T, sw *swtpmtest.TPM) {
+func wantNothingLoaded(t *testing.T, sw *tpmtest.TPM) {
 	t.Helper()
 	if left := handles(t, sw, tpm2.TPMHTTransient, tpm2.TPMHTHMACSession, tpm2.TPMHTPolicySession); len(left) > 0 {
 		t.Fatalf("still loaded: %#x", left)
@@ -127,7 +127,7 @@ type relay struct {
 	seen  map[tpm2.TPMCC]int
 }
 
-func newRelay(t *testing.T, sw *swtpmtest.TPM) *relay {
+func newRelay(t *testing.T, sw *tpmtest.TPM) *relay {
 	t.Helper()
 	r := &relay{socket: sw.Socket + ".relay", seen: map[tpm2.TPMCC]int{}}
 	listener, err := net.Listen("unix", r.socket)
@@ -145,7 +145,7 @@ func newRelay(t *testing.T, sw *swtpmtest.TPM) *relay {
 	return r
 }
 
-func (r *relay) serve(conn io.ReadWriteCloser, sw *swtpmtest.TPM) {
+func (r *relay) serve(conn io.ReadWriteCloser, sw *tpmtest.TPM) {
 	defer func() { _ = conn.Close() }()
 	for {
 		command := make([]byte, maxMessage)

@@ -11,11 +11,11 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/swtpmtest"
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
-func createPrimary(t *testing.T, sw *swtpmtest.TPM, hierarchy tpm2.TPMHandle, template tpm2.TPMTPublic) tpm2.NamedHandle {
+func createPrimary(t *testing.T, sw *tpmtest.TPM, hierarchy tpm2.TPMHandle, template tpm2.TPMTPublic) tpm2.NamedHandle {
 	t.Helper()
 	created, err := tpm2.CreatePrimary{PrimaryHandle: hierarchy, InPublic: tpm2.New2B(template)}.Execute(sw)
 	check(t, err)
@@ -38,7 +38,7 @@ func refuse(code tpm2.TPMRC, templates ...tpm2.TPMTPublic) fault {
 const inPublic = 0x240
 
 func TestSteadyStateCreatesNoKeyInAnyProcess(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	p := proverAt(t, r.socket)
 	first := mustAttest(t, p)
 	if n := r.take()[tpm2.TPMCCCreatePrimary]; n != 2 {
@@ -53,7 +53,7 @@ func TestSteadyStateCreatesNoKeyInAnyProcess(t *testing.T) {
 }
 
 func TestAStoppedRebootedOrReplacedTPMShowsAtOnce(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, sw.Socket)
 	first := mustAttest(t, p).Machine
 
@@ -73,7 +73,7 @@ func TestAStoppedRebootedOrReplacedTPMShowsAtOnce(t *testing.T) {
 }
 
 func TestDamagedContextsAreMadeAgain(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	r := newRelay(t, sw)
 	p := proverAt(t, r.socket)
 	want := mustAttest(t, p).Machine
@@ -102,7 +102,7 @@ func TestDamagedContextsAreMadeAgain(t *testing.T) {
 }
 
 func TestAContextThatCannotBeSavedStopsNoAttestation(t *testing.T) {
-	p := proverAt(t, swtpmtest.Start(t).Socket)
+	p := proverAt(t, tpmtest.Start(t).Socket)
 	check(t, os.MkdirAll(filepath.Join(p.config.RunDir, "ak.json"), 0o700))
 	mustAttest(t, p)
 }
@@ -117,7 +117,7 @@ func TestAnotherKeyAtTheEKsHandleIsIgnoredAndKept(t *testing.T) {
 		"another hierarchy": {tpm2.TPMRHOwner, tpm2.RSAEKTemplate},
 	} {
 		t.Run(name, func(t *testing.T) {
-			sw := swtpmtest.Start(t)
+			sw := tpmtest.Start(t)
 			want := mustAttest(t, proverAt(t, sw.Socket)).Machine
 			const handle = tpm2.TPMHandle(0x81010001)
 			stored := createPrimary(t, sw, other.hierarchy, other.template)
@@ -137,7 +137,7 @@ func TestAnotherKeyAtTheEKsHandleIsIgnoredAndKept(t *testing.T) {
 }
 
 func TestEveryEKTypeAttestsDuringALockoutAndLeavesIt(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	guessPassword := func() error {
 		template := tpmwire.AKTemplate()
 		template.ObjectAttributes.NoDA = false
@@ -178,7 +178,7 @@ func TestEveryEKTypeAttestsDuringALockoutAndLeavesIt(t *testing.T) {
 }
 
 func TestTheP384TemplateGivesTheKeyThatTheManufacturerMade(t *testing.T) {
-	sw := swtpmtest.StartWith(t, swtpmtest.Options{StoredEKs: true})
+	sw := tpmtest.StartWith(t, tpmtest.Options{StoredEKs: true})
 	p384 := tpmwire.EKTypes()[2]
 	stored, err := tpm2.ReadPublic{ObjectHandle: p384.Handle}.Execute(sw)
 	check(t, err)
@@ -188,7 +188,7 @@ func TestTheP384TemplateGivesTheKeyThatTheManufacturerMade(t *testing.T) {
 }
 
 func TestAPassingFaultNeverSelectsAnotherEK(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	p := proverAt(t, r.socket)
 	for _, code := range []tpm2.TPMRC{tpm2.TPMRCObjectMemory, tpm2.TPMRCCanceled, tpm2.TPMRCNVUnavailable, tpm2.TPMRCNoResult, tpm2.TPMRCFailure} {
 		r.inject(refuse(code, tpm2.RSAEKTemplate))
@@ -197,7 +197,7 @@ func TestAPassingFaultNeverSelectsAnotherEK(t *testing.T) {
 }
 
 func TestAChipWithoutECCAttestsWithRSAKeysAndCreatesThemOnce(t *testing.T) {
-	r := newRelay(t, swtpmtest.Start(t))
+	r := newRelay(t, tpmtest.Start(t))
 	r.inject(refuse(tpm2.TPMRCType+inPublic, tpmwire.AKTemplate(), tpm2.ECCEKTemplate))
 	p := proverAt(t, r.socket)
 	mustAttest(t, p)
@@ -226,7 +226,7 @@ func wantOnlyReads(t *testing.T, sent map[tpm2.TPMCC]int) {
 }
 
 func TestNoCommandWritesToTheTPM(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	r := newRelay(t, sw)
 	p := proverAt(t, r.socket)
 	mustAttest(t, p)
@@ -239,7 +239,7 @@ func TestNoCommandWritesToTheTPM(t *testing.T) {
 
 func TestPasswords(t *testing.T) {
 	const password = "correct horse"
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	r := newRelay(t, sw)
 	r.inject(func(_ tpm2.TPMCC, command []byte) []byte {
 		if bytes.Contains(command, []byte(password)) {

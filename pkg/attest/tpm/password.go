@@ -6,7 +6,7 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/hint"
+	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
 const (

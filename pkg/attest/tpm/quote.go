@@ -7,7 +7,7 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/tpmwire"
+	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 

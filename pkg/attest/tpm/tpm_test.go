@@ -15,12 +15,12 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
-	"github.com/spirelet/spirelet/internal/swtpmtest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 func TestTheServerLearnsWhatIdentityShows(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, sw.Socket)
 	id, facts := mustIdentity(t, p), mustAttest(t, p)
 
@@ -53,8 +53,8 @@ func TestIdentityKeepsItsJSONNames(t *testing.T) {
 }
 
 func TestTheEKHashIsThatOfTheKeyThatTPM2ToolsMake(t *testing.T) {
-	swtpmtest.Need(t, "tpm2_createek")
-	sw := swtpmtest.Start(t)
+	tpmtest.Need(t, "tpm2_createek")
+	sw := tpmtest.Start(t)
 	dir := t.TempDir()
 	file := filepath.Join(dir, "ek.pem")
 	output, err := exec.Command("tpm2_createek", "-T", "swtpm:path="+sw.Socket, "-G", "rsa", "-c", filepath.Join(dir, "ek.ctx"), "-f", "pem", "-u", file).CombinedOutput()
@@ -73,7 +73,7 @@ func TestTheEKHashIsThatOfTheKeyThatTPM2ToolsMake(t *testing.T) {
 func TestTheBestActiveBankIsQuoted(t *testing.T) {
 	for banks, want := range map[string]string{"sha1,sha256,sha384": "sha256", "sha1,sha384": "sha384", "sha1": "sha1"} {
 		t.Run(banks, func(t *testing.T) {
-			sw := swtpmtest.StartWith(t, swtpmtest.Options{Banks: strings.Split(banks, ",")})
+			sw := tpmtest.StartWith(t, tpmtest.Options{Banks: strings.Split(banks, ",")})
 			if got := mustAttest(t, proverAt(t, sw.Socket)).Boot.Bank; got != want {
 				t.Errorf("got %s, want %s", got, want)
 			}
@@ -82,19 +82,19 @@ func TestTheBestActiveBankIsQuoted(t *testing.T) {
 }
 
 func TestNoUsableBankNamesTheFirmwareSetting(t *testing.T) {
-	sw := swtpmtest.StartWith(t, swtpmtest.Options{Banks: []string{"sha512"}})
+	sw := tpmtest.StartWith(t, tpmtest.Options{Banks: []string{"sha512"}})
 	wantFault(t, proverAt(t, sw.Socket), "PCR bank is active", "firmware")
 }
 
 func TestABankThatWasNeverExtendedAttestsAsZero(t *testing.T) {
-	sw := swtpmtest.StartWith(t, swtpmtest.Options{Unmeasured: true})
+	sw := tpmtest.StartWith(t, tpmtest.Options{Unmeasured: true})
 	if got := mustAttest(t, proverAt(t, sw.Socket)).Boot.PCRs[0]; !slices.Equal(got, make([]byte, 32)) {
 		t.Errorf("PCR 0 = %x", got)
 	}
 }
 
 func TestAPCRThatChangesBeforeTheQuoteIsReadAgain(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	r := newRelay(t, sw)
 	p := proverAt(t, r.socket)
 	changeBefore := func(quotes int) fault {
@@ -115,7 +115,7 @@ func TestAPCRThatChangesBeforeTheQuoteIsReadAgain(t *testing.T) {
 }
 
 func TestABadChallengeIsAnErrorAndLeavesNothingLoaded(t *testing.T) {
-	sw := swtpmtest.Start(t)
+	sw := tpmtest.Start(t)
 	p := proverAt(t, sw.Socket)
 	for challenge, want := range map[string]string{
 		`[]`:                            "reading the server's challenge",

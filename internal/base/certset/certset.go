@@ -1,0 +1,108 @@
+// Package certset is the content of a CA file, as a set.
+package certset
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+)
+
+// Set is some CA certificates.
+type Set []*x509.Certificate
+
+// Parse returns the certificates in PEM text, which may be none.
+func Parse(text []byte) (Set, error) {
+	bundle, err := x509bundle.Parse(spiffeid.TrustDomain{}, text)
+	if err != nil {
+		return nil, err
+	}
+	return bundle.X509Authorities(), nil
+}
+
+// Read returns the certificates in a PEM file, at least one.
+func Read(path string) (Set, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	set, err := Parse(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if len(set) == 0 {
+		return nil, fmt.Errorf("%s holds no certificate", path)
+	}
+	return set, nil
+}
+
+// Union returns each certificate once, in the order given.
+func Union(sets ...Set) (all Set) {
+	for _, cert := range slices.Concat(sets...) {
+		if !slices.ContainsFunc(all, cert.Equal) {
+			all = append(all, cert)
+		}
+	}
+	return all
+}
+
+// PEM returns the set as a file.
+func (s Set) PEM() (text []byte) {
+	for _, cert := range s {
+		text = append(text, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert.Raw})...)
+	}
+	return text
+}
+
+// Pool returns the set as x509 verifies against it.
+func (s Set) Pool() *x509.CertPool {
+	pool := x509.NewCertPool()
+	for _, cert := range s {
+		pool.AddCert(cert)
+	}
+	return pool
+}
+
+// Digests names the certificates by their keys.
+func (s Set) Digests() []identity.Digest {
+	digests := make([]identity.Digest, len(s))
+	for i, cert := range s {
+		digests[i] = identity.CertDigest(cert)
+	}
+	return digests
+}
+
+// Without returns the certificates that have none of these keys.
+func (s Set) Without(keys ...identity.Digest) Set {
+	return slices.DeleteFunc(slices.Clone(s), func(cert *x509.Certificate) bool {
+		return slices.Contains(keys, identity.CertDigest(cert))
+	})
+}
+
+// HasAny reports whether a certificate has one of these keys.
+func (s Set) HasAny(keys ...identity.Digest) bool { return len(s.Without(keys...)) < len(s) }
+
+// Equal reports whether two sets hold the same certificates, in any order.
+func (s Set) Equal(other Set) bool {
+	both := len(Union(s, other))
+	return both == len(Union(s)) && both == len(Union(other))
+}
+
+// Anchor returns the member that signed a certificate of chain, or nil. It says
+// what a chain depends on, not that the chain is valid.
+func (s Set) Anchor(chain []*x509.Certificate) *x509.Certificate {
+	for _, cert := range chain {
+		for _, ca := range s {
+			if slices.Equal(cert.RawIssuer, ca.RawSubject) && cert.CheckSignatureFrom(ca) == nil {
+				return ca
+			}
+		}
+	}
+	return nil
+}

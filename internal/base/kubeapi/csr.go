@@ -1,0 +1,71 @@
+package kubeapi
+
+import (
+	"crypto"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/json"
+	"encoding/pem"
+	"net/http"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+)
+
+// CSRPath is the collection of CertificateSigningRequests.
+const CSRPath = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+
+// CSR is the part of a CertificateSigningRequest that spirelet uses.
+type CSR struct {
+	APIVersion string `json:"apiVersion"`
+	Kind       string `json:"kind"`
+	Metadata   struct {
+		Name         string `json:"name,omitempty"`
+		GenerateName string `json:"generateName,omitempty"`
+	} `json:"metadata"`
+	Spec struct {
+		Request    []byte   `json:"request"`
+		SignerName string   `json:"signerName"`
+		Usages     []string `json:"usages"`
+	} `json:"spec"`
+	Status struct {
+		Certificate []byte `json:"certificate"`
+		Conditions  []struct {
+			Type    string `json:"type"`
+			Message string `json:"message"`
+		} `json:"conditions"`
+	} `json:"status,omitzero"`
+}
+
+// KubeletSubject is the subject of the client certificate that kubeadm gives a node.
+func KubeletSubject(node string) pkix.Name {
+	return pkix.Name{CommonName: identity.NodeUserPrefix + node, Organization: []string{"system:nodes"}}
+}
+
+// KubeletCSR returns the request that a bootstrapping kubelet sends for a client certificate.
+func KubeletCSR(node string, key crypto.Signer) (Request, error) {
+	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: KubeletSubject(node)}, key)
+	if err != nil {
+		return Request{}, err
+	}
+	csr := CSR{APIVersion: "certificates.k8s.io/v1", Kind: "CertificateSigningRequest"}
+	csr.Metadata.GenerateName = "node-csr-"
+	csr.Spec.Request = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der})
+	csr.Spec.SignerName = "kubernetes.io/kube-apiserver-client-kubelet"
+	csr.Spec.Usages = []string{"digital signature", "client auth"}
+	body, err := json.Marshal(csr)
+	return Request{Method: http.MethodPost, Path: CSRPath, Body: body}, err
+}
+
+// DryRunCSR returns a request that asks whether its sender may send the node's CSR.
+func DryRunCSR(node string) (Request, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return Request{}, err
+	}
+	request, err := KubeletCSR(node, key)
+	request.Path += "?dryRun=All"
+	return request, err
+}

@@ -1,0 +1,142 @@
+// Package kubeapi makes the few requests that a node sends to the API server.
+// client-go would do, at the cost of memory on every node and of start-up time
+// in every run of the exec plugin.
+package kubeapi
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/version"
+)
+
+const (
+	requestTimeout = 10 * time.Second
+	dialTimeout    = 3 * time.Second
+	maxResponse    = 4 << 20
+)
+
+// Client is one identity at one API server.
+type Client struct {
+	server    string
+	transport *http.Transport
+	token     string
+}
+
+// New returns a client that shows cert, if there is one.
+func New(server string, caPEM []byte, cert *tls.Certificate) (*Client, error) {
+	config := &tls.Config{RootCAs: x509.NewCertPool(), MinVersion: tls.VersionTLS12}
+	if !config.RootCAs.AppendCertsFromPEM(caPEM) {
+		return nil, errors.New("the cluster CA holds no certificate")
+	}
+	if cert != nil {
+		// Like client-go, show it even if the server does not list its issuer:
+		// the answer is then a clear 401, and not an anonymous request.
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return cert, nil }
+	}
+	return &Client{server: strings.TrimSuffix(server, "/"), transport: &http.Transport{
+		Proxy:           http.ProxyFromEnvironment,
+		DialContext:     (&net.Dialer{Timeout: dialTimeout}).DialContext,
+		TLSClientConfig: config,
+		IdleConnTimeout: 5 * time.Second,
+	}}, nil
+}
+
+// At returns a client that connects to address (host:port) in place of the
+// endpoint, and still verifies the endpoint's name.
+func (c *Client) At(address string) *Client {
+	transport := c.transport.Clone()
+	transport.Proxy = nil
+	transport.DialContext = func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return c.transport.DialContext(ctx, network, address)
+	}
+	return &Client{c.server, transport, c.token}
+}
+
+// WithToken returns a client that also sends a bearer token.
+func (c *Client) WithToken(token string) *Client { return &Client{c.server, c.transport, token} }
+
+// Close drops the client's connections now. Unused, they end by themselves.
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
+
+// StatusError is an answer other than success.
+type StatusError struct {
+	Code    int
+	Message string
+}
+
+func (e *StatusError) Error() string {
+	return fmt.Sprintf("the API server answered %d: %s", e.Code, e.Message)
+}
+
+// Code returns the HTTP status behind err, or 0.
+func Code(err error) int {
+	if status, ok := errors.AsType[*StatusError](err); ok {
+		return status.Code
+	}
+	return 0
+}
+
+// MergePatch is the ContentType of a patch that is a part of the object.
+const MergePatch = "application/merge-patch+json"
+
+// Request is one call. ContentType defaults to JSON.
+type Request struct {
+	Method, Path, ContentType string
+	Body                      []byte
+}
+
+// Get decodes the object at path into out.
+func (c *Client) Get(ctx context.Context, path string, out any) error {
+	return c.Do(ctx, Request{Method: http.MethodGet, Path: path}, out)
+}
+
+// Do sends the request, and decodes the answer into out unless that is nil.
+func (c *Client) Do(ctx context.Context, r Request, out any) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, r.Method, c.server+r.Path, bytes.NewReader(r.Body))
+	if err != nil {
+		return err
+	}
+	if r.ContentType == "" {
+		r.ContentType = "application/json"
+	}
+	request.Header.Set("Content-Type", r.ContentType)
+	request.Header.Set("Accept", "application/json")
+	request.Header.Set("User-Agent", "spirelet/"+version.Version)
+	if c.token != "" {
+		request.Header.Set("Authorization", "Bearer "+c.token)
+	}
+	// No http.Client: it would follow a redirect with our certificate.
+	response, err := c.transport.RoundTrip(request)
+	if err != nil {
+		return fmt.Errorf("reaching %s: %w", c.server, err)
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxResponse))
+	if err != nil {
+		return fmt.Errorf("reading from %s: %w", c.server, err)
+	}
+	if response.StatusCode/100 != 2 {
+		status := struct {
+			Message string `json:"message"`
+		}{http.StatusText(response.StatusCode)}
+		_ = json.Unmarshal(body, &status) // a load balancer's page is no Status
+		return &StatusError{response.StatusCode, status.Message}
+	}
+	if out == nil {
+		return nil
+	}
+	return json.Unmarshal(body, out)
+}

@@ -1,0 +1,111 @@
+// Package cafiles keeps the files by which a node's servers, the kubelet and an
+// API server, know their clients. It is a step of the rotation loop.
+package cafiles
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/process"
+)
+
+// InForce is what the node trusts now.
+type InForce struct {
+	// ClusterCA has been granted, and has verified the API server.
+	ClusterCA certset.Set
+	// Roots are those of the node's own trust domain, never a federated one's.
+	Roots certset.Set
+	// Whole says that Roots came from SPIRE in this run. Those on disk may be
+	// just the ones that a join line pinned.
+	Whole bool
+	// Own is the chain of the kubelet's client certificate, until that expires.
+	Own []*x509.Certificate
+}
+
+// Keeper keeps one node's files.
+type Keeper struct {
+	Root layout.Root
+	Log  *slog.Logger
+
+	kubelet process.Process
+	pinned  certset.Set
+}
+
+// Keep brings the files in line. It also returns the CAs that this host's API
+// server trusts although the server has not named them.
+func (k *Keeper) Keep(now InForce) (strangers certset.Set, err error) {
+	known, err := recall(k.Root)
+	if err != nil {
+		return nil, err
+	}
+	// First, so that no file ever holds a CA that a crash would make the site's.
+	known = known.learn(now)
+	if err := known.save(k.Root); err != nil {
+		return nil, err
+	}
+	k.keepPins(now)
+	strangers, err = k.keepAPIServerCA(now, known)
+	return strangers, errors.Join(err, k.keepClusterCA(now, known), k.keepClientCA(now, known))
+}
+
+// keepPins keeps a revoked root from vouching for the server to a node that has
+// lost its roots. A configuration that cannot be written stops nothing.
+func (k *Keeper) keepPins(now InForce) {
+	if !now.Whole || now.Roots.Equal(k.pinned) {
+		return
+	}
+	k.pinned = now.Roots
+	if err := config.Repin(k.Root.Path(layout.ConfigFile), now.Roots.Digests()); err != nil {
+		k.Log.Warn("caHashes were not brought up to date", "want", now.Roots.Digests(), "error", err)
+	}
+}
+
+// keepClusterCA passes a change on to a worker's pki/ca.crt, which the kubelet
+// uses again after `leave --to-kubeadm`. A control plane's is the operator's.
+func (k *Keeper) keepClusterCA(now InForce, known memory) error {
+	if slices.Equal(known.Granted, now.ClusterCA.Digests()) {
+		return nil
+	}
+	held, err := certset.Read(k.Root.Path(layout.ClusterCAFile))
+	isControlPlane := k.exists(layout.ClusterCAKeyFile) || k.exists(layout.APIServerManifest) || k.exists(layout.APIServerCAFile)
+	if err == nil && !isControlPlane && held.HasAny(known.Granted...) {
+		if err := k.put(layout.ClusterCAFile, held, certset.Union(now.ClusterCA, held.Without(known.ClusterCAs...))); err != nil {
+			return err
+		}
+	}
+	known.Granted = now.ClusterCA.Digests()
+	return known.save(k.Root)
+}
+
+// put leaves a file that holds the same set alone: a write costs a restart.
+func (k *Keeper) put(path string, held, want certset.Set) error {
+	if want.Equal(held) {
+		return nil
+	}
+	_ = atomicfile.RemoveLeftovers(k.Root.Path(path)) // they do no harm
+	if _, err := atomicfile.Ensure(k.Root.Path(path), want.PEM(), 0o644, folderMode(path)); err != nil {
+		return fmt.Errorf("writing %s: %w", path, err)
+	}
+	k.Log.Info("CA file changed", "path", path, "added", want.Without(held.Digests()...).Digests(), "dropped", held.Without(want.Digests()...).Digests())
+	return nil
+}
+
+func folderMode(path string) os.FileMode {
+	if path == layout.KubeletClientCAFile {
+		return 0o700
+	}
+	return 0o755
+}
+
+func (k *Keeper) exists(path string) bool {
+	_, err := os.Stat(k.Root.Path(path))
+	return err == nil
+}

@@ -1,0 +1,112 @@
+package cafiles
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"slices"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+)
+
+const nobody = "spirelet: no client CA"
+
+// EnsureClientCA gives the kubelet a client CA file that admits no one, unless
+// it has a usable one. The kubelet exits on a file that it cannot load.
+func EnsureClientCA(root layout.Root) error {
+	path := root.Path(layout.KubeletClientCAFile)
+	if _, err := certset.Read(path); err == nil {
+		return nil
+	}
+	placeholder, err := keylessCA(nil)
+	if err == nil {
+		_, err = atomicfile.Ensure(path, placeholder.PEM(), 0o644, 0o700)
+	}
+	return err
+}
+
+func (k *Keeper) keepClientCA(now InForce, known memory) error {
+	held, _ := certset.Read(k.Root.Path(layout.KubeletClientCAFile)) // a damaged file is written again
+	if !k.kubelet.Alive() {
+		k.kubelet, _ = kubelet.Running(k.Root)
+	}
+	want := clientCAs(slices.DeleteFunc(slices.Clone(held), isKeyless), k.readSite(), now, known)
+	if len(want) == 0 {
+		var err error
+		if want, err = keylessCA(held); err != nil {
+			return err
+		}
+	}
+	return k.put(layout.KubeletClientCAFile, held, want)
+}
+
+// site is what can be told of the kubelet's own settings.
+type site struct {
+	// cas are those that it would trust without us, if casKnown.
+	cas      certset.Set
+	casKnown bool
+	// open says that it may let every client do everything. guarded says that the
+	// running kubelet does not. While that cannot be told, neither is set.
+	open, guarded bool
+}
+
+func (k *Keeper) readSite() (s site) {
+	args, running := k.kubelet.Args, k.kubelet.PID != 0
+	if !running {
+		args = []string{"--config=" + layout.KubeletConfigFile}
+	}
+	auth, err := kubelet.ReadAuth(k.Root, args)
+	if err != nil {
+		return site{}
+	}
+	s.open, s.guarded = !auth.Webhook, auth.Webhook && running && auth.Changed.Before(k.kubelet.Started)
+	if auth.ClientCAFile != "" {
+		s.cas, err = certset.Read(k.Root.Path(auth.ClientCAFile))
+	}
+	s.casKnown = err == nil && (running || s.open)
+	return s
+}
+
+// clientCAs decides whom the kubelet authenticates. Every node's certificates
+// chain to the SPIRE roots, so a kubelet that does not authorize its clients
+// gets nothing beyond what the site gave it. In doubt, it gets nothing new.
+func clientCAs(held certset.Set, s site, now InForce, known memory) certset.Set {
+	given := s.cas
+	if !s.casKnown {
+		given = certset.Union(s.cas, held)
+	}
+	want := given.Without(known.all()...)
+	if s.guarded || given.HasAny(known.ClusterCAs...) || !s.open && len(given) == 0 {
+		want = certset.Union(now.ClusterCA, want)
+	}
+	if s.guarded || s.cas.HasAny(known.Roots...) || !s.open && held.HasAny(known.Roots...) {
+		want = certset.Union(want, now.Roots)
+	}
+	return want
+}
+
+func isKeyless(cert *x509.Certificate) bool { return cert.Subject.CommonName == nobody }
+
+// keylessCA returns a CA whose key was thrown away: the one in held, or a new one.
+func keylessCA(held certset.Set) (certset.Set, error) {
+	if i := slices.IndexFunc(held, isKeyless); i >= 0 {
+		return held[i : i+1], nil
+	}
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: nobody}, NotBefore: time.Now(), NotAfter: time.Now().AddDate(1, 0, 0)}
+	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
+	if err != nil {
+		return nil, err
+	}
+	cert, err := x509.ParseCertificate(der)
+	return certset.Set{cert}, err
+}

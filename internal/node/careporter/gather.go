@@ -1,0 +1,146 @@
+package careporter
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"os"
+	"slices"
+
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
+	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
+)
+
+const (
+	controllerManagerConf = "/etc/kubernetes/controller-manager.conf"
+	schedulerConf         = "/etc/kubernetes/scheduler.conf"
+)
+
+// kubeadm's own clients of the API server.
+var kubeconfigs = []string{"/etc/kubernetes/admin.conf", "/etc/kubernetes/super-admin.conf", controllerManagerConf, schedulerConf}
+
+// components names the file of each one's client certificate. The time of ca.crt
+// alone says too little: a copy may keep it, and the renewal comes later.
+var components = []struct{ program, certFile string }{
+	{"kube-apiserver", "/etc/kubernetes/pki/apiserver-kubelet-client.crt"},
+	{"kube-controller-manager", controllerManagerConf},
+	{"kube-scheduler", schedulerConf},
+}
+
+type gathering struct {
+	careport.Report
+	root layout.Root
+	cas  certset.Set
+	// read lists the files that the holdings rest on.
+	read []string
+}
+
+// gather reads the node's files. Whether they are loaded is for the caller to add.
+func gather(root layout.Root, granted state.State) *gathering {
+	g := &gathering{Report: careport.Report{Version: careport.Version}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest}}
+	g.trust(layout.BundleFile)
+	g.trust(layout.KubeletCAFile)
+	if running, ok := kubelet.Running(root); !ok {
+		g.trust(layout.KubeletClientCAFile)
+	} else if file, _ := process.Flag(running.Args, dropin.ClientCAFlag); file != "" {
+		g.trust(file)
+	} else if auth, _ := kubelet.ReadAuth(root, running.Args); auth.ClientCAFile != "" {
+		g.trust(auth.ClientCAFile)
+	}
+	if granted.Has(identity.KubeProxy) {
+		g.trust(layout.KubeProxyCAFile)
+	}
+	g.controlPlane(granted)
+	g.etcd()
+	for _, role := range slices.Concat(granted.Needed(), granted.Named()) {
+		g.useFile(layout.CredentialFile(role))
+	}
+	return g
+}
+
+func (g *gathering) controlPlane(granted state.State) {
+	apiServer := controlplane.RunningAPIServer(g.root)
+	if apiServer.PID == 0 && !controlplane.Named(g.root) {
+		return
+	}
+	g.trust(layout.APIServerCAFile)
+	local, _ := certset.Read(g.root.Path(layout.ClusterCAFile))
+	plane := &careport.ControlPlane{CA: local.Digests()}
+	g.ControlPlane = plane
+	for _, address := range granted.Addresses {
+		plane.Addresses = append(plane.Addresses, address.String())
+	}
+	if address, _ := process.Flag(apiServer.Args, "advertise-address"); address != "" && !slices.Contains(plane.Addresses, address) {
+		plane.Addresses = append(plane.Addresses, address)
+	}
+	if apiServer.PID == 0 {
+		g.Pending = append(g.Pending, "the API server")
+	}
+	if file, _ := process.Flag(apiServer.Args, "kubelet-client-certificate"); file != "" {
+		g.useFile(file)
+	}
+	for _, path := range kubeconfigs {
+		conf, _ := kubelet.ReadKubeconfig(g.root.Path(path)) // not every host has each
+		g.use(path, parseChain(conf.ClientCert))
+	}
+	for _, c := range components {
+		if slices.ContainsFunc(process.Find(g.root, c.program), func(p process.Process) bool {
+			return g.startedBefore(p, layout.ClusterCAFile) || g.startedBefore(p, c.certFile)
+		}) {
+			plane.Older = append(plane.Older, c.program)
+		}
+	}
+}
+
+// etcd reports a member that takes SVIDs. It reads its CA file only at its start.
+func (g *gathering) etcd() {
+	roots, _ := certset.Read(g.root.Path(layout.BundleFile))
+	for _, member := range process.Find(g.root, "etcd") {
+		path, _ := process.Flag(member.Args, "trusted-ca-file")
+		if cas, _ := certset.Read(g.root.Path(path)); !cas.HasAny(roots.Digests()...) {
+			continue
+		}
+		g.trust(path)
+		if g.startedBefore(member, path) {
+			g.Pending = append(g.Pending, "etcd")
+		}
+	}
+}
+
+func (g *gathering) startedBefore(p process.Process, path string) bool {
+	info, err := os.Stat(g.root.Path(path))
+	return err == nil && p.Started.Before(info.ModTime())
+}
+
+func (g *gathering) trust(path string) {
+	cas, _ := certset.Read(g.root.Path(path)) // a damaged file trusts nothing
+	g.read = append(g.read, path)
+	g.Trusts, g.cas = append(g.Trusts, careport.Trust{File: path, CAs: cas.Digests()}), certset.Union(g.cas, cas)
+}
+
+func (g *gathering) useFile(path string) {
+	text, _ := os.ReadFile(g.root.Path(path)) // a missing one depends on nothing
+	g.use(path, parseChain(text))
+}
+
+func (g *gathering) use(path string, chain []*x509.Certificate) {
+	g.read = append(g.read, path)
+	if ca := g.cas.Anchor(chain); ca != nil {
+		g.Uses = append(g.Uses, careport.Use{File: path, CA: identity.CertDigest(ca)})
+	}
+}
+
+func parseChain(text []byte) (chain []*x509.Certificate) {
+	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+		if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
+			chain = append(chain, cert)
+		}
+	}
+	return chain
+}

@@ -1,0 +1,63 @@
+package controlplane
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+// The lock is a ConfigMap because a node may write no Lease but its own. It has
+// no expiry: time does not bring back an API server that failed to start.
+const lockPath = "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock
+
+type lockObject struct {
+	Metadata struct {
+		// ResourceVersion makes a write fail if another came since the read.
+		ResourceVersion string `json:"resourceVersion"`
+	} `json:"metadata"`
+	Data struct {
+		Holder string `json:"holder"`
+	} `json:"data"`
+}
+
+func lock(ctx context.Context, api *kubeapi.Client, node string) error {
+	var current lockObject
+	err := api.Get(ctx, lockPath, &current)
+	switch holder := current.Data.Holder; {
+	case missing(err):
+		return fmt.Errorf("the ConfigMap kube-system/%s is missing or closed to this node: run `spirelet-server cluster apply`", layout.RestartLock)
+	case err != nil || holder == node:
+		return err
+	case holder != "":
+		return fmt.Errorf("the API server on %.253q is restarting; if that host is gone, delete the ConfigMap kube-system/%s and run `spirelet-server cluster apply`", holder, layout.RestartLock)
+	}
+	return current.pass(ctx, api, node)
+}
+
+func unlock(ctx context.Context, api *kubeapi.Client, node string) error {
+	var current lockObject
+	if err := api.Get(ctx, lockPath, &current); err != nil && !missing(err) {
+		return err
+	}
+	if current.Data.Holder != node {
+		return nil
+	}
+	return current.pass(ctx, api, "")
+}
+
+func (o lockObject) pass(ctx context.Context, api *kubeapi.Client, holder string) error {
+	o.Data.Holder = holder
+	body, err := json.Marshal(o)
+	if err != nil {
+		return err
+	}
+	return api.Do(ctx, kubeapi.Request{Method: http.MethodPatch, Path: lockPath, ContentType: kubeapi.MergePatch, Body: body}, nil)
+}
+
+func missing(err error) bool {
+	return kubeapi.Code(err) == http.StatusNotFound || kubeapi.Code(err) == http.StatusForbidden
+}

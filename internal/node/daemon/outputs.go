@@ -1,0 +1,30 @@
+package daemon
+
+import (
+	"context"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/output"
+	"github.com/spirelet/spirelet/internal/node/reload"
+)
+
+func (d *daemon) outputKeeper() *output.Keeper {
+	return output.New(output.Config{
+		Root:     d.Root,
+		Outputs:  d.Config.Outputs,
+		Log:      d.Log,
+		Holdings: d.loop.Holdings,
+		Reload:   reload.Run,
+		Reenter:  d.reenter,
+	})
+}
+
+// reenter restarts the daemon, unless it could not start again.
+func (d *daemon) reenter(ctx context.Context) error {
+	if _, err := config.Load(d.Root.Path(layout.ConfigFile)); err != nil || d.Once {
+		return err
+	}
+	d.Log.Warn("restarting, to get back the folder of an output")
+	return restartUnit(ctx, layout.DaemonUnit)
+}

@@ -1,0 +1,52 @@
+package daemon
+
+import (
+	"context"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/pkg/workload"
+)
+
+// pushGap is how far apart the agent's pushes of one renewal may be.
+const pushGap = 5 * time.Millisecond
+
+func (d *daemon) watch(ctx context.Context, updates chan<- workload.Update) error {
+	pushes := make(chan workload.Update)
+	go gather(ctx, pushes, updates)
+	return workload.Watch(ctx, "unix://"+d.Root.Path(layout.WorkloadSocket), d.Config.TrustDomain, func(push workload.Update) {
+		send(ctx, pushes, push)
+	})
+}
+
+// gather passes on only the last of pushes that come together; each has every
+// SVID. SPIRE pushes once for each SVID that it renews, and each would cost an attestation.
+func gather(ctx context.Context, pushes <-chan workload.Update, updates chan<- workload.Update) {
+	var last workload.Update
+	var due <-chan time.Time // nil while nothing waits
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-due:
+			send(ctx, updates, last)
+			due = nil
+		case push := <-pushes:
+			// The loop must hear of each break of the stream, and of what came before it.
+			if due != nil && (push.Err != nil || last.Err != nil) {
+				send(ctx, updates, last)
+				due = nil
+			}
+			if last = push; due == nil {
+				due = time.After(pushGap)
+			}
+		}
+	}
+}
+
+func send(ctx context.Context, to chan<- workload.Update, update workload.Update) {
+	select {
+	case to <- update:
+	case <-ctx.Done():
+	}
+}

@@ -1,0 +1,145 @@
+// Package doctor is a list of small checks of one node. None depends on
+// another's verdict, and none changes the node or the cluster.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+// Verdict is the outcome of one check.
+type Verdict string
+
+// The verdicts. Skipped means that the check could not be made, or does not apply.
+const (
+	OK      Verdict = "ok"
+	Warning Verdict = "warning"
+	Failed  Verdict = "failed"
+	Skipped Verdict = "skipped"
+)
+
+// Result is what one check found.
+type Result struct {
+	Code    string  `json:"code"`
+	Verdict Verdict `json:"verdict"`
+	Message string  `json:"message"`
+	Remedy  string  `json:"remedy"`
+}
+
+// Report is the output of `spirelet doctor --json`.
+type Report struct {
+	// OK is set if no check failed.
+	OK     bool     `json:"ok"`
+	Checks []Result `json:"checks"`
+}
+
+// A check returns what it saw, or an error. Its remedy serves for errors with no hint.
+type check struct {
+	code   string
+	run    func(context.Context, *node) (string, error)
+	remedy string
+}
+
+const rejoin = "run the line that `spirelet-server join-command` prints; it is harmless on a node that has joined"
+
+var checks = []check{
+	{"config", checkConfig, "mend " + layout.ConfigFile},
+	{"tpm", checkTPM, "see docs/tpm.md"},
+	{"cloud", checkCloud, "check that the VM's metadata service is on, and that no firewall rule keeps root from it"},
+	{"clock", checkClock, "synchronise the clocks of the nodes, the SPIRE server and the control plane, with NTP"},
+	{"spire-server", checkServer, "see `journalctl -u " + layout.ServerUnit + "` on the server"},
+	{"spire-agent", checkAgent, "see `journalctl -u " + layout.AgentUnit + "`"},
+	{"daemon", checkDaemon, "see `spirelet status`"},
+	{"lifetimes", checkLifetimes, "lengthen the lifetimes in the server's policy, then run `spirelet-server policy apply`"},
+	{"drop-in", checkDropIn, rejoin},
+	{"kubelet-serving", checkServing, "run `systemctl restart kubelet`; pods keep running"},
+	{"api-server", checkAPIServer, "check the network, and the API server's URL in the server's policy"},
+	{"admission-policy", checkAdmission, "on the server, run `spirelet-server cluster apply`"},
+	{"kube-proxy", checkKubeProxy, "on the server, run `spirelet-server cluster apply`, as after every upgrade of the control plane"},
+	{"outputs", checkOutputs, "mend the output in " + layout.ConfigFile + ", then run `spirelet config apply`"},
+	{"manifests", checkManifests, "see `spirelet status` for an output's file; for one of kubeadm's, run `kubeadm certs renew` or `kubeadm init phase certs`"},
+}
+
+// graded is an error that is less than a failure.
+type graded struct {
+	error
+	verdict Verdict
+}
+
+func (g graded) Unwrap() error { return g.error }
+
+func warning(err error) error { return graded{err, Warning} }
+func skipped(err error) error { return graded{err, Skipped} }
+
+// findings are the faults of one check. Each gets a Result of its own.
+type findings []error
+
+func (f findings) Error() string { return errors.Join(f...).Error() }
+
+func (f findings) orNil() error {
+	if len(f) == 0 {
+		return nil
+	}
+	return f
+}
+
+// Run makes every check.
+func Run(ctx context.Context, root layout.Root) Report {
+	n := newNode(ctx, root)
+	byCheck := make([][]Result, len(checks))
+	var running sync.WaitGroup
+	for i, c := range checks {
+		running.Go(func() { byCheck[i] = c.results(c.run(ctx, n)) })
+	}
+	running.Wait()
+	results := slices.Concat(byCheck...)
+	return Report{
+		OK:     !slices.ContainsFunc(results, func(r Result) bool { return r.Verdict == Failed }),
+		Checks: results,
+	}
+}
+
+func (c check) results(seen string, err error) (results []Result) {
+	faults, several := errors.AsType[findings](err)
+	if !several {
+		faults = findings{err}
+	}
+	for _, fault := range faults {
+		results = append(results, c.result(seen, fault))
+	}
+	return results
+}
+
+func (c check) result(seen string, err error) Result {
+	if err == nil {
+		return Result{Code: c.code, Verdict: OK, Message: seen}
+	}
+	result := Result{c.code, Failed, err.Error(), hint.Of(err)}
+	if grade, ok := errors.AsType[graded](err); ok {
+		result.Verdict = grade.verdict
+	}
+	if result.Verdict == Skipped {
+		result.Remedy = ""
+	} else if result.Remedy == "" {
+		result.Remedy = c.remedy
+	}
+	return result
+}
+
+// Print writes the report for a person.
+func (r Report) Print(w io.Writer) {
+	for _, result := range r.Checks {
+		fmt.Fprintf(w, "%-8s %-17s %s\n", result.Verdict, result.Code, cli.Printable(result.Message))
+		if result.Remedy != "" {
+			fmt.Fprintf(w, "%26s hint: %s\n", "", cli.Printable(result.Remedy))
+		}
+	}
+}

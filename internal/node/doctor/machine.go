@@ -1,0 +1,168 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/systemd"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/protocol/lifetime"
+)
+
+const (
+	// SPIRE dates certificates ten seconds back. Past that, fresh ones are not valid yet.
+	clockFailure = 10 * time.Second
+	clockWarning = 3 * time.Second
+	// shortOutage is the least that a node should ride out: a reboot of the server, with room.
+	shortOutage = time.Hour
+)
+
+func checkConfig(_ context.Context, n *node) (string, error) {
+	path := n.root.Path(layout.ConfigFile)
+	if _, err := config.LoadPartial(path); err != nil {
+		return "", err
+	}
+	if _, err := n.state(); errors.Is(err, errNotJoined) {
+		return "", hint.Wrap(errNotJoined, "run the line that `spirelet-server join-command` prints")
+	} else if err != nil {
+		return "", hint.Wrap(errors.Unwrap(err), "run this as root; a damaged state is written again at the next attestation")
+	}
+	if _, err := config.Load(path); err != nil {
+		return "", err
+	}
+	return path + " is valid", nil
+}
+
+func checkTPM(ctx context.Context, n *node) (string, error) {
+	cfg, err := n.settings()
+	if err != nil {
+		return "", err
+	}
+	if prover.IsCloud(cfg, n.root) {
+		return "", skipped(errors.New("this machine's evidence is its cloud's"))
+	}
+	id, err := prover.TPM(cfg, n.root).Describe(ctx)
+	return fmt.Sprintf("%s has the EK %s", cfg.TPM.Device, id.EKHash), err
+}
+
+func checkClock(ctx context.Context, n *node) (string, error) {
+	var offsets []clockOffset
+	if a, err := n.attestation(); err == nil && !a.grant.Time.IsZero() {
+		offsets = append(offsets, clockOffset{"the SPIRE server", a.at.Sub(a.grant.Time)})
+	}
+	// A clock that is far off fails every verified handshake, the attestation's too.
+	if granted, err := n.state(); err == nil {
+		if theirs, err := kubeapi.Clock(ctx, granted.APIServer); err == nil {
+			offsets = append(offsets, clockOffset{"the API server", time.Since(theirs)})
+		}
+	}
+	return judgeClock(offsets)
+}
+
+type clockOffset struct {
+	peer  string
+	ahead time.Duration
+}
+
+func judgeClock(offsets []clockOffset) (string, error) {
+	if len(offsets) == 0 {
+		return "", skipped(errors.New("no server told its time"))
+	}
+	worst := offsets[0]
+	for _, offset := range offsets {
+		if offset.ahead.Abs() > worst.ahead.Abs() {
+			worst = offset
+		}
+	}
+	if worst.ahead.Abs() < clockWarning {
+		return fmt.Sprintf("within %s of %s", clockWarning, worst.peer), nil
+	}
+	direction := "ahead of"
+	if worst.ahead < 0 {
+		direction = "behind"
+	}
+	err := fmt.Errorf("this machine's clock is %s %s %s", worst.ahead.Abs().Round(time.Second), direction, worst.peer)
+	if worst.ahead.Abs() < clockFailure {
+		return "", warning(err)
+	}
+	return "", err
+}
+
+func checkServer(_ context.Context, n *node) (string, error) {
+	a, err := n.attestation()
+	return "attested just now, as " + a.grant.Node, err
+}
+
+func checkAgent(ctx context.Context, n *node) (string, error) {
+	if _, err := n.state(); err != nil {
+		return "", err
+	}
+	if _, err := mainPID(ctx, layout.AgentUnit); err != nil {
+		return "", err
+	}
+	for _, problem := range status.Read(ctx, n.root).Warnings {
+		if problem.Code == status.CodeAgentUnavailable {
+			return "", problem.Err()
+		}
+	}
+	return layout.AgentUnit + " runs", nil
+}
+
+func mainPID(ctx context.Context, unit string) (int, error) {
+	conn, err := systemd.Connect(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer conn.Close()
+	pid, err := conn.MainPID(ctx, unit)
+	if err == nil && pid == 0 {
+		err = hint.Wrap(fmt.Errorf("%s is not running", unit), "see `journalctl -u %s`", unit)
+	}
+	return pid, err
+}
+
+func checkDaemon(ctx context.Context, n *node) (string, error) {
+	if _, err := n.state(); err != nil {
+		return "", err
+	}
+	current := status.Read(ctx, n.root)
+	if !current.Ready {
+		return "", current.Problems[0].Err()
+	}
+	if len(current.Warnings) > 0 {
+		return "", warning(current.Warnings[0].Err())
+	}
+	return "ready, and every certificate was renewed in time", nil
+}
+
+func checkLifetimes(_ context.Context, n *node) (string, error) {
+	granted, err := n.state()
+	if err != nil {
+		return "", err
+	}
+	if cfg, err := config.Load(n.root.Path(layout.ConfigFile)); err == nil {
+		if err := kubelet.CheckMode(cfg.CredentialMode, granted); err != nil {
+			return "", err
+		}
+	}
+	var parts []string
+	for _, role := range granted.Needed() {
+		parts = append(parts, fmt.Sprintf("%s %s", role, granted.Lifetime(role)))
+	}
+	outage := lifetime.Outage(granted.Lifetime(identity.KubeletClient))
+	seen := fmt.Sprintf("%s; the node rides out %s without SPIRE", strings.Join(parts, ", "), outage)
+	if outage < shortOutage {
+		return "", warning(errors.New(seen))
+	}
+	return seen, nil
+}

@@ -1,0 +1,102 @@
+// Package dropin is the systemd drop-in that puts the kubelet on our
+// certificates. Flags outlive `kubeadm upgrade`; edits to the kubelet's
+// config.yaml do not.
+package dropin
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/systemd"
+	"github.com/spirelet/spirelet/internal/node/process"
+)
+
+// bootstrapFlag makes a kubelet exit, or send a CSR, unless kubelet.conf holds
+// a certificate that has not expired.
+const bootstrapFlag = "bootstrap-kubeconfig"
+
+// ClientCAFlag is in the drop-in, but a site may pass its own: that one wins.
+const ClientCAFlag = "client-ca-file"
+
+type flag struct{ name, value string }
+
+var required = []flag{
+	{"kubeconfig", layout.KubeletKubeconfig},
+	{"rotate-certificates", "false"},
+	{"rotate-server-certificates", "false"},
+	{"tls-cert-file", layout.KubeletServingFile},
+	{"tls-private-key-file", layout.KubeletServingFile},
+}
+
+// Render returns the drop-in. With kubeProxy, the kubelet registers its Node
+// with the label that selects our kube-proxy.
+func Render(kubeProxy bool) []byte {
+	var args []string
+	for _, f := range required {
+		args = append(args, "--"+f.name+"="+f.value)
+	}
+	args = append(args, "--"+ClientCAFlag+"="+layout.KubeletClientCAFile)
+	if kubeProxy {
+		args = append(args, "--node-labels="+layout.KubeProxyLabel+"=true")
+	}
+	return fmt.Appendf(nil, `# Written by "spirelet join", and removed by "spirelet leave".
+[Unit]
+Wants=%[1]s
+After=%[1]s
+
+[Service]
+# Replaces kubeadm's value, which holds --%[2]s.
+Environment=%[3]s
+`, layout.DaemonUnit, bootstrapFlag, systemd.Quote("KUBELET_KUBECONFIG_ARGS="+strings.Join(args, " ")))
+}
+
+// Write installs the drop-in. The caller reloads systemd.
+func Write(root layout.Root, kubeProxy bool) (changed bool, err error) {
+	return atomicfile.Ensure(root.Path(layout.KubeletDropIn), Render(kubeProxy), 0o644, 0o755)
+}
+
+// Exists reports whether the drop-in is installed.
+func Exists(root layout.Root) bool {
+	_, err := os.Stat(root.Path(layout.KubeletDropIn))
+	return err == nil
+}
+
+// Remove deletes the drop-in, if it is there. The caller reloads systemd.
+func Remove(root layout.Root) error {
+	path := root.Path(layout.KubeletDropIn)
+	if err := atomicfile.Remove(path); err != nil {
+		return err
+	}
+	_ = os.Remove(filepath.Dir(path)) // stays if it holds other drop-ins
+	return nil
+}
+
+// Owns reports whether the drop-in decides the kubelet flag of this name.
+func Owns(name string) bool {
+	return name == bootstrapFlag || slices.ContainsFunc(required, func(f flag) bool { return f.name == name })
+}
+
+// Check returns an error unless a kubelet with this command line runs on our
+// certificates. The drop-in alone does not prove it: flags from
+// kubeadm-flags.env and /etc/default/kubelet come later, and win.
+func Check(args []string) error {
+	const remedy = "look for the flag in `systemctl cat kubelet` and the files that it names; the unit must pass $KUBELET_KUBECONFIG_ARGS, as kubeadm's does. Then run `systemctl daemon-reload` and `systemctl restart kubelet`"
+	if value, _ := process.Flag(args, bootstrapFlag); value != "" {
+		return hint.Wrap(fmt.Errorf("the kubelet runs with --%s", bootstrapFlag), remedy)
+	}
+	for _, want := range required {
+		switch value, set := process.Flag(args, want.name); {
+		case !set:
+			return hint.Wrap(fmt.Errorf("the kubelet runs without --%s=%s", want.name, want.value), remedy)
+		case value != want.value:
+			return hint.Wrap(fmt.Errorf("the kubelet runs with --%s=%s, not %s", want.name, value, want.value), remedy)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,207 @@
+// Package join puts a machine into a cluster and takes it out again. Each
+// operation works out from the disk how far an earlier run got, and orders its
+// writes so that the kubelet can start after any one of them.
+package join
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/systemd"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/process"
+)
+
+const (
+	// courtesyTimeout bounds a request that the operation can do without.
+	courtesyTimeout = 5 * time.Second
+	rollbackTimeout = 2 * time.Minute
+)
+
+// ourUnits are in the order in which they start.
+var ourUnits = []string{layout.AgentUnit, layout.DaemonUnit}
+
+// host is the machine that an operation changes.
+type host struct {
+	root  layout.Root
+	out   io.Writer
+	units *systemd.Conn
+}
+
+// step announces a piece of work. Its name may be matched by scripts.
+func (h *host) step(name, format string, args ...any) {
+	fmt.Fprintf(h.out, "[%s] %s\n", name, cli.Printable(fmt.Sprintf(format, args...)))
+}
+
+func (h *host) warn(format string, args ...any) { h.step("warning", format, args...) }
+
+func (h *host) exists(path string) bool {
+	_, err := os.Stat(h.root.Path(path))
+	return err == nil
+}
+
+func (h *host) remove(path string) error { return atomicfile.Remove(h.root.Path(path)) }
+
+func (h *host) hasControlPlane() bool {
+	return h.exists(layout.APIServerManifest) || h.exists(layout.ClusterCAKeyFile)
+}
+
+// acquire shuts out every other join and leave, and connects to systemd.
+func (h *host) acquire(ctx context.Context) (release func(), err error) {
+	// A lost terminal or pipe must not end the work halfway.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	lock, err := h.lock()
+	if err != nil {
+		return nil, err
+	}
+	if h.units, err = systemd.Connect(ctx); err != nil {
+		return nil, errors.Join(err, lock.Unlock())
+	}
+	return func() {
+		h.units.Close()
+		_ = lock.Unlock() // the end of the process does it too
+	}, nil
+}
+
+func (h *host) lock() (*flock.Flock, error) {
+	path := h.root.Path(layout.JoinLock)
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return nil, hint.Wrap(err, "run this as root")
+	}
+	lock := flock.New(path)
+	locked, err := lock.TryLock()
+	if err != nil {
+		return nil, hint.Wrap(err, "run this as root")
+	}
+	if !locked {
+		return nil, hint.Wrap(errors.New("another spirelet join or leave is running on this machine"), "wait for it to end; `fuser %s` names it", layout.JoinLock)
+	}
+	return lock, nil
+}
+
+// kubeletArgs returns the command line of the running kubelet.
+func (h *host) kubeletArgs(ctx context.Context) ([]string, error) {
+	pid, err := h.units.MainPID(ctx, layout.KubeletUnit)
+	if err != nil {
+		return nil, err
+	}
+	if pid == 0 {
+		return nil, hint.Wrap(errors.New("the kubelet does not run"), kubeletLog)
+	}
+	return process.CommandLine(pid)
+}
+
+// certDir returns the kubelet's --cert-dir.
+func (h *host) certDir(ctx context.Context) string {
+	args, _ := h.kubeletArgs(ctx) // one that does not run is taken to have the default
+	if dir, _ := process.Flag(args, "cert-dir"); filepath.IsAbs(dir) {
+		return dir
+	}
+	return layout.KubeletCertDir
+}
+
+// stopUnits stops our units until something starts them again.
+func (h *host) stopUnits(ctx context.Context) error {
+	for _, unit := range []string{layout.DaemonUnit, layout.AgentUnit} {
+		state, err := h.units.ActiveState(ctx, unit)
+		if err == nil && state != "inactive" {
+			err = h.units.Stop(ctx, unit)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// removeLeftovers deletes the temporary files of a run that was killed; some
+// hold a key. The daemon must be stopped.
+func (h *host) removeLeftovers() (err error) {
+	for _, path := range []string{
+		layout.StateFile, layout.BundleFile, layout.JournalFile, layout.ConfigFile, layout.JoinConfigFile,
+		layout.KubeletDropIn, layout.KubeletKubeconfig, layout.ClusterCAFile,
+		filepath.Join(layout.UnitDir, layout.AgentUnit), filepath.Join(layout.UnitDir, layout.DaemonUnit),
+	} {
+		err = errors.Join(err, atomicfile.RemoveLeftovers(h.root.Path(path)))
+	}
+	return err
+}
+
+// uninstall removes all that join made. It leaves the operator's settings, the
+// host key, and the files of a server on the same host.
+func (h *host) uninstall(ctx context.Context) error {
+	if err := h.stopUnits(ctx); err != nil {
+		return err
+	}
+	if err := h.removeLeftovers(); err != nil {
+		return err
+	}
+	if err := errors.Join(dropin.Remove(h.root), h.releaseOutputs()); err != nil {
+		return err
+	}
+	for _, unit := range []string{layout.DaemonUnit, layout.AgentUnit} {
+		if err := h.units.Disable(ctx, unit); err != nil {
+			return err
+		}
+		if err := systemd.RemoveUnit(h.root, unit); err != nil {
+			return err
+		}
+	}
+	if err := h.units.Reload(ctx); err != nil {
+		return err
+	}
+	if err := config.Forget(h.root.Path(layout.ConfigFile)); err != nil {
+		h.warn("%s was left as it is: %v", layout.ConfigFile, err)
+	}
+	return removeState(h.root)
+}
+
+// removeState deletes the state file last: while it is there, the machine
+// counts as joined, and leave can be run again.
+func removeState(root layout.Root) error {
+	dir := root.Path(layout.StateDir)
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, entry := range entries {
+		if name := entry.Name(); name != filepath.Base(layout.StateFile) && name != filepath.Base(layout.HostKeyFile) {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+		}
+	}
+	if err != nil {
+		return err
+	}
+	if err := os.RemoveAll(root.Path(layout.StateFile)); err != nil {
+		return err
+	}
+	_ = os.Remove(dir) // it may hold the host key, or be a mount point
+	return nil
+}
+
+// rollBack runs undo, also after an interrupt, and adds the outcome to cause.
+func (h *host) rollBack(ctx context.Context, cause error, undo func(context.Context) error) error {
+	h.step("rollback", "Putting the node back as it was")
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
+	defer cancel()
+	if err := undo(ctx); err != nil {
+		return hint.Wrap(errors.Join(cause, fmt.Errorf("the rollback failed too: %w", err)), "mend that, and run the same command again")
+	}
+	h.step("rollback", "The node is as it was")
+	return cause
+}

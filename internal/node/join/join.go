@@ -1,0 +1,231 @@
+package join
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/join/joinconfig"
+	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/node/state"
+)
+
+// Target is what the join line says.
+type Target struct {
+	Address     string
+	TrustDomain spiffeid.TrustDomain
+	Pins        []identity.Digest
+}
+
+// Options are the settings of a join.
+type Options struct {
+	Target
+	// Evidence overrides the configuration's, unless it is empty.
+	Evidence string
+	// Wait keeps trying while the server is away, or does not know the machine.
+	Wait   bool
+	DryRun bool
+	// Kubeadm is what kubeadm is run with on a new node.
+	Kubeadm *joinconfig.Config
+	// APIServers are HOST:PORTs that an adoption checks, besides those that the cluster lists.
+	APIServers []string
+}
+
+// joining is one run of join.
+type joining struct {
+	host
+	Options
+	settings config.Config
+	nodeIP   []netip.Addr
+	server   serverconn.Server
+	grant    state.State
+	found    situation
+	// patience is how long a step rides out passing faults without Wait.
+	patience time.Duration
+	// copyOf is the machine on which the disk was made, if that is another.
+	copyOf string
+}
+
+// Join makes the machine a node on our certificates, whatever it was before,
+// and reports each step to out.
+func Join(ctx context.Context, root layout.Root, out io.Writer, options Options) (err error) {
+	j := &joining{host: host{root: root, out: out}, Options: options}
+	if j.nodeIP, err = parseNodeIP(j.Kubeadm.NodeIP); err != nil {
+		return err
+	}
+	if j.settings, err = config.LoadPartial(root.Path(layout.ConfigFile)); err != nil {
+		return err
+	}
+	j.settings.Evidence = cmp.Or(j.Evidence, j.settings.Evidence)
+	j.settings.Evidence = prover.Kind(j.settings, root)
+	if j.inCloud() {
+		j.patience = cloudPatience
+		j.warnOfFixedAddress()
+	}
+	if err := j.discover(ctx); err != nil {
+		return err
+	}
+	if !j.DryRun {
+		release, err := j.acquire(ctx)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
+	if err := j.attest(ctx); err != nil {
+		return err
+	}
+	if j.copyOf != "" {
+		if err := j.dropCopy(ctx); err != nil {
+			return err
+		}
+	} else if j.found, err = j.inspect(); err != nil {
+		return err
+	}
+	if err := j.check(); err != nil {
+		return err
+	}
+	switch j.found.course() {
+	case adoption:
+		return j.adopt(ctx)
+	case refresh:
+		return j.refresh(ctx)
+	default:
+		return j.joinFresh(ctx)
+	}
+}
+
+func (j *joining) discover(ctx context.Context) error {
+	j.step("trust", "Checking %s against --ca-hash", j.Address)
+	return j.retry(ctx, func() (err error) {
+		j.server, err = serverconn.Discover(ctx, j.Address, j.TrustDomain, j.Pins)
+		return err
+	})
+}
+
+func (j *joining) attest(ctx context.Context) error {
+	j.step("attest", "Proving which machine this is")
+	prover, err := prover.Prover(j.settings, j.root)
+	if err != nil {
+		return err
+	}
+	err = j.retry(ctx, func() (err error) {
+		j.grant.Grant, err = j.server.Check(ctx, prover, "")
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	j.step("attest", "This is %s (%s), of the cluster at %s", j.grant.Node, joinAddresses(j.grant.Addresses), j.grant.APIServer)
+	return j.noteCopy(ctx, prover)
+}
+
+// check finds, before anything is written, what would make the join fail or harm.
+func (j *joining) check() error {
+	if _, err := layout.FindSPIRE("spire-agent"); err != nil {
+		return err
+	}
+	if err := kubelet.CheckMode(j.settings.CredentialMode, j.grant); err != nil {
+		return err
+	}
+	if err := j.Kubeadm.CheckName(j.grant.Node); err != nil {
+		return err
+	}
+	if err := j.Kubeadm.SetProviderID(j.grant.ProviderID); err != nil {
+		return err
+	}
+	previous, err := state.Load(j.root)
+	if errors.Is(err, versioned.ErrNewer) {
+		return err
+	}
+	switch j.found.owner {
+	case kubeadm:
+		name, err := kubeadmcert.NodeName(j.found.conf.ClientCert)
+		if err != nil {
+			return hint.Wrap(fmt.Errorf("cannot tell which node %s is for: %w", layout.KubeletKubeconfig, err), "run `kubeadm reset` to join as a new node")
+		}
+		return checkSameNode(name, j.found.conf.CA, j.grant, "kubeadm reset")
+	case spirelet:
+		if err == nil {
+			return j.checkRejoin(previous)
+		}
+	case nobody:
+	}
+	return nil
+}
+
+// checkRejoin takes its own server's word for the cluster CA, which may have
+// been replaced while the node was off.
+func (j *joining) checkRejoin(previous state.State) error {
+	if j.settings.TrustDomain == j.TrustDomain && j.settings.Server == j.Address {
+		previous.ClusterCA = j.grant.ClusterCA
+	}
+	return checkSameNode(previous.Node, []byte(previous.ClusterCA), j.grant, "spirelet leave")
+}
+
+// checkSameNode keeps a running node from changing its name or cluster: its
+// pods, volumes and labels belong to the old Node.
+func checkSameNode(name string, ca []byte, grant state.State, reset string) error {
+	if !shareCA(ca, []byte(grant.ClusterCA)) {
+		return hint.Wrap(fmt.Errorf("this machine is a node of another cluster than the one at %s: their CAs differ", grant.APIServer),
+			"check the join line; to move the machine, drain it and run `%s` first", reset)
+	}
+	if name != grant.Node {
+		return hint.Wrap(fmt.Errorf("this machine is the node %s, but the server calls it %s", name, grant.Node),
+			"enrol it as %s; or, to rename it, drain it and run `%s` first", name, reset)
+	}
+	return nil
+}
+
+// shareCA reports whether two PEM bundles have a key in common.
+func shareCA(a, b []byte) bool {
+	keys := func(data []byte) (found [][]byte) {
+		for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
+			if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
+				found = append(found, cert.RawSubjectPublicKeyInfo)
+			}
+		}
+		return found
+	}
+	others := keys(b)
+	return slices.ContainsFunc(keys(a), func(key []byte) bool {
+		return slices.ContainsFunc(others, func(other []byte) bool { return bytes.Equal(key, other) })
+	})
+}
+
+// cluster returns the API server at the given URL, as seen with our certificate.
+func (j *joining) cluster(server string) *cluster {
+	return &cluster{node: j.grant.Node, server: server, ca: []byte(j.grant.ClusterCA), certFile: j.root.Path(layout.KubeletClientFile)}
+}
+
+func (j *joining) kubeProxy() bool { return j.grant.Has(identity.KubeProxy) }
+
+func (j *joining) membership() config.Membership {
+	m := config.Membership{TrustDomain: j.TrustDomain, Server: j.Address, CAHashes: j.Pins, Evidence: j.settings.Evidence}
+	if j.inCloud() {
+		m.MetadataEndpoint = j.settings.Metadata.Endpoint
+	}
+	if os.Getenv(config.TPMEnv) != "" {
+		m.TPMDevice = j.settings.TPM.Device
+	}
+	return m
+}

@@ -1,0 +1,260 @@
+// Package joinconfig makes the JoinConfiguration that kubeadm is run with, from
+// the operator's own file and flags. What it does not know, it passes on.
+package joinconfig
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/node/dropin"
+)
+
+const (
+	v1beta3 = "kubeadm.k8s.io/v1beta3"
+	v1beta4 = "kubeadm.k8s.io/v1beta4"
+	kind    = "JoinConfiguration"
+)
+
+// Flags are the settings from the command line. They go before the file's;
+// lists are added to the file's.
+type Flags struct {
+	NodeIP                string
+	CRISocket             string
+	Patches               string
+	Labels                []Label
+	Taints                []Taint
+	IgnorePreflightErrors []string
+}
+
+// Config is a JoinConfiguration and the flags that change it.
+type Config struct {
+	// NodeIP is the kubelet's --node-ip, if the operator gave one.
+	NodeIP string
+	// Labels are those of the file, then those of the flags.
+	Labels []Label
+	// CACertPath is where kubeadm keeps the cluster CA.
+	CACertPath string
+
+	flags     Flags
+	file      *yamlfile.File
+	doc       yamlfile.Value
+	version   string
+	names     []yamlfile.Value
+	otherArgs []arg
+	ignored   []string
+}
+
+type arg struct{ name, value string }
+
+// Load reads the file at path, or starts from nothing if path is empty.
+func Load(path string, flags Flags) (*Config, error) {
+	if path == "" {
+		return Parse(kind, []byte("apiVersion: "+v1beta4+"\nkind: "+kind+"\n"), flags)
+	}
+	data, err := yamlfile.ReadBytes(path)
+	if err != nil {
+		return nil, err
+	}
+	return Parse(path, data, flags)
+}
+
+// Parse is Load for a file that has been read.
+func Parse(name string, data []byte, flags Flags) (*Config, error) {
+	file, err := yamlfile.Parse(name, data)
+	if err != nil {
+		return nil, err
+	}
+	docs := slices.DeleteFunc(file.Documents(), func(doc yamlfile.Value) bool { return textOf(doc.Get("kind")) != kind })
+	if len(docs) != 1 {
+		return nil, fmt.Errorf("%s must hold one %s, and holds %d", name, kind, len(docs))
+	}
+	c := &Config{CACertPath: layout.ClusterCAFile, flags: flags, file: file, doc: docs[0], version: textOf(docs[0].Get("apiVersion"))}
+	if c.version != v1beta3 && c.version != v1beta4 {
+		return nil, c.doc.Errorf("apiVersion must be %s or %s", v1beta4, v1beta3)
+	}
+	if err := c.doc.Pairs(c.readTop); err != nil {
+		return nil, err
+	}
+	c.NodeIP = cmp.Or(flags.NodeIP, c.NodeIP)
+	c.Labels = append(c.Labels, flags.Labels...)
+	return c, nil
+}
+
+func (c *Config) readTop(key, value yamlfile.Value) error {
+	if value.IsNull() {
+		return nil
+	}
+	switch textOf(key) {
+	case "controlPlane":
+		return hint.Wrap(key.Errorf("spirelet joins a machine as a worker"), "join without this section, then add the control plane as docs/join.md describes")
+	case "dryRun":
+		if dry, _ := yamlfile.ParseBool(textOf(value)); dry {
+			return hint.Wrap(key.Errorf("this would stop only kubeadm's half of the join"), "use `spirelet join --dry-run`")
+		}
+	case "caCertPath":
+		return yamlfile.Scalar(&c.CACertPath, yamlfile.ParsePath)(value)
+	case "discovery", "patches":
+		return value.Pairs(func(_, _ yamlfile.Value) error { return nil })
+	case "nodeRegistration":
+		return value.Pairs(c.readRegistration)
+	}
+	return nil
+}
+
+func (c *Config) readRegistration(key, value yamlfile.Value) error {
+	if value.IsNull() {
+		return nil
+	}
+	switch textOf(key) {
+	case "name":
+		c.names = append(c.names, value)
+	case "ignorePreflightErrors":
+		return yamlfile.List(&c.ignored, func(s string) (string, error) { return s, nil })(value)
+	case "taints":
+		return value.Each(yamlfile.Skip)
+	case "kubeletExtraArgs":
+		if c.version == v1beta3 {
+			return value.Pairs(c.readArg)
+		}
+		return value.Each(func(item yamlfile.Value) error {
+			if err := item.Read(yamlfile.Fields{"name": yamlfile.Skip, "value": yamlfile.Skip}, "name"); err != nil {
+				return err
+			}
+			return c.readArg(item.Get("name"), item.Get("value"))
+		})
+	}
+	return nil
+}
+
+func (c *Config) readArg(key, value yamlfile.Value) error {
+	a := arg{textOf(key), textOf(value)}
+	switch {
+	case value.Len() > 0:
+		return key.Errorf("the kubelet's --%s takes a single value", a.name)
+	case dropin.Owns(a.name):
+		return hint.Wrap(key.Errorf("spirelet sets the kubelet's --%s itself", a.name), "take it out of kubeletExtraArgs")
+	case a.name == "hostname-override":
+		c.names = append(c.names, value)
+	case a.name == "node-ip":
+		c.NodeIP = a.value
+	case a.name == "node-labels":
+		for text := range strings.FieldsFuncSeq(a.value, func(r rune) bool { return r == ',' }) {
+			label, err := ParseLabel(strings.TrimSpace(text))
+			if err != nil {
+				return value.Wrap(err)
+			}
+			c.Labels = append(c.Labels, label)
+		}
+	default:
+		c.otherArgs = append(c.otherArgs, a)
+	}
+	return nil
+}
+
+// CheckName returns an error if the file names another node.
+func (c *Config) CheckName(granted string) error {
+	for _, value := range c.names {
+		if name := textOf(value); name != "" && !strings.EqualFold(name, granted) {
+			return hint.Wrap(value.Errorf("the server calls this machine %s, not %s", granted, name), "take the name out of the file, or enrol the machine under it")
+		}
+	}
+	return nil
+}
+
+// SetProviderID gives the kubelet the provider ID that the server granted, if any.
+func (c *Config) SetProviderID(granted string) error {
+	if granted == "" {
+		return nil
+	}
+	const name = "provider-id"
+	for _, a := range c.otherArgs {
+		if a.name == name && !strings.EqualFold(a.value, granted) {
+			return hint.Wrap(fmt.Errorf("the cloud calls this machine %s, not %s", granted, a.value), "take provider-id out of kubeletExtraArgs")
+		}
+	}
+	c.otherArgs = append(slices.DeleteFunc(c.otherArgs, func(a arg) bool { return a.name == name }), arg{name, granted})
+	return nil
+}
+
+// Render returns the file for kubeadm, which is to discover the cluster through
+// our kubelet.conf. An empty nodeIP leaves the choice to the kubelet. Call it once.
+func (c *Config) Render(node, nodeIP string) ([]byte, error) {
+	discovery := c.doc.Ensure("discovery")
+	for _, key := range []string{"bootstrapToken", "tlsBootstrapToken", "file"} {
+		discovery.Delete(key)
+	}
+	discovery.Ensure("file").Set("kubeConfigPath", yamlfile.String(layout.KubeletKubeconfig))
+	if c.flags.Patches != "" {
+		c.doc.Ensure("patches").Set("directory", yamlfile.String(c.flags.Patches))
+	}
+
+	registration := c.doc.Ensure("nodeRegistration")
+	registration.Set("name", yamlfile.String(node))
+	registration.Set("ignorePreflightErrors", yamlfile.Strings(c.ignoredChecks()...))
+	if c.flags.CRISocket != "" {
+		registration.Set("criSocket", yamlfile.String(c.flags.CRISocket))
+	}
+	for _, taint := range c.flags.Taints {
+		item := registration.Ensure("taints").AppendMapping()
+		item.Set("key", yamlfile.String(taint.Key))
+		item.Set("value", yamlfile.String(taint.Value))
+		item.Set("effect", yamlfile.String(taint.Effect))
+	}
+	registration.Delete("kubeletExtraArgs")
+	args := registration.Ensure("kubeletExtraArgs")
+	for _, a := range c.kubeletArgs(node, nodeIP) {
+		if c.version == v1beta3 {
+			args.Set(a.name, yamlfile.String(a.value))
+			continue
+		}
+		item := args.AppendMapping()
+		item.Set("name", yamlfile.String(a.name))
+		item.Set("value", yamlfile.String(a.value))
+	}
+	return c.file.Bytes()
+}
+
+// kubeletArgs end up in kubeadm-flags.env, so they outlive `leave --to-kubeadm`.
+func (c *Config) kubeletArgs(node, nodeIP string) []arg {
+	// Even if it is the hostname: that may change, and the certificates will not follow.
+	args := append(slices.Clone(c.otherArgs), arg{"hostname-override", node})
+	if nodeIP != "" {
+		args = append(args, arg{"node-ip", nodeIP})
+	}
+	var labels []string
+	for _, label := range c.Labels {
+		labels = append(labels, label.Key+"="+label.Value)
+	}
+	if len(labels) > 0 {
+		args = append(args, arg{"node-labels", strings.Join(labels, ",")})
+	}
+	return args
+}
+
+// ExpectedChecks are the preflight checks that fail because join has written their files.
+func (c *Config) ExpectedChecks() []string {
+	name := func(path string) string { return "FileAvailable-" + strings.ReplaceAll(path, "/", "-") }
+	return []string{name(layout.KubeletKubeconfig), name(c.CACertPath)}
+}
+
+func (c *Config) ignoredChecks() []string {
+	checks := slices.Concat(c.ignored, c.flags.IgnorePreflightErrors, c.ExpectedChecks())
+	if slices.ContainsFunc(checks, func(check string) bool { return strings.EqualFold(check, "all") }) {
+		return []string{"all"} // kubeadm refuses any name beside it
+	}
+	return checks
+}
+
+// textOf returns "" for what is absent or not text.
+func textOf(v yamlfile.Value) string {
+	if v.IsNull() {
+		return ""
+	}
+	text, _ := v.Text()
+	return text
+}

@@ -1,0 +1,59 @@
+package join
+
+import (
+	"context"
+	"fmt"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+)
+
+func findKubeadm() error {
+	_, err := exec.LookPath("kubeadm")
+	return hint.Wrap(err, "install kubeadm and the kubelet, as for a join with a token")
+}
+
+// runKubeadm returns what kubeadm printed, but for the lines that name one of
+// the expected checks. If it fails, the error holds that.
+func runKubeadm(ctx context.Context, expected []string, args ...string) (string, error) {
+	cmd := exec.CommandContext(ctx, "kubeadm", args...)
+	// A kubeadm that outlived us would race with the next run. The kernel sends
+	// the signal when the starting thread ends, so that thread is kept.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.WaitDelay = time.Second
+	raw, err := cmd.CombinedOutput()
+	output := withoutChecks(string(raw), expected)
+	if ctx.Err() != nil {
+		return "", context.Cause(ctx)
+	}
+	if err != nil {
+		return "", fmt.Errorf("kubeadm %s: %w\n%s", args[0], err, output)
+	}
+	return output, nil
+}
+
+func withoutChecks(output string, checks []string) string {
+	return strings.Join(slices.DeleteFunc(slices.Collect(strings.Lines(output)), func(line string) bool {
+		return slices.ContainsFunc(checks, func(check string) bool { return strings.Contains(line, "[WARNING "+check+"]") })
+	}), "")
+}
+
+// preflightWarnings picks kubeadm's warnings about the machine from its output.
+func preflightWarnings(output string) []string {
+	var warnings []string
+	for line := range strings.Lines(output) {
+		rest, ok := strings.CutPrefix(strings.TrimSpace(line), "[WARNING ")
+		check, text, _ := strings.Cut(rest, "]: ")
+		if ok {
+			warnings = append(warnings, check+": "+text)
+		}
+	}
+	return warnings
+}

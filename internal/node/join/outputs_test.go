@@ -1,0 +1,48 @@
+package join
+
+import (
+	"io"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+)
+
+func hostWithOutputs(t *testing.T, outputs string) host {
+	h := host{root: layout.Root(t.TempDir()), out: io.Discard}
+	_, err := atomicfile.Ensure(h.root.Path(layout.ConfigFile), []byte("outputs: {"+outputs+"}"), 0o600, 0o755)
+	must(t, err)
+	return h
+}
+
+func TestJoinPreparesTheGoodOutputsAndLeaveClosesTheSandbox(t *testing.T) {
+	var out strings.Builder
+	j := &joining{host: hostWithOutputs(t, "app: {pem: /srv/app/a.pem}, bad: {pem: a.pem}")}
+	j.out = &out
+	var err error
+	j.settings, err = config.LoadPartial(j.root.Path(layout.ConfigFile))
+	must(t, err)
+	must(t, j.prepareOutputs())
+	if text, _ := os.ReadFile(j.root.Path(layout.OutputsDropIn)); !strings.Contains(string(text), "=-/srv/app\n") || !strings.Contains(out.String(), "output bad: ") {
+		t.Errorf("the drop-in is\n%s\nand join said\n%s", text, &out)
+	}
+	must(t, j.releaseOutputs())
+	if j.exists(layout.OutputsDropIn) || !j.exists("/srv/app") {
+		t.Error("leave kept the drop-in, or took the folder")
+	}
+}
+
+func TestTheWayBackIsBarredWhileAStaticPodRunsOnAnOutput(t *testing.T) {
+	h := hostWithOutputs(t, "app: {pem: /srv/app/a.pem}")
+	must(t, h.checkNoPodNeedsOutputs())
+	_, err := atomicfile.Ensure(h.root.Path(layout.APIServerManifest), []byte(`spec:
+  containers: [{command: [a, --etcd-certfile=/in/a.pem], volumeMounts: [{name: v, mountPath: /in}]}]
+  volumes: [{name: v, hostPath: {path: /srv/app}}]`), 0o600, 0o755)
+	must(t, err)
+	if err := h.checkNoPodNeedsOutputs(); err == nil || !strings.Contains(err.Error(), "output app") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,60 @@
+package kubelet
+
+import (
+	"context"
+	"crypto/x509"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/peercert"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/node/state"
+)
+
+const (
+	defaultPort  = 10250
+	probeTimeout = 3 * time.Second
+)
+
+// ServedChain returns the certificates that the kubelet shows to a client that
+// dials it by address, as the API server does. Before Kubernetes 1.36 those are
+// the ones it started with, whatever is on disk.
+func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]*x509.Certificate, error) {
+	listen := listenAddress(root)
+	chain, err := peercert.Chain(ctx, listen.String(), probeTimeout)
+	if err == nil {
+		return chain, nil
+	}
+	// A flag may have bound the kubelet to one address. Only our own are tried:
+	// another host's kubelet would pass for a wrong certificate here.
+	local, _ := serverconn.LocalAddresses()
+	for _, address := range granted.Addresses {
+		if slices.Contains(local, address) {
+			if chain, err := peercert.Chain(ctx, netip.AddrPortFrom(address, listen.Port()).String(), probeTimeout); err == nil {
+				return chain, nil
+			}
+		}
+	}
+	return nil, fmt.Errorf("the kubelet does not answer: %w", err)
+}
+
+func listenAddress(root layout.Root) netip.AddrPort {
+	settings := struct {
+		Address string
+		Port    uint16
+	}{Port: defaultPort}
+	if data, err := os.ReadFile(root.Path(layout.KubeletConfigFile)); err == nil {
+		_ = yaml.Unmarshal(data, &settings) // no kubelet runs on a file that this rejects
+	}
+	address, err := netip.ParseAddr(settings.Address)
+	if err != nil || address.IsUnspecified() {
+		address = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.AddrPortFrom(address, settings.Port)
+}

@@ -1,0 +1,176 @@
+package output
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/user"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/output/safedir"
+	"github.com/spirelet/spirelet/internal/node/rotate"
+)
+
+// reenterAfter is how long a folder must have been in use before its loss
+// restarts the daemon. It bounds the restarts if something keeps deleting it.
+const reenterAfter = 30 * time.Second
+
+// readerGrace is how long a generation of linked files outlasts its replacement.
+const readerGrace = 3 * time.Second
+
+// folder is the target of an output that is files.
+type folder struct {
+	root    layout.Root
+	output  config.Output
+	claims  *claims
+	reenter func(context.Context) error
+	// workedSince is when this process first found the folder in order.
+	workedSince time.Time
+	// switched is when the linked files last changed.
+	switched time.Time
+}
+
+func (f *folder) put(ctx context.Context, c content, _ rotate.Holdings) (outcome, error) {
+	changed, err := f.write(c)
+	if errors.Is(err, syscall.EROFS) && !f.workedSince.IsZero() && time.Since(f.workedSince) >= reenterAfter {
+		f.workedSince = time.Time{}
+		err = errors.Join(err, f.reenter(ctx))
+	}
+	switch {
+	case errors.Is(err, syscall.EROFS), errors.Is(err, fs.ErrPermission):
+		return unchanged, hint.Wrap(fmt.Errorf("cannot write %w", err),
+			"run `spirelet config apply`, which makes the folder and lets %s write there and set owners", layout.DaemonUnit)
+	case err != nil:
+		return unchanged, err
+	case f.workedSince.IsZero():
+		f.workedSince = time.Now()
+	}
+	if changed {
+		return written, nil
+	}
+	return unchanged, nil
+}
+
+func (f *folder) write(c content) (changed bool, err error) {
+	access, err := accessOf(f.output)
+	if err != nil {
+		return false, err
+	}
+	dir, err := openFolder(f.root, f.output, true)
+	if err != nil {
+		return false, err
+	}
+	defer dir.Close()
+	if err := f.claims.take(f.output, dir.Path); err != nil {
+		return false, err
+	}
+	// What is there may be an operator's stopgap, and cannot be worse. But a program may need a file to start at all.
+	if c.expired() && slices.ContainsFunc(c.files, func(file safedir.File) bool { return dir.Has(file.Name) }) {
+		return false, hint.Wrap(errors.New("its certificate has expired, so its files are left as they are"), seeStatus)
+	}
+	if f.output.Linked {
+		if time.Since(f.switched) >= readerGrace {
+			dir.Sweep(f.output.Name)
+		}
+		if changed, err = dir.WriteLinked(f.output.Name, c.files, access); changed {
+			f.switched = time.Now()
+		}
+		return changed, err
+	}
+	for _, file := range c.files {
+		if dir.Holds(file.Name, file.Data, access) {
+			continue
+		}
+		if err := dir.Write(file.Name, file.Data, access); err != nil {
+			return changed, err
+		}
+		changed = true
+	}
+	return changed, nil
+}
+
+// openFolder judges the output's paths again, as they are with links followed.
+func openFolder(root layout.Root, output config.Output, create bool) (*safedir.Dir, error) {
+	allowed := func(resolved string) error {
+		for _, item := range output.Items {
+			if err := config.CheckOutputPath(filepath.Join(resolved, item.Name)); err != nil {
+				return fmt.Errorf("%s leads to %s: %w", output.Folder, resolved, err)
+			}
+		}
+		return nil
+	}
+	mayMake := allowed
+	if !create {
+		mayMake = nil
+	}
+	dir, err := safedir.Open(root, output.Folder, mayMake)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(allowed(dir.Path), checkLocal(root, dir.Path)); err != nil {
+		dir.Close()
+		return nil, err
+	}
+	return dir, nil
+}
+
+// claims finds two outputs that reach one file through links, which the
+// configuration does not show. The first to get there keeps it.
+type claims struct{ byPath sync.Map }
+
+func (c *claims) take(output config.Output, folder string) error {
+	for _, item := range output.Items {
+		path := filepath.Join(folder, item.Name)
+		if holder, _ := c.byPath.LoadOrStore(path, output.Name); holder != output.Name {
+			return fmt.Errorf("output %s writes %s too", holder, path)
+		}
+	}
+	return nil
+}
+
+// accessOf looks the owner up each time: its package may be installed after us.
+func accessOf(output config.Output) (safedir.Access, error) {
+	uid, err := number(output.Owner, os.Geteuid(), func(name string) (string, error) {
+		found, err := user.Lookup(name)
+		if err != nil {
+			return "", err
+		}
+		return found.Uid, nil
+	})
+	if err != nil {
+		return safedir.Access{}, err
+	}
+	gid, err := number(output.Group, os.Getegid(), func(name string) (string, error) {
+		found, err := user.LookupGroup(name)
+		if err != nil {
+			return "", err
+		}
+		return found.Gid, nil
+	})
+	return safedir.Access{UID: uid, GID: gid, Mode: output.Mode}, err
+}
+
+func number(account string, own int, lookUp func(string) (string, error)) (int, error) {
+	if account == "" {
+		return own, nil
+	}
+	if id, err := strconv.ParseUint(account, 10, 31); err == nil {
+		return int(id), nil
+	}
+	id, err := lookUp(account)
+	if err != nil {
+		return 0, hint.Wrap(err, "only /etc/passwd and /etc/group are read: add it there, or give its number")
+	}
+	return strconv.Atoi(id)
+}

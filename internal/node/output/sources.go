@@ -1,0 +1,98 @@
+package output
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/rotate"
+)
+
+// maxSource is also the most that a Secret holds.
+const maxSource = 1 << 20
+
+// sources reads the files that an output takes in. While one is missing or
+// damaged its last good content serves, so that certificates go on rotating.
+type sources struct {
+	root     layout.Root
+	lastGood map[string][]byte
+	// stale says why an old content was used.
+	stale error
+}
+
+func (s *sources) read(path string, clean func([]byte) ([]byte, error)) ([]byte, error) {
+	data, err := readPlainFile(s.root.Path(path))
+	if err == nil {
+		if data, err = clean(data); err != nil {
+			err = fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	if err == nil {
+		s.lastGood[path] = data
+	} else if s.lastGood[path] == nil {
+		return nil, err
+	} else {
+		s.stale = fmt.Errorf("%w; its last good content is used", err)
+	}
+	return s.lastGood[path], nil
+}
+
+func readPlainFile(path string) ([]byte, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > maxSource {
+		return nil, fmt.Errorf("%s is not a plain file of at most %d bytes", path, maxSource)
+	}
+	return io.ReadAll(io.LimitReader(file, maxSource))
+}
+
+func nonEmpty(data []byte) ([]byte, error) {
+	if len(data) == 0 {
+		return nil, errors.New("it is empty")
+	}
+	return data, nil
+}
+
+// onlyCertificates keeps a key that lies beside a CA's certificate out of the output.
+func onlyCertificates(data []byte) ([]byte, error) {
+	set, err := certset.Parse(data)
+	if err == nil && len(set) == 0 {
+		err = errors.New("it holds no certificate")
+	}
+	return set.PEM(), err
+}
+
+// authorities returns the CA certificates of these sources, each once.
+func (s *sources) authorities(names []string, h rotate.Holdings) ([]byte, error) {
+	var all []byte
+	for _, name := range names {
+		var data []byte
+		var err error
+		switch name {
+		case config.SPIRERoots:
+			data = certset.Set(h.Roots.X509Authorities()).PEM()
+		case config.ClusterCA:
+			if data, err = onlyCertificates([]byte(h.State.ClusterCA)); err != nil {
+				err = fmt.Errorf("the granted cluster CA: %w", err)
+			}
+		default:
+			data, err = s.read(name, onlyCertificates)
+		}
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, data...)
+	}
+	if all == nil {
+		return nil, nil
+	}
+	return onlyCertificates(all)
+}

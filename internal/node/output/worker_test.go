@@ -1,0 +1,39 @@
+package output
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/rotate"
+)
+
+// deadMount blocks until it is closed, whatever the context says.
+type deadMount chan struct{}
+
+func (d deadMount) put(context.Context, content, rotate.Holdings) (outcome, error) {
+	<-d
+	return unchanged, errors.New("gone")
+}
+
+func TestAWriteThatHangsIsReportedAndDoesNotHoldUpTheEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := New(Config{Outputs: []config.Output{{Name: "app"}}, Log: slog.New(slog.DiscardHandler), Holdings: func() rotate.Holdings { return rotate.Holdings{} }})
+		mount := make(deadMount)
+		defer close(mount)
+		k.workers[0].target = mount
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		k.Run(ctx)
+		k.Wake()
+		k.Wake()
+		if p := k.Status()[0].Problem; p == nil || !strings.Contains(p.Message, "output app: reading or writing its files hangs") {
+			t.Errorf("the problem is %+v", p)
+		}
+	})
+}

@@ -1,0 +1,74 @@
+// Package reload tells a program that its credentials have changed. systemd
+// does the deed: a process of ours would be confined by the daemon's sandbox,
+// and would get the node's SVIDs from the agent.
+package reload
+
+import (
+	"context"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/systemd"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/process"
+)
+
+// answerGrace lets systemd end a command that has timed out, and say so.
+const answerGrace = 2*systemd.KillGrace + 5*time.Second
+
+// Run carries out the output's reload action, within its timeout. A program
+// that does not run needs none: it reads the new files when it starts.
+func Run(ctx context.Context, output config.Output) error {
+	action := *output.Reload
+	command, patience := action.Command, action.Timeout
+	if action.Process != "" {
+		pids := readers("/", action.Process, output.Paths())
+		if len(pids) == 0 {
+			return nil
+		}
+		command = kill(action.Signal, pids)
+	}
+	if command != nil {
+		patience += answerGrace
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	conn, err := systemd.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	switch {
+	case command != nil:
+		return conn.Run(ctx, layout.ReloadUnit(output.Name), command, action.Timeout)
+	case action.Signal != 0:
+		return conn.Signal(ctx, action.Unit, action.Signal)
+	default:
+		return conn.ReloadOrTryRestart(ctx, action.Unit)
+	}
+}
+
+// readers returns the processes of a program whose arguments name one of the
+// files. The name alone would also match another cluster's API server in a pod.
+func readers(root layout.Root, program string, files []string) (pids []string) {
+	for _, p := range process.Named(root, program) {
+		if slices.ContainsFunc(p.Args[1:], func(word string) bool {
+			_, value, _ := strings.Cut(word, "=")
+			return slices.Contains(files, word) || slices.Contains(files, value)
+		}) {
+			pids = append(pids, strconv.Itoa(p.PID))
+		}
+	}
+	return pids
+}
+
+// kill returns a command that uses the shell's own kill, which every host has.
+// A process that has ended is no failure: each retry would signal the others again.
+func kill(signal syscall.Signal, pids []string) []string {
+	const script = `signal=$1; shift; for pid; do kill "-$signal" "$pid" || [ ! -e "/proc/$pid" ] || exit; done`
+	return append([]string{"/bin/sh", "-c", script, "kill", strconv.Itoa(int(signal))}, pids...)
+}

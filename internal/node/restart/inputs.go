@@ -1,0 +1,123 @@
+package restart
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"net/url"
+	"os"
+	"path"
+	"sync"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+const formatVersion = 1
+
+// Inputs are the files that a component reads only when it starts. Whether it
+// has read them goes by their times and its own, so the answer holds across
+// restarts of the daemon, and ends whoever restarts the component.
+type Inputs struct {
+	Root   layout.Root
+	CAFile string
+	// Kubeconfig may be empty.
+	Kubeconfig string
+	// Outgrown reports whether a component that holds this CA has stopped
+	// working. If it is nil, that never happens.
+	Outgrown func(ctx context.Context, ca []byte) bool
+
+	mu sync.Mutex
+	// loaded is what the component is known to have read.
+	loaded snapshot
+}
+
+// A snapshot outlives the daemon. Its next run would otherwise take a file that
+// was once touched for a change, and an upgrade would restart the whole fleet.
+type snapshot struct {
+	Version int       `json:"version"`
+	Changed time.Time `json:"changed"`
+	// Seen is when the files were last known to be so.
+	Seen       time.Time `json:"seen"`
+	CA         []byte    `json:"ca"`
+	Kubeconfig []byte    `json:"kubeconfig"`
+}
+
+// Need says whether the component has missed a change. started returns when it
+// started, or the zero time if it does not run; it is called only after a change.
+func (i *Inputs) Need(ctx context.Context, started func() (time.Time, error)) Need {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	now, err := i.read()
+	if err != nil || now.Changed.IsZero() {
+		return Need{}
+	}
+	if i.loaded.Seen.IsZero() {
+		i.recall()
+	}
+	if now.Changed.Equal(i.loaded.Changed) {
+		i.loaded.Seen = now.Seen
+		return Need{}
+	}
+	ca, _ := certset.Parse(now.CA)
+	if len(ca) == 0 {
+		return Need{} // it would not start on this file, which the loop writes again
+	}
+	start, err := started()
+	if err != nil {
+		return Need{Silent: true}
+	}
+	loadedCA, _ := certset.Parse(i.loaded.CA)
+	sameKubeconfig := bytes.Equal(now.Kubeconfig, i.loaded.Kubeconfig)
+	restored := start.Before(i.loaded.Seen) && sameKubeconfig && ca.Equal(loadedCA)
+	if start.IsZero() || !start.Before(now.Changed) || restored {
+		i.remember(now)
+		return Need{}
+	}
+	switch {
+	case i.Outgrown == nil:
+	case i.loaded.Seen.IsZero() || !sameKubeconfig:
+		return Need{Reason: "its kubeconfig or the cluster CA changed after it started"}
+	case i.Outgrown(ctx, i.loaded.CA):
+		return Need{Reason: "the cluster CA that it started with no longer verifies the API server"}
+	}
+	return Need{Reason: i.CAFile + " changed after it started", Since: now.Changed}
+}
+
+// read takes the times last, so that a write in between errs towards a restart.
+func (i *Inputs) read() (s snapshot, err error) {
+	s.Version, s.Seen = formatVersion, time.Now()
+	for file, content := range map[string]*[]byte{i.CAFile: &s.CA, i.Kubeconfig: &s.Kubeconfig} {
+		if file == "" {
+			continue
+		}
+		if *content, err = os.ReadFile(i.Root.Path(file)); err != nil {
+			return s, err
+		}
+		// A time in the future is from a clock that has been set back since.
+		if info, err := os.Stat(i.Root.Path(file)); err == nil && info.ModTime().After(s.Changed) && !info.ModTime().After(time.Now()) {
+			s.Changed = info.ModTime()
+		}
+	}
+	return s, nil
+}
+
+func (i *Inputs) record() string {
+	return i.Root.Path(path.Join(layout.LoadedDir, url.PathEscape(i.CAFile)+".json"))
+}
+
+func (i *Inputs) recall() {
+	var stored snapshot
+	if data, err := os.ReadFile(i.record()); err == nil && json.Unmarshal(data, &stored) == nil && stored.Version == formatVersion {
+		i.loaded = stored
+	}
+}
+
+func (i *Inputs) remember(s snapshot) {
+	i.loaded = s
+	if data, err := json.Marshal(s); err == nil {
+		_, _ = atomicfile.Ensure(i.record(), data, 0o600, 0o700) // without it, the next run goes by times alone
+	}
+}

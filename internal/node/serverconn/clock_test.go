@@ -1,0 +1,47 @@
+package serverconn_test
+
+import (
+	"crypto/x509"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
+	"github.com/spirelet/spirelet/pkg/workload"
+)
+
+// A test cannot set the clock, so here it is the server's that is off.
+func TestAWrongClockIsNamedWithItsOffsetByTheRealServerOnly(t *testing.T) {
+	ours, other, serverID := svidtest.NewCA(t), svidtest.NewCA(t), identity.ServerID(svidtest.Domain)
+	by := func(offset time.Duration) func(*x509.Certificate) {
+		return func(c *x509.Certificate) { c.NotBefore, c.NotAfter = c.NotBefore.Add(offset), c.NotAfter.Add(offset) }
+	}
+	const half = 30 * time.Minute
+	for name, c := range map[string]struct {
+		svid *workload.Credential
+		want string
+	}{
+		"hours ahead":    {ours.Issue(serverID, time.Hour, by(-5*time.Hour-half)), `^this machine's clock is between 4h3\S+ and 5h3\S+ ahead of the SPIRE server's$`},
+		"minutes behind": {ours.Issue(serverID, time.Hour, by(half)), `^this machine's clock is between 2\dm\S+ and 1h[23]\S+ behind the SPIRE server's$`},
+		"another root":   {other.Issue(serverID, time.Hour, by(half)), `^the SPIRE server at`},
+		"a node's SVID":  {ours.Node("node2", identity.KubeletServing, time.Hour, by(half)), `^the SPIRE server at`},
+	} {
+		t.Run(name, func(t *testing.T) {
+			p := pose(t, c.svid, nil, ours.Root)
+			_, discoverErr := serverconn.Discover(t.Context(), p.address, svidtest.Domain, []identity.Digest{identity.CertDigest(ours.Root)})
+			_, checkErr := serverconn.Server{Address: p.address, Bundle: ours.Bundle()}.Check(t.Context(), emptyProver{}, "")
+			for _, err := range []error{discoverErr, checkErr} {
+				if err == nil || !regexp.MustCompile(c.want).MatchString(err.Error()) || !strings.Contains(hint.Of(err), "clock") {
+					t.Errorf("got %v (hint: %s), want %s", err, hint.Of(err), c.want)
+				}
+			}
+			if p.hellos.Load() > 0 {
+				t.Error("it was sent a hello")
+			}
+		})
+	}
+}

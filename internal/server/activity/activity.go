@@ -1,0 +1,257 @@
+// Package activity remembers, on one server, each machine's last attestation
+// and last refusal. It informs operators, and says whom to keep room for in a
+// flood. No admission depends on it.
+package activity
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+const (
+	formatVersion = 1
+
+	// maxPending caps the strangers. Anyone can be one, so they push out only each other.
+	maxPending = 256
+	maxNamed   = 2 * policy.MaxNodes
+
+	// After a write, the next waits minPause, and a second more for each writeRate bytes.
+	minPause  = time.Second
+	writeRate = 256 << 10
+)
+
+// Record is what the server last saw of a machine that proved itself.
+type Record struct {
+	Kind    string `json:"kind"`
+	ID      string `json:"id"`
+	HostKey string `json:"hostKey,omitempty"`
+	// Node is empty for a stranger.
+	Node string    `json:"node,omitempty"`
+	Seen time.Time `json:"seen"`
+	// Hostname and Addresses are the machine's own word.
+	Hostname  string       `json:"hostname,omitempty"`
+	Addresses []netip.Addr `json:"addresses,omitempty"`
+	Boot      *Boot        `json:"boot,omitempty"`
+	// Endorsement is nil for a stranger, and while the policy asks for none.
+	Endorsement *Endorsement `json:"endorsement,omitempty"`
+	Attested    time.Time    `json:"attested,omitzero"`
+	Refusal     *Refusal     `json:"refusal,omitempty"`
+	// Evidence is the hash of the evidence with which the node last attested.
+	Evidence string `json:"evidence,omitempty"`
+}
+
+// Refusal is a refusal and its time.
+type Refusal struct {
+	Time time.Time `json:"time"`
+	attest.Refusal
+}
+
+// Machine returns the machine that the record is about.
+func (r Record) Machine() identity.Machine {
+	return identity.Machine{Kind: r.Kind, ID: r.ID, HostKey: r.HostKey}
+}
+
+// Refused reports whether the machine's last attempt was refused.
+func (r Record) Refused() bool { return r.Refusal != nil && !r.Refusal.Time.Before(r.Attested) }
+
+// Candidate returns the machine as it last presented itself.
+func (r Record) Candidate() admit.Candidate {
+	return admit.Candidate{Facts: verify.Facts{Machine: r.Machine(), Boot: r.Boot.Facts()}, Hostname: r.Hostname, Addresses: r.Addresses}
+}
+
+type file struct {
+	Version  int      `json:"version"`
+	Machines []Record `json:"machines"`
+}
+
+// Read returns the stored records.
+func Read(root layout.Root) (map[identity.Machine]Record, error) {
+	path := root.Path(layout.ActivityFile)
+	records := map[identity.Machine]Record{}
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return records, nil
+	} else if err != nil {
+		return nil, err
+	}
+	stored, err := versioned.Decode[file](path, data, formatVersion)
+	if err != nil {
+		return nil, err
+	}
+	for _, record := range stored.Machines {
+		records[record.Machine()] = record
+	}
+	return records, nil
+}
+
+// Log collects records in memory, and writes them at a bounded rate.
+type Log struct {
+	path  string
+	dirty chan struct{}
+
+	mu             sync.Mutex
+	named, pending map[identity.Machine]Record
+	// known has the Evidence of the named.
+	known map[string]bool
+}
+
+// NewLog returns a log that starts with the given records.
+func NewLog(root layout.Root, records map[identity.Machine]Record) *Log {
+	l := &Log{
+		path:    root.Path(layout.ActivityFile),
+		dirty:   make(chan struct{}, 1),
+		named:   map[identity.Machine]Record{},
+		pending: map[identity.Machine]Record{},
+		known:   map[string]bool{},
+	}
+	for _, record := range records {
+		l.put(record)
+	}
+	return l
+}
+
+// Note records a decision. It never waits for the disk.
+func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	now = now.UTC()
+	r := l.named[c.Machine]
+	r.Kind, r.ID, r.HostKey, r.Node, r.Seen = c.Machine.Kind, c.Machine.ID, c.Machine.HostKey, d.Node, now
+	r.Hostname, r.Addresses, r.Boot = c.Hostname, c.Addresses, newBoot(c.Boot)
+	if r.Endorsement = nil; d.Node != "" {
+		r.Endorsement = (*Endorsement)(c.Endorsement)
+	}
+	if d.Refusal != nil {
+		r.Refusal = &Refusal{now, *d.Refusal}
+	} else {
+		r.Attested = now
+	}
+	l.put(r)
+	l.touch()
+}
+
+// Recognise records the evidence that a node has proved.
+func (l *Log) Recognise(machine identity.Machine, node, evidence string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r, ok := l.named[machine]
+	if !ok {
+		r = Record{Kind: machine.Kind, ID: machine.ID, HostKey: machine.HostKey, Node: node, Seen: time.Now().UTC()}
+	}
+	if r.Evidence != evidence {
+		r.Evidence = evidence
+		l.put(r)
+		l.touch()
+	}
+}
+
+// Knows reports whether a node last attested with that evidence.
+func (l *Log) Knows(evidence string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.known[evidence]
+}
+
+// Forget drops the record of a machine that is gone.
+func (l *Log) Forget(machine identity.Machine) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.drop(machine)
+	l.touch()
+}
+
+func (l *Log) touch() {
+	select {
+	case l.dirty <- struct{}{}:
+	default:
+	}
+}
+
+func (l *Log) put(r Record) {
+	l.drop(r.Machine())
+	records, limit := l.named, maxNamed
+	if r.Node == "" {
+		records, limit = l.pending, maxPending
+	} else if r.Evidence != "" {
+		l.known[r.Evidence] = true
+	}
+	records[r.Machine()] = r
+	if len(records) > limit {
+		oldest := r
+		for _, other := range records {
+			if other.Seen.Before(oldest.Seen) {
+				oldest = other
+			}
+		}
+		l.drop(oldest.Machine())
+	}
+}
+
+func (l *Log) drop(machine identity.Machine) {
+	delete(l.known, l.named[machine].Evidence)
+	delete(l.named, machine)
+	delete(l.pending, machine)
+}
+
+// Run writes changes until ctx ends, and then once more.
+func (l *Log) Run(ctx context.Context, report func(error)) {
+	if err := atomicfile.RemoveLeftovers(l.path); err != nil {
+		report(err)
+	}
+	for ctx.Err() == nil {
+		select {
+		case <-ctx.Done():
+		case <-l.dirty:
+			size, err := l.write()
+			pause := minPause + time.Duration(size)*time.Second/writeRate
+			if err != nil {
+				report(err)
+				l.touch()
+				pause = time.Minute
+			}
+			select {
+			case <-ctx.Done():
+			case <-time.After(pause):
+			}
+		}
+	}
+	if len(l.dirty) > 0 {
+		if _, err := l.write(); err != nil {
+			report(err)
+		}
+	}
+}
+
+func (l *Log) write() (size int, err error) {
+	stored := file{Version: formatVersion}
+	l.mu.Lock()
+	for _, records := range []map[identity.Machine]Record{l.named, l.pending} {
+		for _, record := range records {
+			stored.Machines = append(stored.Machines, record)
+		}
+	}
+	l.mu.Unlock()
+	slices.SortFunc(stored.Machines, func(a, b Record) int { return cmp.Compare(a.ID, b.ID) })
+	data, err := json.Marshal(stored)
+	if err != nil {
+		return 0, err
+	}
+	return len(data), atomicfile.Write(l.path, data, 0o600)
+}

@@ -1,0 +1,79 @@
+package admit
+
+import (
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+const renameHint = "give the VM another name"
+
+// needsApproval ends in a command for a root shell. A cloud.ID has no character that a shell reads.
+func needsApproval(machine identity.Machine, message string) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNeedsApproval,
+		Message: message,
+		Hint:    fmt.Sprintf("if `spirelet identity` on the machine shows this key, "+onServer+"approve %s --host-key %s", machine, machine.HostKeyHash()),
+	}
+}
+
+func otherKey(machine identity.Machine) *attest.Refusal {
+	return needsApproval(machine, "this instance enrolled with another host key")
+}
+
+func tooOld(machine identity.Machine, pool policy.Pool) *attest.Refusal {
+	return needsApproval(machine, fmt.Sprintf("this instance is older than %v, and has never enrolled", yamlfile.Duration(pool.MaxAge)))
+}
+
+func alreadyANode(machine identity.Machine, name string) *attest.Refusal {
+	return needsApproval(machine, fmt.Sprintf("%s is a Node already, which joined the cluster another way", name))
+}
+
+func instanceGone(machine identity.Machine) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeInstanceGone,
+		Message: fmt.Sprintf("the cloud says that %s no longer exists", machine),
+		Hint:    "if it does, check that the server's cloud credentials are for its account; if not, someone holds its credentials",
+	}
+}
+
+func noPool(machine identity.Machine) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNoPool,
+		Message: fmt.Sprintf("%s is in no pool", machine),
+		Hint:    "compare its region and group with `pools:` in the server's policy",
+	}
+}
+
+func badName(pool policy.Pool, name string) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNoPool,
+		Message: fmt.Sprintf("%.253q is not a node name that fits %q, the pattern of the pool %s", name, pool.NamePattern, pool.Name),
+		Hint:    renameHint + ", or change the pool's namePattern",
+	}
+}
+
+func nameInUse(name, holder, hint string) *attest.Refusal {
+	return &attest.Refusal{Code: wire.CodeNameTaken, Message: fmt.Sprintf("the name %s belongs to %s", name, holder), Hint: hint}
+}
+
+func nameHeldFromInstance(h registry.Hold) *attest.Refusal {
+	refusal := nameHeld(h)
+	refusal.Hint = fmt.Sprintf("%s; or, after %s, "+onServer+"prune", renameHint, h.Until.Format(time.RFC3339))
+	return refusal
+}
+
+func addressTaken(addresses []netip.Addr) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNoAddress,
+		Message: fmt.Sprintf("the policy gives this instance's addresses %v to nodes that are enrolled by their TPMs", addresses),
+		Hint:    "give the VM another address, or mend the policy",
+	}
+}

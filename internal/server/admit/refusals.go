@@ -1,0 +1,75 @@
+package admit
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+const onServer = "on the server, run: spirelet-server "
+
+// notEnrolled goes to strangers, so it holds only what the caller itself said.
+// The hint gets pasted into a root shell: nothing but a valid name and a bare
+// address may enter it.
+func notEnrolled(c Candidate) *attest.Refusal {
+	name, err := policy.ParseName(c.Hostname)
+	if err != nil {
+		name = "NAME"
+	}
+	address := "IP"
+	if len(c.Addresses) > 0 && c.Addresses[0].IsValid() {
+		address = c.Addresses[0].WithZone("").String()
+	}
+	ek, _ := EK(c.Machine)
+	return &attest.Refusal{
+		Code:    wire.CodeNotEnrolled,
+		Message: "the server does not know this TPM",
+		Hint:    fmt.Sprintf(onServer+"enroll %s --ek %s --address %s", name, ek, address),
+	}
+}
+
+func revoked(t registry.Tombstone) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeRevoked,
+		Message: fmt.Sprintf("this machine was revoked at %s", t.Time.Format(time.RFC3339)),
+		Hint:    "if it can be trusted again, " + onServer + "readmit " + t.Node,
+	}
+}
+
+func nameHeld(h registry.Hold) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNameTaken,
+		Message: fmt.Sprintf("the name %s is held for a revoked machine, whose certificates last until %s", h.Node, h.Until.Format(time.RFC3339)),
+		Hint:    "enrol this machine under another name; or, after that time, " + onServer + "prune",
+	}
+}
+
+func nameTaken(name string) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNameTaken,
+		Message: fmt.Sprintf("the name %s belongs to another machine", name),
+		Hint:    "to move the name to this machine, " + onServer + "policy apply",
+	}
+}
+
+func secondName(name, former string) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNameTaken,
+		Message: fmt.Sprintf("the policy calls this machine %s, but it still holds the name %s", name, former),
+		Hint:    "to rename it, " + onServer + "policy apply",
+	}
+}
+
+func noAddress(node policy.Node, claimed []netip.Addr) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNoAddress,
+		Message: fmt.Sprintf("none of this machine's addresses %v is free and within %s", claimed, strings.Join(node.AddressStrings(), ", ")),
+		Hint:    fmt.Sprintf("check its network; or, "+onServer+"enroll %s --replace --address IP", node.Name),
+	}
+}

@@ -1,0 +1,121 @@
+package attestor
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/verify/instance"
+)
+
+const (
+	controlPlaneLabel = "node-role.kubernetes.io/control-plane"
+	maxNodeSize       = 4 << 20
+)
+
+// nodeFor returns the Node of that name or, if there is none, one that the
+// instance already is under another of its names. kubeadm on AWS takes the hostname.
+func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, described *instance.Description) (*admit.ClusterNode, error) {
+	node, err := a.clusterNode(ctx, p, name)
+	if err != nil || node.Exists || described == nil {
+		return node, err
+	}
+	hostname, _, _ := strings.Cut(described.PrivateDNSName, ".")
+	for _, alias := range []string{described.Name, described.PrivateDNSName, hostname} {
+		if alias == name || identity.CheckName(alias) != nil {
+			continue
+		}
+		if other, err := a.clusterNode(ctx, p, alias); err != nil || other.Is(described.Instance) {
+			return other, err
+		}
+	}
+	return node, nil
+}
+
+// clusterNode asks the API server about a name as the node of that name, who
+// may read its own Node. So the server needs no kubeconfig and no other right.
+func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, name string) (*admit.ClusterNode, error) {
+	authorities, err := host.ClusterCA(a.root, p.Cluster.CAFile)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errClusterCA, err)
+	}
+	certificate, err := a.registry.Mint(ctx, identity.Node{Name: name, Role: identity.KubeletClient})
+	if err != nil {
+		return nil, err
+	}
+	node, err := getNode(ctx, p.Cluster.APIServer+"/api/v1/nodes/"+name, &tls.Config{
+		RootCAs:              authorities.Pool(),
+		MinVersion:           tls.VersionTLS12,
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil },
+	})
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errCluster, err)
+	}
+	return node, nil
+}
+
+func getNode(ctx context.Context, url string, config *tls.Config) (*admit.ClusterNode, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	if err != nil {
+		return nil, err
+	}
+	response, err := (&http.Transport{TLSClientConfig: config, DisableKeepAlives: true}).RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	var object struct {
+		Kind     string `json:"kind"`
+		Metadata struct {
+			Labels map[string]string `json:"labels"`
+		} `json:"metadata"`
+		Spec struct {
+			ProviderID string `json:"providerID"`
+		} `json:"spec"`
+		// Status is a word in the API server's own errors.
+		Status json.RawMessage `json:"status"`
+	}
+	err = json.NewDecoder(io.LimitReader(response.Body, maxNodeSize)).Decode(&object)
+	switch {
+	case response.StatusCode == http.StatusNotFound && object.Kind == "Status":
+		return &admit.ClusterNode{}, nil
+	case response.StatusCode != http.StatusOK:
+		return nil, fmt.Errorf("GET %s: %s", url, response.Status)
+	case err != nil:
+		return nil, fmt.Errorf("GET %s: %w", url, err)
+	}
+	node := &admit.ClusterNode{Exists: true, ProviderID: object.Spec.ProviderID}
+	_, node.ControlPlane = object.Metadata.Labels[controlPlaneLabel]
+	var status struct {
+		Addresses []struct {
+			Address string `json:"address"`
+		} `json:"addresses"`
+		Conditions []struct {
+			Type      string    `json:"type"`
+			Status    string    `json:"status"`
+			Heartbeat time.Time `json:"lastHeartbeatTime"`
+		} `json:"conditions"`
+	}
+	_ = json.Unmarshal(object.Status, &status) // a Node without addresses matches no instance
+	for _, c := range status.Conditions {
+		if c.Type == "Ready" {
+			node.Ready, node.Heartbeat = c.Status == "True", c.Heartbeat
+		}
+	}
+	for _, a := range status.Addresses {
+		if ip, err := netip.ParseAddr(a.Address); err == nil {
+			node.Addresses = append(node.Addresses, ip)
+		}
+	}
+	return node, nil
+}

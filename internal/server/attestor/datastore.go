@@ -1,0 +1,62 @@
+package attestor
+
+import (
+	"context"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/server/mirror"
+)
+
+const (
+	shortestMirrorPause = 5 * time.Second
+	longestMirrorPause  = time.Minute
+	// Between those, the pause is this many times as long as the last look took.
+	mirrorPauseFactor = 100
+)
+
+// watchDatastore lets attestations begin once the datastore has all that this
+// server has seen in it, and then keeps the server's copy current.
+func (a *attestor) watchDatastore(ctx context.Context) {
+	m, err := mirror.Open(a.root, a.registry)
+	if err != nil {
+		a.log.Error("a copy of the revocations and pinned keys is not used", "reason", err.Error())
+	}
+	if a.registry.Await(ctx) != nil { // SPIRE's start is no part of a look's time
+		return
+	}
+	for opened := false; ; {
+		began := time.Now()
+		records, repaired, err := m.Repair(ctx)
+		pause := min(max(mirrorPauseFactor*time.Since(began), shortestMirrorPause), longestMirrorPause)
+		if ctx.Err() != nil {
+			return
+		}
+		if repaired {
+			a.log.Warn("the datastore was new or out of date, and was given this server's copy of the revocations and pinned keys")
+		}
+		if a.datastoreUp.Store(err == nil); err != nil {
+			a.log.Error("the datastore fails", "reason", err.Error())
+			pause = shortestMirrorPause
+		} else if err := m.Keep(ctx, records); err != nil {
+			a.log.Warn("the revocations and pinned keys were not copied", "reason", err.Error())
+		}
+		if err == nil && !opened {
+			opened = true
+			close(a.repaired)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+}
+
+func (a *attestor) awaitRepair(ctx context.Context) error {
+	select {
+	case <-a.repaired:
+		return nil
+	case <-ctx.Done():
+		return errDatastore
+	}
+}

@@ -1,0 +1,105 @@
+package attestor
+
+import (
+	"context"
+	"encoding/hex"
+	"net/http"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/spirelet/spirelet/internal/server/host"
+)
+
+const (
+	metricsPrefix = "spirelet_server_"
+	metricsRetry  = time.Minute
+)
+
+// The names and labels of metrics are stable. Their help is also docs/metrics.md.
+type metrics struct {
+	attestations *prometheus.CounterVec
+	duration     *prometheus.HistogramVec
+	unlogged     prometheus.Counter
+}
+
+func newMetrics() metrics {
+	return metrics{
+		attestations: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: metricsPrefix + "attestations_total",
+			Help: "Attestations, by result (granted, refused or error) and the code of a refusal.",
+		}, []string{"kind", "purpose", "result", "code"}),
+		duration: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    metricsPrefix + "attestation_duration_seconds",
+			Help:    "Time from a node's hello to its acknowledged grant.",
+			Buckets: []float64{0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 90},
+		}, []string{"kind", "purpose"}),
+		unlogged: prometheus.NewCounter(prometheus.CounterOpts{
+			Name: metricsPrefix + "audit_lines_lost_total",
+			Help: "Failed attestations of strangers that left no audit line, because the log was too slow.",
+		}),
+	}
+}
+
+func (m metrics) observe(kind, purpose, result, code string, took time.Duration) {
+	m.attestations.WithLabelValues(kind, purpose, result, code).Inc()
+	if result == granted {
+		m.duration.WithLabelValues(kind, purpose).Observe(took.Seconds())
+	}
+}
+
+var policyInfoDesc = prometheus.NewDesc(metricsPrefix+"policy_info", "Always 1. The labels name the policy in force.", []string{"trust_domain", "sha256"}, nil)
+
+// policyInfo has one series, whose label changes with the policy.
+type policyInfo struct{ *attestor }
+
+func (policyInfo) Describe(out chan<- *prometheus.Desc) { out <- policyInfoDesc }
+
+func (p policyInfo) Collect(out chan<- prometheus.Metric) {
+	out <- prometheus.MustNewConstMetric(policyInfoDesc, prometheus.GaugeValue, 1, p.domain.Name(), hex.EncodeToString(p.policy.current().Hash[:]))
+}
+
+// serveMetrics keeps trying while the port is busy: nodes matter more than graphs.
+func (a *attestor) serveMetrics(ctx context.Context) {
+	gauge := func(name, help string, value func() float64) prometheus.Collector {
+		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricsPrefix + name, Help: help}, value)
+	}
+	flag := func(name, help string, set func() bool) prometheus.Collector {
+		return gauge(name, help, func() float64 {
+			if set() {
+				return 1
+			}
+			return 0
+		})
+	}
+	collected := prometheus.NewRegistry()
+	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
+		a.bootMismatches("enforced", false), a.bootMismatches("report-only", true),
+		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.gate.size()) }),
+		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.current().Nodes)) }),
+		flag("policy_valid", "1 if the policy file is the policy in force, else 0.", a.policy.valid),
+		flag("datastore_up", "1 if the datastore answered at the last look, else 0.", a.datastoreUp.Load),
+		policyInfo{a},
+		gauge("root_expiry_timestamp_seconds", "When the root expires; 0 if it cannot be read.", func() float64 {
+			root, err := host.ReadRoot(a.root)
+			if err != nil {
+				return 0
+			}
+			return float64(root.NotAfter.Unix())
+		}),
+	)
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(collected, promhttp.HandlerOpts{}))
+	server := &http.Server{Addr: a.metricsAddress, Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 5 * time.Minute}
+	context.AfterFunc(ctx, func() { _ = server.Close() })
+	for ctx.Err() == nil {
+		if err := server.ListenAndServe(); ctx.Err() == nil {
+			a.log.Warn("metrics are not served", "reason", err.Error())
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(metricsRetry):
+		}
+	}
+}

@@ -1,0 +1,81 @@
+package cluster
+
+import (
+	"context"
+	"slices"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+// The files in deploy/kubernetes.
+const (
+	noCSRFile        = "no-csr.yaml"
+	revokedFile      = "revoked.yaml"
+	enforceFile      = "enforce.yaml"
+	rbacFile         = "rbac.yaml"
+	kubeProxyFile    = "kube-proxy.yaml"
+	kubeadmProxyFile = "kubeadm-kube-proxy.yaml"
+)
+
+// Options say what Apply installs.
+type Options struct {
+	// KubeProxy is false for a cluster that has no kube-proxy, or not ours.
+	KubeProxy bool
+	// KubeadmConfig is a file whose KubeProxyConfiguration is used, if it has one.
+	KubeadmConfig string
+	// Image is kube-proxy's. By default it follows the cluster.
+	Image string
+}
+
+// Manifests returns what Apply would install, and changes nothing.
+func (c *Client) Manifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
+	manifests, err := c.manifests(ctx, o, report)
+	if err != nil {
+		return nil, err
+	}
+	names, _, err := c.revokedNames(ctx)
+	if err != nil {
+		return nil, err
+	}
+	revoked, err := render(revokedFile, values{Names: names})
+	return append(manifests, revoked...), err
+}
+
+func (c *Client) manifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
+	noCSR, err := render(noCSRFile, values{})
+	if err != nil {
+		return nil, err
+	}
+	rbac, err := render(rbacFile, values{})
+	if err != nil {
+		return nil, err
+	}
+	var kubeProxy []Manifest
+	if o.KubeProxy {
+		kubeProxy, err = c.kubeProxyManifests(ctx, o, report)
+	}
+	return slices.Concat(noCSR, rbac, kubeProxy), err
+}
+
+// Apply installs or updates the admission policies, the RBAC and kube-proxy.
+// Revoked nodes stay revoked.
+func (c *Client) Apply(ctx context.Context, o Options, report Report) error {
+	manifests, err := c.manifests(ctx, o, report)
+	if err != nil {
+		return err
+	}
+	if err := c.apply(ctx, report, manifests...); err != nil {
+		return err
+	}
+	if err := c.editRevoked(ctx, report, func(names []string) []string { return names }); err != nil {
+		return err
+	}
+	if o.KubeProxy {
+		return c.confineKubeadmProxy(ctx, report, true)
+	}
+	running, err := c.find(ctx, daemonSets+layout.KubeProxyDaemonSet, new(object))
+	if running {
+		report("kube-proxy is off in the policy, so the DaemonSet %s will lose its certificates: delete it, or give the job back to kubeadm's with `spirelet-server cluster remove --keep-guards`", layout.KubeProxyDaemonSet)
+	}
+	return err
+}

@@ -1,0 +1,240 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+const (
+	kubeadmProxy           = "kube-proxy"
+	kubeadmProxyKubeconfig = "/var/lib/kube-proxy/kubeconfig.conf"
+	configKey              = "config.conf"
+	// copiedFromAnnotation holds the hash that kubeadm's configuration had at the last apply.
+	copiedFromAnnotation = "spirelet/copied-from"
+)
+
+type requirement struct {
+	Key      string   `json:"key"`
+	Operator string   `json:"operator"`
+	Values   []string `json:"values,omitempty"`
+}
+
+type nodeTerm struct {
+	MatchExpressions []requirement `json:"matchExpressions,omitempty"`
+	MatchFields      []requirement `json:"matchFields,omitempty"`
+}
+
+type nodeSelector struct {
+	Terms []nodeTerm `json:"nodeSelectorTerms"`
+}
+
+type daemonSet struct {
+	object
+	Spec struct {
+		Template struct {
+			Spec struct {
+				Containers []struct{ Name, Image string }
+				Affinity   struct {
+					NodeAffinity struct {
+						Required nodeSelector `json:"requiredDuringSchedulingIgnoredDuringExecution"`
+					}
+				}
+			}
+		}
+	}
+}
+
+func (d daemonSet) image() string {
+	for _, container := range d.Spec.Template.Spec.Containers {
+		if container.Name == kubeadmProxy {
+			return container.Image
+		}
+	}
+	return ""
+}
+
+// clusterConfiguration is the part of kubeadm's that bears on kube-proxy.
+type clusterConfiguration struct {
+	ImageRepository, KubernetesVersion string
+	Networking                         struct{ PodSubnet string }
+	Proxy                              struct{ Disabled bool }
+}
+
+// proxyImage is that of kubeadm's DaemonSet, unless kubeadm has stopped updating it.
+func proxyImage(config clusterConfiguration, kubeadms string) string {
+	repository := config.ImageRepository + "/" + kubeadmProxy + ":"
+	abandoned := config.Proxy.Disabled && strings.HasPrefix(kubeadms, repository)
+	if config.KubernetesVersion == "" || (kubeadms != "" && !abandoned) {
+		return kubeadms
+	}
+	return repository + strings.ReplaceAll(config.KubernetesVersion, "+", "_")
+}
+
+func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
+	var stored, kubeadms, ours configMap
+	var kubeadmSet daemonSet
+	for path, out := range map[string]any{
+		configMaps + "kubeadm-config":          &stored,
+		configMaps + kubeadmProxy:              &kubeadms,
+		configMaps + layout.KubeProxyDaemonSet: &ours,
+		daemonSets + kubeadmProxy:              &kubeadmSet,
+	} {
+		if _, err := c.find(ctx, path, out); err != nil {
+			return nil, fmt.Errorf("reading the cluster's kube-proxy: %w", err)
+		}
+	}
+	var cluster clusterConfiguration
+	if err := yaml.Unmarshal([]byte(stored.Data["ClusterConfiguration"]), &cluster); err != nil {
+		return nil, fmt.Errorf("reading the kubeadm-config ConfigMap: %w", err)
+	}
+	v := values{Image: cmp.Or(o.Image, proxyImage(cluster, kubeadmSet.image()))}
+	if v.Image == "" {
+		return nil, hint.Wrap(errors.New("the cluster has neither a kube-proxy DaemonSet nor a kubeadm-config ConfigMap to name an image"),
+			"run `kubeadm init` first, or pass --kube-proxy-image")
+	}
+
+	config, err := readProxyConfig(o.KubeadmConfig)
+	if err != nil {
+		return nil, err
+	}
+	// Whichever ConfigMap the operator edits, the edit is kept.
+	if text := kubeadms.Data[configKey]; text != "" {
+		v.CopiedFrom = fmt.Sprintf("%x", sha256.Sum256([]byte(text)))
+		if v.CopiedFrom != ours.Metadata.Annotations[copiedFromAnnotation] {
+			config = cmp.Or(config, text)
+		}
+	}
+	if config = cmp.Or(config, ours.Data[configKey], kubeadms.Data[configKey]); config == "" {
+		report("found no KubeProxyConfiguration, so kube-proxy gets the defaults; --kubeadm-config FILE gives one")
+		config = emptyProxyConfig
+	}
+	if v.Config, err = editProxyConfig(config, layout.KubeProxyKubeconfig, cluster.Networking.PodSubnet); err != nil {
+		return nil, err
+	}
+	return render(kubeProxyFile, v)
+}
+
+// confine adds, or takes out, the requirement that keeps a DaemonSet off our
+// nodes. Terms are alternatives, so it goes into each.
+func confine(terms []nodeTerm, confined bool) []nodeTerm {
+	notOurs := requirement{Key: layout.KubeProxyLabel, Operator: "NotIn", Values: []string{"true"}}
+	if len(terms) == 0 {
+		terms = []nodeTerm{{}}
+	}
+	var result []nodeTerm
+	for _, term := range terms {
+		var kept []requirement
+		for _, r := range term.MatchExpressions {
+			if !reflect.DeepEqual(r, notOurs) {
+				kept = append(kept, r)
+			}
+		}
+		if confined {
+			kept = append(kept, notOurs)
+		}
+		result = append(result, nodeTerm{kept, term.MatchFields})
+	}
+	return slices.DeleteFunc(result, func(t nodeTerm) bool { return len(t.MatchExpressions)+len(t.MatchFields) == 0 })
+}
+
+func (c *Client) confineKubeadmProxy(ctx context.Context, report Report, confined bool) error {
+	err := untilUnopposed(func() error {
+		var set daemonSet
+		if found, err := c.find(ctx, daemonSets+kubeadmProxy, &set); !found {
+			return err
+		}
+		before := set.Spec.Template.Spec.Affinity.NodeAffinity.Required.Terms
+		after := confine(before, confined)
+		if len(before)+len(after) == 0 || reflect.DeepEqual(before, after) {
+			return nil
+		}
+		var change any // null removes the field
+		if len(after) > 0 {
+			change = nodeSelector{after}
+		}
+		for _, key := range []string{"requiredDuringSchedulingIgnoredDuringExecution", "nodeAffinity", "affinity", "spec", "template"} {
+			change = map[string]any{key: change}
+		}
+		err := c.patch(ctx, daemonSets+kubeadmProxy, set.Metadata.ResourceVersion, map[string]any{"spec": change})
+		if err == nil && confined {
+			report("kept DaemonSet kube-system/%s off the nodes labelled %s=true", kubeadmProxy, layout.KubeProxyLabel)
+		} else if err == nil {
+			report("let DaemonSet kube-system/%s run on every node", kubeadmProxy)
+		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("changing DaemonSet kube-system/%s: %w", kubeadmProxy, err)
+	}
+	return nil
+}
+
+// returnKubeProxy deletes our kube-proxy, once kubeadm's is there to take over.
+func (c *Client) returnKubeProxy(ctx context.Context, report Report) error {
+	var ours, kubeadms daemonSet
+	haveOurs, err := c.find(ctx, daemonSets+layout.KubeProxyDaemonSet, &ours)
+	if err != nil {
+		return err
+	}
+	haveKubeadms, err := c.find(ctx, daemonSets+kubeadmProxy, &kubeadms)
+	if err != nil {
+		return err
+	}
+	if haveOurs && !haveKubeadms {
+		if err := c.createKubeadmProxy(ctx, report, ours.image()); err != nil {
+			return err
+		}
+	}
+	if err := c.confineKubeadmProxy(ctx, report, false); err != nil {
+		return err
+	}
+	return c.deleteAll(ctx, report, kubeProxyFile)
+}
+
+func (c *Client) createKubeadmProxy(ctx context.Context, report Report, image string) error {
+	var ours, info configMap
+	if err := c.Get(ctx, configMaps+layout.KubeProxyDaemonSet, &ours); err != nil {
+		return fmt.Errorf("reading kube-proxy's configuration: %w", err)
+	}
+	config, err := editProxyConfig(ours.Data[configKey], kubeadmProxyKubeconfig, "")
+	if err != nil {
+		return err
+	}
+	v := values{Config: config, Image: image, APIServer: c.Server}
+	// The operator may reach the cluster by an address that nodes cannot.
+	if _, err := c.find(ctx, "/api/v1/namespaces/kube-public/configmaps/cluster-info", &info); err != nil {
+		return err
+	}
+	published, err := clientcmd.Load([]byte(info.Data["kubeconfig"]))
+	if err != nil {
+		return fmt.Errorf("reading the cluster-info ConfigMap: %w", err)
+	}
+	for _, cluster := range published.Clusters {
+		v.APIServer = cluster.Server
+	}
+	manifests, err := render(kubeadmProxyFile, v)
+	if err != nil {
+		return err
+	}
+	for _, m := range manifests {
+		if err := c.create(ctx, m); err == nil {
+			report("created %s", m)
+		} else if !apierrors.IsAlreadyExists(err) {
+			return fmt.Errorf("creating %s: %w", m, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,131 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/activity"
+	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/internal/server/verify/instance"
+)
+
+// Check returns an error that names each working node which a policy would refuse.
+func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
+	WarnOfHost(f.root, p, f.Warn)
+	if err := f.clouds.Check(p.Cloud); err != nil {
+		return err
+	}
+	certificates, err := f.newCertificateCheck(p)
+	if err != nil {
+		return err
+	}
+	defer certificates.warnOfUnseen()
+	s, err := f.survey(ctx)
+	if errors.Is(err, registry.ErrDown) {
+		f.Warn("SPIRE is not running, so the policy was not compared with the nodes")
+		return nil
+	} else if err != nil {
+		return err
+	}
+	pl := makePlan(p, p.Nodes, s.state)
+	if pl.addInstances(p, s.state, f.findPools(ctx, p, s.state)); len(pl.update)+len(pl.delete) > 0 {
+		f.Report("`spirelet-server policy apply` would change %d of SPIRE's entries", len(pl.update)+len(pl.delete))
+	}
+	var refused []error
+	var instances []identity.Machine
+	for _, name := range s.state.Names() {
+		record, working := s.lastSeen(name)
+		if !working {
+			continue
+		}
+		if isInstance(record.Machine()) {
+			instances = append(instances, record.Machine())
+			continue
+		}
+		if refusal := certificates.judge(record); refusal != nil {
+			refused = append(refused, fmt.Errorf("%s: %w", name, refusal))
+			continue
+		}
+		d := admit.Decide(p, s.state, record.Candidate())
+		switch refusal := d.Refusal; {
+		case len(d.Warnings) > 0 || refusal != nil && refusal.Code == wire.CodeBootProfile:
+			if err := f.checkBoot(p, name, record); err != nil {
+				refused = append(refused, err)
+			}
+		case refusal == nil || refusal.Code == wire.CodeRevoked:
+		case refusal.Code == wire.CodeNotEnrolled:
+			refused = append(refused, fmt.Errorf("%s: its TPM is not in the policy (%s)", name, refusal.Code))
+		default:
+			refused = append(refused, fmt.Errorf("%s: %w", name, refusal))
+		}
+	}
+	refused = append(refused, f.checkInstances(ctx, p, s, instances)...)
+	if len(refused) == 0 {
+		return nil
+	}
+	return hint.Wrap(errors.Join(slices.Insert(refused, 0, fmt.Errorf("this policy refuses %d of the working nodes", len(refused)))...),
+		"mend the file, and the nodes recover; if it is meant, run `spirelet-server policy apply` and `spirelet-server prune`")
+}
+
+// lastSeen returns what is known of the machine that holds a name, and whether it has ever attested.
+func (s survey) lastSeen(name string) (activity.Record, bool) {
+	entries := s.state.Named(name)
+	machine := entries[0].Machine
+	_, known := s.agents[machine]
+	record := s.records[machine]
+	if record.Attested.IsZero() && record.Refusal == nil { // it attests to another server
+		record = activity.Record{Kind: machine.Kind, ID: machine.ID, HostKey: machine.HostKey}
+		for _, entry := range entries {
+			record.Addresses = append(record.Addresses, entry.Addresses...)
+		}
+	}
+	return record, known || !record.Attested.IsZero()
+}
+
+// checkBoot is the part of Check for a node whose boot the policy does not accept.
+func (f *Fleet) checkBoot(p *policy.Policy, name string, record activity.Record) error {
+	node, _ := admit.Enrolled(p, record.Machine())
+	switch finding := record.Boot.Finding(p, node); {
+	case finding == nil:
+		f.Warn("this server has not seen how %s booted, so that was not judged", name)
+	case finding.ReportOnly:
+		f.Warn("%s: %s (report-only)", name, finding.Message)
+	default:
+		return errors.New(name + ": " + finding.Error())
+	}
+	return nil
+}
+
+// checkInstances returns why a policy refuses each of these working cloud nodes.
+func (f *Fleet) checkInstances(ctx context.Context, p *policy.Policy, s survey, machines []identity.Machine) (refused []error) {
+	if len(machines) == 0 {
+		return nil
+	}
+	described, err := f.askClouds(ctx, p, machines)
+	if err != nil {
+		f.Warn("some cloud nodes were not compared with the pools: %v", err)
+	}
+	for _, machine := range machines {
+		name := s.state.HeldBy(machine)[0].Name
+		if !covered(p, machine) {
+			refused = append(refused, fmt.Errorf("%s: no pool is in the account and region of %s", name, machine))
+			continue
+		}
+		found := admit.Findings{Now: s.now, Asked: true, Name: name}
+		if i := described[machine]; i.State == cloud.Running {
+			found.Description = &instance.Description{Instance: i, Current: true}
+		}
+		if d, err := admit.DecideInstance(p, s.state, machine, found); err == nil && d.Refusal != nil && !d.Evict {
+			refused = append(refused, fmt.Errorf("%s: %w", name, d.Refusal))
+		}
+	}
+	return refused
+}

@@ -1,0 +1,61 @@
+// Package fleet is what an operator does to nodes: enrol, list, revoke and
+// prune them, and bring SPIRE's entries in line with the policy.
+package fleet
+
+import (
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/internal/server/verify/instance"
+)
+
+// Console is how an operation talks to the operator.
+type Console struct {
+	// Report tells of each change as it is made.
+	Report cluster.Report
+	Warn   cluster.Report
+	// Confirm returns an error unless the operator agrees.
+	Confirm func(question string) error
+}
+
+// Fleet is the nodes of the server on this host.
+type Fleet struct {
+	Console
+	root       layout.Root
+	registry   *registry.Registry
+	clouds     *instance.Clouds
+	kubeconfig string
+}
+
+// Open connects to nothing yet. kubeconfig is as for cluster.Connect.
+func Open(root layout.Root, clouds *instance.Clouds, kubeconfig string, console Console) (*Fleet, error) {
+	settings, err := host.Load(root)
+	if err != nil {
+		return nil, err
+	}
+	r, err := registry.Open(root, settings.TrustDomain)
+	if err != nil {
+		return nil, err
+	}
+	return &Fleet{console, root, r, clouds, kubeconfig}, nil
+}
+
+// Close ends the connection to SPIRE.
+func (f *Fleet) Close() { f.registry.Close() }
+
+func (f *Fleet) policyFile() string { return f.root.Path(layout.PolicyFile) }
+
+// policyInForce lets an operator see and revoke nodes while the file is broken.
+func (f *Fleet) policyInForce() (*policy.Policy, error) {
+	p, err := policy.Load(f.policyFile())
+	if err == nil {
+		return p, nil
+	}
+	if p, _ = policy.Load(f.root.Path(layout.LastGoodPolicyFile)); p == nil {
+		return nil, err
+	}
+	f.Warn("using the last good policy: %v", err)
+	return p, nil
+}

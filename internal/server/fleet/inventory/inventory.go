@@ -1,0 +1,164 @@
+// Package inventory reads a list of machines to enrol or approve, as a spreadsheet or an
+// asset database exports it.
+package inventory
+
+import (
+	"bytes"
+	"encoding/csv"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/server/policy"
+)
+
+const (
+	maxSize = 32 << 20
+	// maxReported keeps a wholly wrong column from scrolling its cause away.
+	maxReported = 10
+)
+
+// Load reads the inventory at path.
+func Load(path string) ([]policy.Node, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return Read(path, f)
+}
+
+// Read returns every node of an inventory, or none and the rows at fault.
+// Errors call the inventory name. A node's Line is its line in the file.
+func Read(name string, r io.Reader) ([]policy.Node, error) {
+	nodes, err := readRows(name, r, nodeTable, header.node)
+	if err != nil {
+		return nil, err
+	}
+	if bad, ok := errors.AsType[*policy.NodeError](policy.CheckNodes(nodes)); ok {
+		if bad.Other != nil {
+			return nil, fmt.Errorf("%s:%d: %w (lines %d and %[2]d)", name, bad.Node.Line, bad, bad.Other.Line)
+		}
+		return nil, fmt.Errorf("%s:%d: %w", name, bad.Node.Line, bad)
+	}
+	return nodes, nil
+}
+
+// A rowReader is given no more cells than the header has.
+type rowReader[T any] func(h header, cells []string, line int) (T, error)
+
+func readRows[T any](name string, r io.Reader, f format, read rowReader[T]) ([]T, error) {
+	data, err := io.ReadAll(io.LimitReader(r, maxSize+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(data) > maxSize {
+		return nil, fmt.Errorf("%s: the file is larger than %d MiB", name, maxSize>>20)
+	}
+	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), data)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", name, err)
+	}
+	// Excel for Mac ends lines with a bare CR.
+	text = bytes.ReplaceAll(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
+
+	t, err := f.findTable(name, text)
+	if err != nil {
+		return nil, hint.Wrap(err, "save it as CSV, with a header row such as: %s", f.sample)
+	}
+	rows, err := readTable(t, read)
+	if err != nil {
+		return nil, err
+	}
+	if len(rows) == 0 {
+		return nil, fmt.Errorf("%s: there is no %s below the header", name, f.item)
+	}
+	return rows, nil
+}
+
+// table is the rows below a header.
+type table struct {
+	name   string
+	rows   *csv.Reader
+	header header
+	// skipped is the number of lines above those that rows reads.
+	skipped int
+}
+
+func readTable[T any](t *table, read rowReader[T]) ([]T, error) {
+	var rows []T
+	var faults []error
+	for len(faults) < maxReported {
+		cells, err := t.rows.Read()
+		if errors.Is(err, io.EOF) {
+			return rows, errors.Join(faults...)
+		}
+		if syntax, ok := errors.AsType[*csv.ParseError](err); ok {
+			// After a stray quote, nothing says where the next row starts.
+			return nil, errors.Join(append(faults, fmt.Errorf("%s:%d: %w", t.name, t.skipped+syntax.StartLine, syntax.Err))...)
+		}
+		for i := range cells {
+			cells[i] = strings.TrimSpace(cells[i])
+		}
+		if !slices.ContainsFunc(cells, func(cell string) bool { return cell != "" }) {
+			continue
+		}
+		if len(rows) == policy.MaxNodes {
+			return nil, fmt.Errorf("%s: a policy holds at most %d nodes", t.name, policy.MaxNodes)
+		}
+		line, _ := t.rows.FieldPos(0)
+		line += t.skipped
+		width := min(len(t.header), len(cells))
+		row, err := read(t.header, cells[:width], line)
+		if strings.Join(cells[width:], "") != "" {
+			err = fmt.Errorf("the row has %d cells and the header has %d: put quotes around a cell that holds the separator", len(cells), len(t.header))
+		}
+		if err != nil {
+			faults = append(faults, fmt.Errorf("%s:%d: %w", t.name, line, err))
+		}
+		rows = append(rows, row)
+	}
+	return nil, errors.Join(append(faults, fmt.Errorf("%s: stopped after %d faulty rows", t.name, maxReported))...)
+}
+
+// node reads one row.
+func (h header) node(cells []string, line int) (n policy.Node, err error) {
+	n.Line = line
+	for i, cell := range cells {
+		if cell == "" {
+			continue
+		}
+		switch h[i] {
+		case nameColumn:
+			n.Name, err = policy.ParseName(cell)
+		case ekColumn:
+			n.EK, err = identity.ParseDigest(cell)
+		case addressColumn:
+			var addresses []policy.Address
+			addresses, err = policy.ParseAddresses(cell)
+			n.Addresses = append(n.Addresses, addresses...)
+		case profileColumn:
+			n.BootProfile, err = policy.ParseProfileName(cell)
+		}
+		if err != nil {
+			return n, fmt.Errorf("%s: %w", h[i], err)
+		}
+	}
+	switch {
+	case n.Name == "":
+		return n, errors.New("the name is missing")
+	case n.EK == identity.Digest{}:
+		return n, fmt.Errorf("the EK hash of %s is missing", n.Name)
+	case len(n.Addresses) == 0:
+		return n, fmt.Errorf("the address of %s is missing", n.Name)
+	}
+	return n, nil
+}

@@ -1,0 +1,137 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+)
+
+// holdMargin covers what SPIRE issues while it takes in a revocation.
+const holdMargin = 30 * time.Second
+
+// Revoke shuts a node's machine out of SPIRE and of the cluster. It does all
+// that it can, and its error says what is left. With force it also denies a
+// name whose machine SPIRE does not know, or no longer.
+func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
+	p, err := f.policyInForce()
+	if err != nil {
+		return err
+	}
+	state, spireErr := f.registry.Read(ctx)
+	machine, known := holder(p, state, name)
+	if !known && !force {
+		return hint.Wrap(errors.Join(fmt.Errorf("no node is called %s", name), spireErr),
+			"`spirelet-server nodes` lists them; for a name that was pruned or renamed, or a node on a token, pass --force")
+	}
+	if own := state.HeldBy(machine); known && len(own) > 0 && len(state.Named(name)) == 0 {
+		return hint.Wrap(fmt.Errorf("the machine that the policy calls %s has its certificates as %s", name, own[0].Name), "run `spirelet-server revoke %s`", own[0].Name)
+	}
+	f.warnOfPrivileges(p, state, name)
+	if err := f.Confirm(fmt.Sprintf("Revoke %s (%s), and delete its Node and pods?", name, describe(machine))); err != nil {
+		return err
+	}
+
+	var left []error
+	step := func(done, undone string, err error) {
+		if err != nil {
+			left = append(left, fmt.Errorf("left: %s: %w", undone, err))
+		} else {
+			f.Report("%s", done)
+		}
+	}
+	hold := newHold(p, state, name, machine, time.Now())
+	if spireErr == nil {
+		spireErr = f.revokeInSPIRE(ctx, state, hold)
+	}
+	held := "the name is held until " + hold.Until.UTC().Format(time.RFC3339) + ", or for as long as it is in the policy's reservedNames"
+	if machine != (identity.Machine{}) {
+		held = "the machine can no longer attest, and " + held
+	}
+	step(held, "the machine may still attest and get certificates", spireErr)
+	if isInstance(machine) {
+		f.Warn("also delete the VM, or a server restored from an older backup could let it back in")
+	} else if _, enrolled := admit.Enrolled(p, machine); enrolled {
+		f.Warn("also delete its row from the policy, or a server restored from an older backup would let it back in")
+	}
+
+	const canWrite, canRead = "its certificates can still write to the cluster", "its Node and pods remain, so it can read their Secrets"
+	if client, err := cluster.Connect(f.kubeconfig); err != nil {
+		step("", canWrite+"; "+canRead, err)
+	} else {
+		step("the cluster denies every write by "+name, canWrite, client.Deny(ctx, name))
+		step("its Node and pods are deleted", canRead, client.DeleteNode(ctx, name))
+	}
+	if len(left) > 0 {
+		return hint.Wrap(errors.Join(slices.Insert(left, 0, fmt.Errorf("%s is only partly revoked", name))...),
+			"mend the cause, and run `spirelet-server revoke %s` again", name)
+	}
+	return nil
+}
+
+// holder returns the machine that has, or last had, certificates with a name.
+// The policy comes last: it may name a successor already.
+func holder(p *policy.Policy, state *registry.State, name string) (identity.Machine, bool) {
+	for _, entry := range state.Named(name) {
+		if entry.Machine != (identity.Machine{}) {
+			return entry.Machine, true
+		}
+	}
+	if hold, ok := state.Holds[name]; ok {
+		return withKey(state, hold.Machine), true
+	}
+	if node, ok := p.NodeByName(name); ok {
+		return admit.Machine(node), true
+	}
+	for _, pin := range state.Pins {
+		if pin.Node == name {
+			return pin.Machine, true
+		}
+	}
+	return identity.Machine{}, false
+}
+
+// newHold lasts as long as any certificate with that name can.
+func newHold(p *policy.Policy, state *registry.State, name string, machine identity.Machine, now time.Time) registry.Hold {
+	entries := state.Named(name)
+	if hold, ok := state.Holds[name]; ok && len(entries) == 0 {
+		hold.Machine = machine
+		return hold // nothing was issued since
+	}
+	longest := max(p.Lifetimes.Client, p.Lifetimes.Serving, state.IssuedUntil.Sub(now))
+	for _, entry := range entries {
+		longest = max(longest, entry.Lifetime)
+	}
+	return registry.Hold{Node: name, Machine: machine, Until: now.Add(longest + holdMargin)}
+}
+
+// revokeInSPIRE writes the tombstone first, so that nothing it deletes can come back.
+func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, hold registry.Hold) error {
+	if hold.Machine == (identity.Machine{}) {
+		return f.registry.PutHold(ctx, hold)
+	}
+	if !state.Revoked(hold.Machine) {
+		if err := f.registry.PutTombstone(ctx, registry.Tombstone{Machine: hold.Machine, Node: hold.Node, Time: time.Now()}); err != nil {
+			return err
+		}
+	}
+	if err := f.registry.PutHold(ctx, hold); err != nil {
+		return err
+	}
+	// Read again: it may have attested while the operator was asked.
+	state, err := f.registry.ReadAbout(ctx, hold.Machine, hold.Node)
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		f.registry.Evict(ctx, hold.Machine),
+		f.registry.Delete(ctx, slices.Concat(state.Named(hold.Node), state.HeldBy(hold.Machine))...))
+}

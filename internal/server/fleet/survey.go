@@ -1,0 +1,43 @@
+package fleet
+
+import (
+	"context"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/server/activity"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+)
+
+// survey is all that SPIRE and this server know of machines.
+type survey struct {
+	now     time.Time
+	state   *registry.State
+	agents  map[identity.Machine]time.Time
+	records map[identity.Machine]activity.Record
+}
+
+func (f *Fleet) survey(ctx context.Context) (s survey, err error) {
+	s.now = time.Now()
+	if s.state, err = f.registry.Read(ctx); err != nil {
+		return s, err
+	}
+	if s.agents, err = f.registry.Agents(ctx); err != nil {
+		return s, err
+	}
+	if s.records, err = activity.Read(f.root); err != nil {
+		f.Warn("%v", err)
+	}
+	return s, nil
+}
+
+// surveyWithFile is for a change. It never goes by the last good policy, which may lack nodes that are enrolled.
+func (f *Fleet) surveyWithFile(ctx context.Context) (survey, *policy.Policy, error) {
+	p, err := policy.Load(f.policyFile())
+	if err != nil {
+		return survey{}, nil, err
+	}
+	s, err := f.survey(ctx)
+	return s, p, err
+}

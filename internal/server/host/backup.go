@@ -1,0 +1,155 @@
+package host
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/server/mirror"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+)
+
+// caFiles are the root's and those of replacements under way. They belong together.
+var caFiles = []string{
+	layout.NextRootKeyFile, layout.NextRootCertFile, layout.OldRootCertFile, layout.RevokedRootCertFile, layout.ClusterCAChangeFile,
+	layout.RootKeyFile, layout.RootCertFile, // last: it is the sign that the root exists
+}
+
+var backedUp = append([]string{layout.PolicyFile, layout.ServerConfigFile, layout.ServerEnvironmentFile, layout.DatabasePasswordFile, layout.DatabaseCAFile}, caFiles...)
+
+// Backup is all that makes another host this server, or a further one. SPIRE's
+// own keys are not in it: each server makes its own under the root.
+type Backup struct {
+	Version  int       `json:"version"`
+	Time     time.Time `json:"time"`
+	Settings Settings  `json:"settings"`
+	// Files are by their paths.
+	Files map[string][]byte `json:"files"`
+	// ClusterCA has the certificates of the policy's caFile, if that exists.
+	ClusterCA []byte            `json:"clusterCA,omitempty"`
+	Entries   registry.Snapshot `json:"entries"`
+
+	policy *policy.Policy
+	root   authority
+}
+
+// NewBackup returns the text of a running server's backup, and names what it leaves out.
+func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []string, err error) {
+	b := Backup{Version: formatVersion, Time: time.Now().UTC(), Files: map[string][]byte{}}
+	if b.Settings, err = Load(root); err != nil {
+		return nil, nil, err
+	}
+	if err := b.Settings.NeedOwnSPIRE(); err != nil {
+		return nil, nil, err
+	}
+	for _, path := range backedUp {
+		if data, err := os.ReadFile(root.Path(path)); err == nil {
+			b.Files[path] = data
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return nil, nil, err
+		}
+	}
+	if err := b.parseFiles(); err != nil {
+		return nil, nil, fmt.Errorf("a backup could not be restored: %w", err)
+	}
+	if certificates, err := ReadCertificates(b.policy.Cluster.CAFile); err == nil { // a new cluster has none yet
+		b.ClusterCA = certificates.PEM()
+	}
+	if b.Entries, omitted, err = export(ctx, root, b.Settings); err != nil {
+		return nil, nil, err
+	}
+	text, err = json.Marshal(b)
+	return append(text, '\n'), omitted, err
+}
+
+// ParseBackup reads what NewBackup returned.
+func ParseBackup(text []byte) (*Backup, error) {
+	b, err := versioned.Decode[Backup]("the file", text, formatVersion)
+	switch {
+	case errors.Is(err, versioned.ErrNewer):
+		return nil, err
+	case err == nil && (b.Version == 0 || b.Settings.TrustDomain.IsZero()):
+		err = errors.New("it lacks its version or the trust domain")
+	case err == nil:
+		err = b.parseFiles()
+	}
+	if err != nil {
+		return nil, hint.Wrap(fmt.Errorf("that is no whole backup: %w", err), "`spirelet-server backup FILE` on a server makes one")
+	}
+	return &b, nil
+}
+
+func (b *Backup) parseFiles() (err error) {
+	pair, err := tls.X509KeyPair(b.Files[layout.RootCertFile], b.Files[layout.RootKeyFile])
+	if err != nil {
+		return fmt.Errorf("the root: %w", err)
+	}
+	b.root = authority{pair.Leaf, pair.PrivateKey}
+	b.policy, err = policy.Parse(layout.PolicyFile, b.Files[layout.PolicyFile])
+	return err
+}
+
+func (b *Backup) database() Database {
+	return Database{url: b.Settings.Database, pgpass: b.Files[layout.DatabasePasswordFile], ca: b.Files[layout.DatabaseCAFile]}
+}
+
+// unpack writes those files that the host lacks, and stages the entries.
+func (b *Backup) unpack(root layout.Root, withRoot bool, report FileReport) error {
+	place := func(path string, data []byte, mode fs.FileMode) error {
+		absent := !exists(path)
+		if data == nil {
+			return nil
+		} else if absent {
+			if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+				return err
+			}
+			if err := atomicfile.Write(path, data, mode); err != nil {
+				return err
+			}
+		}
+		report(path, absent)
+		return nil
+	}
+	if err := errors.Join(
+		mirror.Stage(root, b.Entries),
+		place(root.Path(layout.PolicyFile), b.Files[layout.PolicyFile], 0o644),
+		place(root.Path(layout.ServerEnvironmentFile), b.Files[layout.ServerEnvironmentFile], 0o600),
+		place(b.policy.Cluster.CAFile, b.ClusterCA, 0o644),
+	); err != nil || !withRoot {
+		return err
+	}
+	for _, path := range caFiles {
+		if data, ok := b.Files[path]; ok {
+			if err := atomicfile.Write(root.Path(path), data, 0o600); err != nil {
+				return err
+			}
+		}
+	}
+	report(root.Path(layout.RootCertFile), true)
+	return nil
+}
+
+// keepConfig sets the backup's server.conf beside this host's, if they differ.
+// It is not put in force, because it may name the other host's addresses.
+func (b *Backup) keepConfig(root layout.Root, warn func(string, ...any)) error {
+	path := root.Path(layout.ServerConfigFile)
+	own, err := os.ReadFile(path)
+	theirs, ok := b.Files[layout.ServerConfigFile]
+	if err != nil || !ok || slices.Equal(own, theirs) {
+		return err
+	}
+	warn("the backup's server.conf differs, and is in %s.backup: take over the edits that you need, and restart %s", path, layout.ServerUnit)
+	return atomicfile.Write(path+".backup", theirs, 0o600)
+}

@@ -1,0 +1,89 @@
+package host
+
+import (
+	"bytes"
+	_ "embed"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"text/template"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/server/policy"
+)
+
+const (
+	// caTTL lets SPIRE issue in full every lifetime that a policy may come to hold.
+	caTTL       = 6 * policy.MaxLifetime
+	maxAgentTTL = time.Hour
+
+	// These keep what may change out of server.conf, which is written only once.
+	binaryVariable       = "SPIRELET_SERVER_BINARY"
+	databaseTypeVariable = "SPIRELET_DATABASE_TYPE"
+	databaseVariable     = "SPIRELET_DATABASE"
+)
+
+//go:embed server.conf.tmpl
+var configTemplate string
+
+// agentTTLLimit is short enough that every renewal follows an attestation of the agent.
+func agentTTLLimit(l policy.Lifetimes) time.Duration { return min(l.Client, l.Serving) * 2 / 5 }
+
+func agentTTL(l policy.Lifetimes) time.Duration {
+	return min(maxAgentTTL, agentTTLLimit(l)).Truncate(time.Second)
+}
+
+func dataDir(root layout.Root) string {
+	return filepath.Join(root.Path(layout.ServerStateDir), "spire")
+}
+
+func renderConfig(root layout.Root, o Options, ca authority) ([]byte, error) {
+	quote := func(parts ...string) string { return strconv.Quote(strings.Join(parts, "")) }
+	parsed, err := template.New("").Funcs(template.FuncMap{"quote": quote}).Parse(configTemplate)
+	if err != nil {
+		return nil, err
+	}
+	var text bytes.Buffer
+	err = parsed.Execute(&text, struct {
+		TrustDomain, BindAddress, AdminSocket, DataDir, RootCert, RootKey, MetricsAddress string
+
+		BindPort        uint16
+		AgentTTL, CATTL time.Duration
+		SelfSigned      bool
+	}{
+		TrustDomain:    o.TrustDomain.Name(),
+		BindAddress:    o.Listen.Addr().String(),
+		BindPort:       o.Listen.Port(),
+		AdminSocket:    root.Path(layout.AdminSocket),
+		DataDir:        dataDir(root),
+		RootCert:       root.Path(layout.RootCertFile),
+		RootKey:        root.Path(layout.RootKeyFile),
+		MetricsAddress: o.MetricsAddress,
+		AgentTTL:       agentTTL(o.Lifetimes),
+		CATTL:          caTTL,
+		SelfSigned:     ca.selfSigned(),
+	})
+	return text.Bytes(), err
+}
+
+var agentTTLLine = regexp.MustCompile(`(?m)^\s*agent_ttl\s*=\s*"([^"]*)"`)
+
+// AgentTTLWarning returns a sentence if server.conf does not suit these lifetimes, else "".
+func AgentTTLWarning(root layout.Root, l policy.Lifetimes) string {
+	path := root.Path(layout.ServerConfigFile)
+	text, _ := os.ReadFile(path) // a policy is also checked on hosts that are no server
+	line := agentTTLLine.FindSubmatch(text)
+	if line == nil {
+		return ""
+	}
+	if ttl, err := time.ParseDuration(string(line[1])); err != nil || ttl <= agentTTLLimit(l) {
+		return ""
+	}
+	return fmt.Sprintf("agent_ttl is more than 0.4 of the shortest lifetime, %v: set it to %q in %s, and restart %s",
+		yamlfile.Duration(min(l.Client, l.Serving)), agentTTL(l), path, layout.ServerUnit)
+}

@@ -1,0 +1,60 @@
+package host
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+// NeedOwnSPIRE refuses what only a server that init set up allows.
+func (s Settings) NeedOwnSPIRE() error {
+	if !s.ExistingSPIRE {
+		return nil
+	}
+	return hint.Wrap(errors.New("this host's SPIRE is your own, and so are its configuration, its root and its datastore"), "see docs/existing-spire.md")
+}
+
+// initExisting writes what our plugins and commands need beside the operator's
+// own SPIRE. The root is only a copy here, so another one replaces it.
+func initExisting(root layout.Root, o Options, report FileReport) error {
+	if exists(root.Path(layout.RootKeyFile)) {
+		return hint.Wrap(errors.New("this host has a SPIRE server of spirelet's own"),
+			"to start over, stop %s and move away %s and %s", layout.ServerUnit, layout.ServerStateDir, layout.ServerConfigFile)
+	}
+	anchor, err := readExistingRoot(o)
+	if err != nil {
+		return hint.Wrap(err, "give the one root of your UpstreamAuthority, which must serve this cluster alone: see docs/existing-spire.md")
+	}
+	o.ExistingSPIRE = true
+	if err := o.save(root); err != nil {
+		return hint.Wrap(err, "run this as root")
+	}
+	path := root.Path(layout.RootCertFile)
+	written, err := atomicfile.Ensure(path, certset.Set{anchor}.PEM(), 0o644, 0o700)
+	if err != nil {
+		return err
+	}
+	report(path, written)
+	return createPolicy(root, o, report)
+}
+
+func readExistingRoot(o Options) (*x509.Certificate, error) {
+	roots, err := ReadCertificates(o.ExistingRootFile)
+	if err != nil {
+		return nil, err
+	}
+	if len(roots) > 1 {
+		return nil, fmt.Errorf("%s holds %d certificates", o.ExistingRootFile, len(roots))
+	}
+	clusterCAs, _ := ReadCertificates(o.Cluster.CAFile) // a new cluster has none yet
+	if err := (authority{certificate: roots[0]}).check(time.Now(), clusterCAs); err != nil {
+		return nil, fmt.Errorf("%s cannot be the nodes' root: %w", o.ExistingRootFile, err)
+	}
+	return roots[0], nil
+}

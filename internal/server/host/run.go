@@ -1,0 +1,73 @@
+package host
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"strconv"
+	"syscall"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/systemd"
+)
+
+// Exec replaces this process with spire-server.
+func Exec(ctx context.Context, root layout.Root) error {
+	spire, err := layout.FindSPIRE("spire-server")
+	if err != nil {
+		return err
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(root.Path(layout.ServerRunDir), 0o700); err != nil {
+		return err
+	}
+	if err := FinishSwap(root); err != nil {
+		return err
+	}
+	kind, connection, err := datastore(ctx, root)
+	if err != nil {
+		return err
+	}
+	for name, value := range map[string]string{binaryVariable: self, databaseTypeVariable: kind, databaseVariable: connection} {
+		quoted := strconv.Quote(value)
+		if err := os.Setenv(name, quoted[1:len(quoted)-1]); err != nil {
+			return err
+		}
+	}
+	return syscall.Exec(spire, []string{spire, "run", "-expandEnv", "-config", root.Path(layout.ServerConfigFile)}, os.Environ())
+}
+
+// datastore returns SPIRE's database_type and connection_string.
+func datastore(ctx context.Context, root layout.Root) (kind, connection string, err error) {
+	settings, err := Load(root)
+	if err != nil || settings.Database == "" {
+		return "sqlite3", filepath.Join(dataDir(root), "datastore.sqlite3"), err
+	}
+	anchor, err := ReadRoot(root)
+	if err != nil {
+		return "", "", err
+	}
+	if connection, err = connectionString(root, settings.Database); err != nil {
+		return "", "", err
+	}
+	return "postgres", connection, checkDatabase(ctx, connection, settings.TrustDomain, anchor)
+}
+
+// Start enables the unit, and returns once SPIRE answers. With anew, one that runs is restarted.
+func Start(ctx context.Context, anew bool) error {
+	conn, err := systemd.Connect(ctx)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	if err := conn.Enable(ctx, layout.ServerUnit); err != nil {
+		return err
+	}
+	if anew {
+		return conn.Restart(ctx, layout.ServerUnit)
+	}
+	return conn.Start(ctx, layout.ServerUnit)
+}

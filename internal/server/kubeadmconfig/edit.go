@@ -1,0 +1,269 @@
+// Package kubeadmconfig edits a kubeadm configuration so that the cluster
+// accepts spirelet's nodes, and checks that an edit is safe for a running one.
+package kubeadmconfig
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+)
+
+const (
+	clientCAFlag     = "client-ca-file"
+	kubeletCAFlag    = "kubelet-certificate-authority"
+	addressTypesFlag = "kubelet-preferred-address-types"
+
+	proxyPhase = "addon/kube-proxy"
+	volumeName = "spirelet-ca"
+)
+
+// Options are the state that Edit brings a configuration to.
+type Options struct {
+	// VerifyKubelets makes the API server verify kubelets' serving certificates.
+	VerifyKubelets bool
+	// KubeProxy is whether spirelet provides kube-proxy. If not, the addon's
+	// setting is the operator's, and is left alone.
+	KubeProxy bool
+	// Identities are exactly the control plane's clients that run on SVIDs. If
+	// it is nil, each stays as it is.
+	Identities []identity.Role
+	// Undo takes our settings out.
+	Undo bool
+}
+
+// Config is a kubeadm configuration file.
+type Config struct {
+	name    string
+	data    []byte
+	file    *yamlfile.File
+	cluster yamlfile.Value // the ClusterConfiguration
+	init    yamlfile.Value // the InitConfiguration, which may be absent
+	version string
+	notes   []string
+	changed bool
+}
+
+// Parse reads a configuration that errors will call name.
+func Parse(name string, data []byte) (*Config, error) {
+	file, err := yamlfile.Parse(name, data)
+	if err != nil {
+		return nil, err
+	}
+	c := &Config{name: name, data: data, file: file}
+	for _, doc := range file.Documents() {
+		if err := c.addDocument(doc); err != nil {
+			return nil, err
+		}
+	}
+	if c.cluster.IsNull() {
+		if c.init.IsNull() {
+			return nil, hint.Wrap(fmt.Errorf("%s has no ClusterConfiguration or InitConfiguration", name),
+				"give the file for `kubeadm init --config`, which `kubeadm config print init-defaults` starts; or pass --running")
+		}
+		c.cluster = c.newDocument(text(c.init.Get("apiVersion")), "ClusterConfiguration")
+	}
+	c.version = text(c.cluster.Get("apiVersion"))
+	return c, c.checkShape()
+}
+
+func (c *Config) addDocument(doc yamlfile.Value) error {
+	if err := cmp.Or(doc.Pairs(anyKey), checkAge(doc)); err != nil {
+		return err
+	}
+	version, kind := text(doc.Get("apiVersion")), text(doc.Get("kind"))
+	var slot *yamlfile.Value
+	switch kind {
+	case "ClusterConfiguration":
+		slot = &c.cluster
+	case "InitConfiguration":
+		slot = &c.init
+	case "":
+		return doc.Errorf("the document has no kind")
+	default:
+		return nil
+	}
+	if version != v1beta3 && version != v1beta4 {
+		return hint.Wrap(doc.Errorf("%s has apiVersion %q, and only %s and %s can be edited", kind, version, v1beta3, v1beta4),
+			"a newer one needs a newer spirelet")
+	}
+	if !slot.IsNull() {
+		return doc.Errorf("a second %s starts here, after the one on line %d", kind, slot.Line())
+	}
+	*slot = doc
+	return nil
+}
+
+func (c *Config) newDocument(version, kind string) yamlfile.Value {
+	doc := c.file.AddDocument()
+	doc.Set("apiVersion", yamlfile.String(version))
+	doc.Set("kind", yamlfile.String(kind))
+	return doc
+}
+
+// checkShape makes sure that what Edit changes is what it expects. The rest is kubeadm's to judge.
+func (c *Config) checkShape() error {
+	return cmp.Or(
+		c.apiServer().check(clientCAFlag, kubeletCAFlag),
+		c.checkClientShapes(),
+		c.checkEtcdShape(),
+		c.cluster.Get("proxy").Pairs(anyKey),
+		c.init.Get("skipPhases").Each(yamlfile.Skip))
+}
+
+// verifiesKubelets reports whether the API server verifies kubelets against any CA.
+func (c *Config) verifiesKubelets() bool { return !c.apiServer().get(kubeletCAFlag).IsNull() }
+
+// addressTypes returns the kinds of a Node's address by which the API server
+// dials its kubelet, in order of preference.
+func (c *Config) addressTypes() []string {
+	if types := text(c.apiServer().get(addressTypesFlag)); types != "" {
+		return strings.Split(types, ",")
+	}
+	return []string{"InternalIP", "ExternalIP", "Hostname"}
+}
+
+// Edit returns the edited file, and notes for the operator. Call it once. A
+// file that needs no change comes back byte for byte.
+func (c *Config) Edit(o Options) (data []byte, notes []string, err error) {
+	edit := c.apply
+	if o.Undo {
+		edit = c.undo
+	}
+	if err := edit(o); err != nil {
+		return nil, nil, err
+	}
+	if !c.changed {
+		return c.data, c.notes, nil
+	}
+	data, err = c.file.Bytes()
+	if err == nil {
+		_, err = Parse(c.name+" after the edit", data)
+	}
+	return data, c.notes, err
+}
+
+// undo leaves the files that were filled in for an external etcd: the API server needs those without spirelet too.
+func (c *Config) undo(o Options) error {
+	c.unsetCA(clientCAFlag)
+	c.unsetCA(kubeletCAFlag)
+	c.apiServer().unmount(volumeName)
+	if o.KubeProxy {
+		c.turnAddonOn()
+	}
+	return c.setIdentities(nil)
+}
+
+func (c *Config) apply(o Options) error {
+	firstEdit := text(c.apiServer().get(clientCAFlag)) != layout.APIServerCAFile
+	if err := c.setCA(clientCAFlag); err != nil {
+		return err
+	}
+	old := c.apiServer().get(kubeletCAFlag)
+	theirs := !old.IsNull() && text(old) != layout.APIServerCAFile
+	switch {
+	case o.VerifyKubelets:
+		if theirs {
+			c.note("%s was %s; --undo will not bring that back", kubeletCAFlag, text(old))
+		}
+		if err := c.setCA(kubeletCAFlag); err != nil {
+			return err
+		}
+	case theirs:
+		return hint.Wrap(c.errorAt(old, "the API server verifies kubelets against %s already, which would refuse those of spirelet", text(old)),
+			"leave out --verify-kubelets=false: the new CA file holds the cluster CA too, so kubelets that verify today still will")
+	default:
+		c.unsetCA(kubeletCAFlag)
+	}
+	if o.KubeProxy && !c.turnAddonOff() && firstEdit {
+		c.note("kubeadm's kube-proxy was off already: if the cluster runs without one, set cluster.kubeProxy to false in %s", layout.PolicyFile)
+	}
+	if o.Identities != nil {
+		if err := c.setIdentities(o.Identities); err != nil {
+			return err
+		}
+	}
+	c.mountCA()
+	return c.fillExternalEtcd(defaultEtcdFiles.cert, defaultEtcdFiles.key)
+}
+
+func (c *Config) certificatesDir() string {
+	if dir := text(c.cluster.Get("certificatesDir")); dir != "" {
+		return path.Clean(dir)
+	}
+	return path.Dir(layout.ClusterCAFile)
+}
+
+// setCA replaces only the cluster CA, which our file holds too.
+func (c *Config) setCA(flag string) error {
+	old := c.apiServer().get(flag)
+	switch {
+	case text(old) == layout.APIServerCAFile:
+		return nil
+	case !old.IsNull() && path.Clean(text(old)) != path.Join(c.certificatesDir(), "ca.crt"):
+		return hint.Wrap(c.errorAt(old, "%s names your own file %s, and replacing it would drop the CAs in it", flag, text(old)),
+			"put those CAs and the cluster CA in one file, and always pass it as --cluster-ca to `spirelet control-plane prepare` and `unprepare`; then set %s to %s, and run this again",
+			flag, layout.APIServerCAFile)
+	}
+	c.apiServer().set(flag, layout.APIServerCAFile)
+	return nil
+}
+
+func (c *Config) unsetCA(flag string) { c.apiServer().unset(flag, layout.APIServerCAFile) }
+
+// mountCA shows our folder to the API server's pod, which gets only certificatesDir.
+func (c *Config) mountCA() {
+	switch dir := path.Dir(layout.APIServerCAFile); {
+	case path.Dir(c.externalFiles().cert) == dir:
+		// kubeadm mounts the folders of etcd's files, and a pod with two mounts on one path does not start.
+		c.apiServer().unmount(volumeName)
+	case !strings.HasPrefix(dir, c.certificatesDir()+"/"):
+		c.apiServer().mount(volume{volumeName, dir, "Directory"})
+	}
+}
+
+// errorAt leaves out the key that Value.Errorf would name, which in v1beta4 is just "value".
+func (c *Config) errorAt(v yamlfile.Value, format string, args ...any) error {
+	return &yamlfile.Error{File: c.name, Line: v.Line(), Err: fmt.Errorf(format, args...)}
+}
+
+func (c *Config) note(format string, args ...any) {
+	c.notes = append(c.notes, fmt.Sprintf(format, args...))
+}
+
+func anyKey(_, _ yamlfile.Value) error { return nil }
+
+// text returns a scalar, or "" for anything else.
+func text(v yamlfile.Value) string {
+	if v.IsNull() {
+		return ""
+	}
+	s, _ := v.Text()
+	return s
+}
+
+// where returns the indices of the items of a list that match.
+func where(list yamlfile.Value, match func(yamlfile.Value) bool) map[int]bool {
+	found := map[int]bool{}
+	for i, item := range list.Items() {
+		if match(item) {
+			found[i] = true
+		}
+	}
+	return found
+}
+
+func named(list yamlfile.Value, name string) map[int]bool {
+	return where(list, func(item yamlfile.Value) bool { return text(item.Get("name")) == name })
+}
+
+func deleteIfEmpty(parent yamlfile.Value, key string) {
+	if parent.Get(key).Len() == 0 {
+		parent.Delete(key)
+	}
+}

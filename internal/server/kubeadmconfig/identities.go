@@ -1,0 +1,146 @@
+package kubeadmconfig
+
+import (
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+// The control plane's clients that can run on SVIDs, under the names that the
+// example policy gives their identities.
+const (
+	ControllerManager identity.Role = "controller-manager"
+	Scheduler         identity.Role = "scheduler"
+	KubeletClient     identity.Role = "apiserver-kubelet-client"
+	EtcdClient        identity.Role = "apiserver-etcd-client"
+)
+
+// client is the settings that put one of those on the file of an output.
+type client struct {
+	name    identity.Role
+	section string
+	file    string
+	flags   []string
+}
+
+// The last two kubeconfigs are for checking the program's own callers. Left
+// alone, they would stay on a certificate that nobody watches any more.
+var kubeconfigFlags = []string{"kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"}
+
+var kubeletClient = client{KubeletClient, "apiServer", layout.APIServerKubeletClientFile, []string{"kubelet-client-certificate", "kubelet-client-key"}}
+
+// A certificate and its key are one file, so that no reader sees a mismatched pair.
+var clients = []client{
+	{ControllerManager, "controllerManager", layout.ControllerManagerKubeconfig, kubeconfigFlags},
+	{Scheduler, "scheduler", layout.SchedulerKubeconfig, kubeconfigFlags},
+	kubeletClient,
+	{EtcdClient, "apiServer", layout.APIServerEtcdClientFile, []string{etcdCertFlag, etcdKeyFlag}},
+}
+
+// ParseIdentities reads a list of clients, or the one word all or none.
+func ParseIdentities(words []string) ([]identity.Role, error) {
+	var all []string
+	roles := []identity.Role{}
+	for _, cl := range clients {
+		all = append(all, string(cl.name))
+	}
+	if slices.Equal(words, []string{"all"}) {
+		words = all
+	} else if slices.Equal(words, []string{"none"}) {
+		words = nil
+	}
+	for _, word := range words {
+		if !slices.Contains(all, word) {
+			return nil, fmt.Errorf("%.80q is not one of %s; or give just all or none", word, strings.Join(all, ", "))
+		}
+		roles = append(roles, identity.Role(word))
+	}
+	return roles, nil
+}
+
+func (cl client) hasKubeconfig() bool { return cl.section != "apiServer" }
+
+// volumes has the kubeconfig's folder, since a mounted file would stay the old
+// one, and the binary that the kubeconfig runs.
+func (cl client) volumes() []volume {
+	if !cl.hasKubeconfig() {
+		return nil
+	}
+	return []volume{{"spirelet-credentials", path.Dir(cl.file), "Directory"}, {"spirelet-binary", layout.BinaryLink, "File"}}
+}
+
+// uses reports whether the configuration has a client on its output's file.
+func (c *Config) uses(cl client) bool {
+	return text(c.component(cl.section).get(cl.flags[0])) == cl.file ||
+		cl.name == EtcdClient && text(c.externalEtcd().section().Get(certFileKey)) == cl.file
+}
+
+// setIdentities puts exactly these clients on their outputs.
+func (c *Config) setIdentities(on []identity.Role) error {
+	for _, cl := range clients {
+		turn := c.turnOff
+		if slices.Contains(on, cl.name) {
+			turn = c.turnOn
+		}
+		if err := turn(cl); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Config) turnOn(cl client) error {
+	if cl.name == EtcdClient {
+		if needsFlags, err := c.turnEtcdClientOn(); err != nil || !needsFlags {
+			return err
+		}
+	}
+	program := c.component(cl.section)
+	for _, flag := range cl.flags {
+		if err := c.claimFlag(program, flag, cl.file); err != nil {
+			return err
+		}
+	}
+	for _, v := range cl.volumes() {
+		program.mount(v)
+	}
+	return nil
+}
+
+func (c *Config) turnOff(cl client) error {
+	program := c.component(cl.section)
+	for _, flag := range cl.flags {
+		program.unset(flag, cl.file)
+	}
+	for _, v := range cl.volumes() {
+		program.unmount(v.name)
+	}
+	if cl.name == EtcdClient {
+		return c.turnEtcdClientOff()
+	}
+	return nil
+}
+
+// claimFlag sets a flag, unless the operator has given it another value.
+func (c *Config) claimFlag(program component, flag, value string) error {
+	if old := program.get(flag); !old.IsNull() && text(old) != value {
+		return hint.Wrap(c.errorAt(old, "%s has your own %s, %s", strings.Join(program.path, "."), flag, text(old)),
+			"take it out to have it set to %s, or leave that client out of --identity", value)
+	}
+	program.set(flag, value)
+	return nil
+}
+
+func (c *Config) checkClientShapes() error {
+	for _, cl := range clients {
+		if err := c.component(cl.section).check(cl.flags...); err != nil {
+			return err
+		}
+	}
+	return nil
+}

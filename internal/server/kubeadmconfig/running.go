@@ -1,0 +1,195 @@
+package kubeadmconfig
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+)
+
+const (
+	configMaps = "/api/v1/namespaces/kube-system/configmaps/"
+	// maxNamed is how many nodes an error lists.
+	maxNamed = 20
+)
+
+// API reads the object at a path of the Kubernetes API into out.
+type API interface {
+	Get(ctx context.Context, path string, out any) error
+}
+
+// Running is a cluster that kubeadm has set up.
+type Running struct {
+	api API
+	// Config is the ClusterConfiguration that kubeadm stored.
+	Config *Config
+}
+
+// ReadRunning reads a cluster's configuration.
+func ReadRunning(ctx context.Context, api API) (*Running, error) {
+	text, err := configMapValue(ctx, api, "kubeadm-config", "ClusterConfiguration")
+	if err != nil {
+		return nil, err
+	}
+	config, err := Parse("the kubeadm-config ConfigMap", []byte(text))
+	return &Running{api, config}, err
+}
+
+func configMapValue(ctx context.Context, api API, name, key string) (string, error) {
+	var configMap struct {
+		Data map[string]string `json:"data"`
+	}
+	if err := api.Get(ctx, configMaps+name, &configMap); err != nil {
+		return "", fmt.Errorf("reading the ConfigMap kube-system/%s: %w", name, err)
+	}
+	return configMap.Data[key], nil
+}
+
+// Check refuses options that would harm the cluster's nodes, but for those in except.
+func (r *Running) Check(ctx context.Context, o Options, except []string) error {
+	startsVerifying := o.VerifyKubelets && !r.Config.verifiesKubelets()
+	startsShowingSVID := slices.Contains(o.Identities, KubeletClient) && !r.Config.uses(kubeletClient)
+	// The stored configuration may be ahead of the API servers, so an undo is checked whatever it says.
+	if !o.Undo && !startsVerifying && !startsShowingSVID {
+		return nil
+	}
+	kubelets, err := r.kubelets(ctx)
+	if err != nil {
+		return err
+	}
+	kubelets = slices.DeleteFunc(kubelets, func(k kubelet) bool { return slices.Contains(except, k.node) })
+	probe(ctx, kubelets)
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	if o.Undo {
+		return checkUndo(kubelets)
+	}
+	if startsShowingSVID {
+		if err := checkAdopted(kubelets); err != nil || !startsVerifying {
+			return err
+		}
+	}
+
+	// The API servers publish their client CA file here, and kubelets will be verified against the same file.
+	trusted, err := configMapValue(ctx, r.api, "extension-apiserver-authentication", clientCAFlag)
+	if err != nil {
+		return err
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM([]byte(trusted))
+	return checkVerification(kubelets, roots)
+}
+
+func checkVerification(kubelets []kubelet, roots *x509.CertPool) error {
+	return hint.Wrap(refuse(kubelets, "verifying kubelets now would break `kubectl logs` and `exec`", func(k kubelet) error { return k.verify(roots) }),
+		"pass --verify-kubelets=false, apply that, adopt every node with `spirelet join`, then run this again; --except NAME goes ahead without a node")
+}
+
+// checkAdopted goes by the serving certificate: only a kubelet on spirelet trusts the SPIRE root for clients.
+func checkAdopted(kubelets []kubelet) error {
+	return hint.Wrap(refuse(kubelets, "an API server with an SVID would lose `kubectl logs` and `exec`", func(k kubelet) error {
+		if k.err == nil && !k.onSpirelet() {
+			return errors.New("not adopted")
+		}
+		return k.err
+	}), "adopt every node with `spirelet join`, or leave %s out of --identity; --except NAME goes ahead without a node", KubeletClient)
+}
+
+// checkUndo passes a node that is down: the way back must not wait for a dead machine.
+func checkUndo(kubelets []kubelet) error {
+	return hint.Wrap(refuse(kubelets, "no longer trusting SPIRE would cut off the kubelet", func(k kubelet) error {
+		if k.onSpirelet() {
+			return errors.New("still on spirelet's certificates")
+		}
+		if k.ready {
+			return k.err
+		}
+		return nil
+	}), "apply --verify-kubelets=false, run `spirelet leave --to-kubeadm` on each node, then run this again; --except NAME goes ahead without a node")
+}
+
+// refuse returns an error that names the kubelets with a fault, if any has one.
+func refuse(kubelets []kubelet, harm string, fault func(kubelet) error) error {
+	var lines []string
+	for _, k := range kubelets {
+		if err := fault(k); err != nil {
+			lines = append(lines, fmt.Sprintf("%s: %v", k.node, err))
+		}
+	}
+	count := len(lines)
+	if count == 0 {
+		return nil
+	}
+	if count > maxNamed {
+		lines = append(lines[:maxNamed], fmt.Sprintf("and %d more", count-maxNamed))
+	}
+	return fmt.Errorf("%s on %d of %d nodes:\n%s", harm, count, len(kubelets), strings.Join(lines, "\n"))
+}
+
+type nodeAddress struct {
+	Type    string `json:"type"`
+	Address string `json:"address"`
+}
+
+type nodeCondition struct {
+	Type   string `json:"type"`
+	Status string `json:"status"`
+}
+
+type nodeList struct {
+	Metadata struct {
+		Continue string `json:"continue"`
+	} `json:"metadata"`
+	Items []struct {
+		Metadata struct {
+			Name string `json:"name"`
+		} `json:"metadata"`
+		Status struct {
+			Addresses       []nodeAddress   `json:"addresses"`
+			Conditions      []nodeCondition `json:"conditions"`
+			DaemonEndpoints struct {
+				KubeletEndpoint struct {
+					Port int `json:"Port"`
+				} `json:"kubeletEndpoint"`
+			} `json:"daemonEndpoints"`
+		} `json:"status"`
+	} `json:"items"`
+}
+
+func (r *Running) kubelets(ctx context.Context) ([]kubelet, error) {
+	var kubelets []kubelet
+	for next := ""; ; {
+		var page nodeList
+		if err := r.api.Get(ctx, "/api/v1/nodes?limit=100&continue="+url.QueryEscape(next), &page); err != nil {
+			return nil, fmt.Errorf("listing the nodes: %w", err)
+		}
+		for _, node := range page.Items {
+			kubelets = append(kubelets, kubelet{
+				node:  node.Metadata.Name,
+				ready: slices.Contains(node.Status.Conditions, nodeCondition{"Ready", "True"}),
+				host:  preferredAddress(node.Status.Addresses, r.Config.addressTypes()),
+				port:  node.Status.DaemonEndpoints.KubeletEndpoint.Port,
+			})
+		}
+		if next = page.Metadata.Continue; next == "" {
+			return kubelets, nil
+		}
+	}
+}
+
+func preferredAddress(addresses []nodeAddress, types []string) string {
+	for _, kind := range types {
+		for _, a := range addresses {
+			if a.Type == kind {
+				return a.Address
+			}
+		}
+	}
+	return ""
+}

@@ -1,0 +1,201 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
+)
+
+// The policy holds no secret.
+const fileMode = 0o644
+
+const firstFile = `# Which machines may be which nodes. The server reads this file again when it
+# changes. After editing it by hand, run: spirelet-server policy check
+version: 1
+
+cluster:
+
+lifetimes:
+
+# Added by: spirelet-server enroll
+nodes: []
+`
+
+// Create writes a first policy, with no nodes. If path holds a file already it
+// is left alone, and the error is fs.ErrExist.
+func Create(path string, cluster Cluster, lifetimes Lifetimes) error {
+	return yamlfile.Update(path, fileMode, func(_ []byte, exists bool) ([]byte, error) {
+		if exists {
+			return nil, &fs.PathError{Op: "create", Path: path, Err: fs.ErrExist}
+		}
+		file, err := yamlfile.Parse(path, []byte(firstFile))
+		if err != nil {
+			return nil, err
+		}
+		root := file.Documents()[0]
+		c, l := root.Get("cluster"), root.Get("lifetimes")
+		c.Set("apiServer", yamlfile.String(cluster.APIServer))
+		c.Set("caFile", yamlfile.String(cluster.CAFile))
+		c.Set("kubeProxy", yamlfile.Bool(cluster.KubeProxy))
+		c.Set("reservedNames", yamlfile.Strings(cluster.ReservedNames...))
+		l.Set("client", yamlfile.String(yamlfile.Duration(lifetimes.Client).String()))
+		l.Set("serving", yamlfile.String(yamlfile.Duration(lifetimes.Serving).String()))
+		data, _, err := render(path, file)
+		return data, err
+	})
+}
+
+// render returns the text of an edited policy, and what that text means.
+func render(path string, file *yamlfile.File) ([]byte, *Policy, error) {
+	data, err := file.Bytes()
+	if err != nil {
+		return nil, nil, err
+	}
+	p, err := Parse(path, data)
+	if placed, ok := errors.AsType[*yamlfile.Error](err); ok {
+		// Its line is one of a file that was never written.
+		err = fmt.Errorf("%s would not be valid, so it was not written: %w", path, placed.Err)
+	}
+	return data, p, err
+}
+
+// Editor changes a policy file inside Edit.
+type Editor struct {
+	policy  *Policy
+	root    yamlfile.Value
+	changed bool
+}
+
+// Edit locks the policy at path against other edits, calls change, and replaces
+// the file if that succeeded and the result is valid. It returns the policy
+// that is then on disk.
+func Edit(path string, change func(*Editor) error) (*Policy, error) {
+	var result *Policy
+	err := yamlfile.Update(path, fileMode, func(data []byte, exists bool) ([]byte, error) {
+		if !exists {
+			return nil, &fs.PathError{Op: "open", Path: path, Err: fs.ErrNotExist}
+		}
+		p, file, err := parse(path, data)
+		if err != nil {
+			return nil, err
+		}
+		e := &Editor{policy: p, root: file.Documents()[0]}
+		if err := change(e); err != nil {
+			return nil, err
+		}
+		result = p
+		if e.changed {
+			data, result, err = render(path, file)
+		}
+		return data, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return result, nil
+}
+
+// Policy returns the policy with the edits so far.
+func (e *Editor) Policy() *Policy { return e.policy }
+
+// ErrEnrolled is wrapped by Add's error for a name that is enrolled with other settings.
+var ErrEnrolled = errors.New("already enrolled with other settings")
+
+// Add enrols nodes, all or none. One that is there with the same settings is left alone.
+func (e *Editor) Add(nodes ...Node) error {
+	for _, n := range nodes {
+		if old, ok := e.policy.NodeByName(n.Name); ok && !old.Equal(n) {
+			return fmt.Errorf("node %s is %w (%s)", n.Name, ErrEnrolled, old.differences(n))
+		}
+	}
+	return e.Put(nodes...)
+}
+
+// Put is Add, but gives a name that is enrolled its new settings.
+func (e *Editor) Put(nodes ...Node) error {
+	if err := CheckNodes(nodes); err != nil {
+		return err
+	}
+	before, all := e.policy, slices.Clone(e.policy.Nodes)
+	for _, n := range nodes {
+		if i, ok := before.byName[n.Name]; ok {
+			all[i] = n
+		} else {
+			all = append(all, n)
+		}
+	}
+	next := *before
+	next.Nodes = all
+	if err := next.index(); err != nil {
+		return err
+	}
+	e.policy = &next
+
+	list := e.root.Ensure("nodes")
+	rows := list.Items()
+	for i, n := range all {
+		if i >= len(rows) {
+			e.writeNode(list.AppendMapping(), Node{}, n)
+		} else if old := before.Nodes[i]; !old.Equal(n) {
+			e.writeNode(rows[i], old, n)
+		}
+	}
+	return nil
+}
+
+// writeNode writes only what differs, so the rest keeps its spelling.
+func (e *Editor) writeNode(row yamlfile.Value, old, n Node) {
+	e.changed = true
+	if n.Name != old.Name {
+		row.Set("name", yamlfile.String(n.Name))
+	}
+	if n.EK != old.EK {
+		row.Set("ek", yamlfile.String(n.EK.String()))
+	}
+	if !slices.Equal(n.Addresses, old.Addresses) {
+		row.Set("addresses", yamlfile.Strings(n.AddressStrings()...))
+	}
+	if n.BootProfile == "" {
+		row.Delete("bootProfile")
+	} else if n.BootProfile != old.BootProfile {
+		row.Set("bootProfile", yamlfile.String(n.BootProfile))
+	}
+	if len(n.Identities) == 0 {
+		row.Delete("identities")
+	} else if !slices.Equal(n.Identities, old.Identities) {
+		row.Set("identities", yamlfile.Strings(n.identityStrings()...))
+	}
+}
+
+// Equal reports whether two nodes have the same settings, wherever they were read.
+func (n Node) Equal(other Node) bool {
+	return n.Name == other.Name && n.EK == other.EK && n.BootProfile == other.BootProfile &&
+		slices.Equal(n.Addresses, other.Addresses) && slices.Equal(n.Identities, other.Identities)
+}
+
+// differences lists n's values for the settings in which other differs.
+func (n Node) differences(other Node) string {
+	var parts []string
+	if n.EK != other.EK {
+		parts = append(parts, "EK "+n.EK.String())
+	}
+	if !slices.Equal(n.Addresses, other.Addresses) {
+		parts = append(parts, "addresses "+strings.Join(n.AddressStrings(), " "))
+	}
+	if n.BootProfile != other.BootProfile {
+		parts = append(parts, fmt.Sprintf("boot profile %q", n.BootProfile))
+	}
+	if !slices.Equal(n.Identities, other.Identities) {
+		parts = append(parts, fmt.Sprintf("identities %v", n.Identities))
+	}
+	return "it has " + strings.Join(parts, ", ")
+}
+
+// Replace makes text, which Parse has taken, the policy at path.
+func Replace(path string, text []byte) error {
+	return yamlfile.Update(path, fileMode, func([]byte, bool) ([]byte, error) { return text, nil })
+}

@@ -1,0 +1,132 @@
+// Package prune removes from SPIRE what cloud instances leave behind. It acts
+// on the cloud's word alone: never on an error, and never on the policy.
+package prune
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+	"github.com/spirelet/spirelet/internal/server/verify/instance"
+)
+
+// pinGrace is how long the pin of an instance that is merely not listed
+// outlives its entries. Credentials for the wrong account list nothing, and
+// the nodes must come back by themselves once that is mended.
+const pinGrace = 7 * 24 * time.Hour
+
+// Leftover is an instance that is gone, and that SPIRE still knows.
+type Leftover struct {
+	Machine identity.Machine
+	// Node is empty if it never enrolled.
+	Node string
+	// keep is the pin that stays for now, if any.
+	keep *registry.Pin
+}
+
+// instancesIn returns every cloud machine that has entries, a pin or an approval,
+// with the key that counts: that of its entries, if it has any.
+func instancesIn(state *registry.State) []identity.Machine {
+	machines := map[identity.Machine]identity.Machine{}
+	for instance, approval := range state.Approvals {
+		machines[instance] = approval.Machine
+	}
+	for instance, pin := range state.Pins {
+		machines[instance] = pin.Machine
+	}
+	for _, name := range state.Names() {
+		if machine := state.Holder(name); machine.HostKey != "" {
+			machines[machine.Instance()] = machine
+		}
+	}
+	return slices.SortedFunc(maps.Values(machines), func(a, b identity.Machine) int { return strings.Compare(a.String(), b.String()) })
+}
+
+// Find asks the clouds about those of SPIRE's instances that a pool covers and
+// that suspect selects. With an error, it still returns what it did find.
+func Find(ctx context.Context, clouds *instance.Clouds, p *policy.Policy, state *registry.State, suspect func(identity.Machine) bool, urgent bool) (gone []Leftover, err error) {
+	now := time.Now()
+	machines := slices.DeleteFunc(instancesIn(state), func(m identity.Machine) bool {
+		return !suspect(m) || len(state.HeldBy(m)) == 0 && now.Sub(state.Pins[m.Instance()].Missed) < pinGrace
+	})
+	described, err := Describe(ctx, clouds, p, machines, urgent)
+	for _, machine := range machines {
+		i, answered := described[machine]
+		pin, pinned := state.Pins[machine.Instance()]
+		listed := pin.Time
+		if !pinned {
+			listed = state.Approvals[machine.Instance()].Time
+		}
+		if !answered || !admit.Gone(i, listed, now) {
+			continue
+		}
+		leftover := Leftover{Machine: machine, Node: pin.Node}
+		if i.State == cloud.Unlisted && pinned && pin.Missed.IsZero() {
+			pin.Missed = now
+			leftover.keep = &pin
+		}
+		gone = append(gone, leftover)
+	}
+	return gone, err
+}
+
+// Describe returns what the clouds say of those machines that a pool covers.
+// With an error, it still returns the answers that it has.
+func Describe(ctx context.Context, clouds *instance.Clouds, p *policy.Policy, machines []identity.Machine, urgent bool) (map[identity.Machine]cloud.Instance, error) {
+	described := map[identity.Machine]cloud.Instance{}
+	var faults []error
+	for _, kind := range clouds.Kinds() {
+		config := p.Cloud(kind)
+		var ids []cloud.ID
+		for _, machine := range machines {
+			if machine.Kind == kind && config.Covers(kind, cloud.ID(machine.ID)) {
+				ids = append(ids, cloud.ID(machine.ID))
+			}
+		}
+		if len(ids) == 0 {
+			continue
+		}
+		var instances map[cloud.ID]cloud.Instance
+		c, err := clouds.Get(kind, config)
+		if err == nil {
+			instances, err = c.AskAll(ctx, ids, urgent)
+		}
+		if err != nil {
+			faults = append(faults, fmt.Errorf("%s: %w", kind, err))
+		}
+		for _, machine := range machines {
+			if i, ok := instances[cloud.ID(machine.ID)]; ok && machine.Kind == kind {
+				described[machine] = i
+			}
+		}
+	}
+	return described, errors.Join(faults...)
+}
+
+// Remove deletes a leftover's agents, entries, pin and approval. A tombstone stays.
+func Remove(ctx context.Context, r *registry.Registry, l Leftover) error {
+	if err := r.Evict(ctx, l.Machine); err != nil {
+		return err
+	}
+	// Read again: its name may have passed to a successor while the cloud was asked.
+	state, err := r.ReadAbout(ctx, l.Machine, "")
+	if err != nil {
+		return err
+	}
+	if err := r.Delete(ctx, state.HeldBy(l.Machine)...); err != nil {
+		return err
+	}
+	if l.keep != nil {
+		return r.PutPin(ctx, *l.keep)
+	}
+	return r.Forget(ctx, l.Machine)
+}

@@ -1,0 +1,39 @@
+package registry
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"net/url"
+
+	svidv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/svid/v1"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+)
+
+const mintedSeconds = 60
+
+// Mint returns a node's certificate for the server's own use. It lasts a minute.
+func (r *Registry) Mint(ctx context.Context, node identity.Node) (tls.Certificate, error) {
+	id, err := node.ID(r.domain)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	csr, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{URIs: []*url.URL{id.URL()}}, key)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	minted, err := svidv1.NewSVIDClient(r.conn).MintX509SVID(ctx, &svidv1.MintX509SVIDRequest{Csr: csr, Ttl: mintedSeconds})
+	if err != nil {
+		return tls.Certificate{}, fmt.Errorf("minting %s: %w", id, err)
+	}
+	return tls.Certificate{Certificate: minted.GetSvid().GetCertChain(), PrivateKey: key}, nil
+}

@@ -1,0 +1,119 @@
+package registry
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+)
+
+// A record is an entry that yields no certificate: no agent has its parent's
+// ID, and no workload its selector. Its hint holds a recordBody.
+const (
+	recordParent = "/spirelet/records"
+
+	tombstoneKind = "revoked"
+	holdKind      = "held"
+	pinKind       = "pinned"
+	approvalKind  = "approved"
+	issuedKind    = "issued"
+	issuedKey     = "until"
+)
+
+type recordBody struct {
+	Node    string    `json:"node,omitempty"`
+	Kind    string    `json:"kind,omitempty"`
+	Machine string    `json:"machine,omitempty"`
+	Time    time.Time `json:"time"`
+
+	HostKey    string    `json:"hostKey,omitempty"`
+	ProviderID string    `json:"providerID,omitempty"`
+	Missed     time.Time `json:"missed,omitzero"`
+}
+
+// Tombstone keeps a machine out, whatever the policy says.
+type Tombstone struct {
+	Machine identity.Machine
+	// Node is the name that the machine had.
+	Node string
+	Time time.Time
+}
+
+// Hold keeps a revoked node's name from every machine. It lasts until it is
+// released, because the cluster denies the name until then.
+type Hold struct {
+	Node    string
+	Machine identity.Machine
+	// Until is when the last certificate with that name expires.
+	Until time.Time
+}
+
+func recordPath(kind, key string) string { return "/spirelet/" + kind + "/" + key }
+
+// recordSelector is a stored format. Each record has its own, so that one call can
+// find several. It has no version, so that a later release's record is found too.
+func recordSelector(kind, key string) *types.Selector {
+	return &types.Selector{Type: identity.Plugin, Value: fmt.Sprintf("record:%s:%x", kind, sha256.Sum256([]byte(key)))}
+}
+
+func (r *Registry) record(kind, key string, body recordBody) (*types.Entry, error) {
+	body.Time = body.Time.UTC().Truncate(time.Second)
+	text, err := json.Marshal(body)
+	return &types.Entry{
+		Id:        entryID(kind, key),
+		SpiffeId:  r.id(recordPath(kind, key)),
+		ParentId:  r.id(recordParent),
+		Selectors: []*types.Selector{recordSelector(kind, key)},
+		Hint:      string(text),
+	}, err
+}
+
+func (r *Registry) putRecord(ctx context.Context, kind, key string, body recordBody) error {
+	entry, err := r.record(kind, key, body)
+	if err != nil {
+		return err
+	}
+	return r.put(ctx, entry)
+}
+
+func (r *Registry) put(ctx context.Context, records ...*types.Entry) error {
+	if err := r.create(ctx, records...); err != nil {
+		return err
+	}
+	return r.update(ctx, &types.EntryMask{Hint: true}, records...)
+}
+
+// PutTombstone revokes a machine.
+func (r *Registry) PutTombstone(ctx context.Context, t Tombstone) error {
+	return r.putRecord(ctx, tombstoneKind, t.Machine.String(), recordBody{Node: t.Node, Time: t.Time})
+}
+
+// DeleteTombstone lets a machine attest again.
+func (r *Registry) DeleteTombstone(ctx context.Context, machine identity.Machine) error {
+	return r.delete(ctx, entryID(tombstoneKind, machine.String()))
+}
+
+// PutHold holds a name.
+func (r *Registry) PutHold(ctx context.Context, h Hold) error {
+	return r.putRecord(ctx, holdKind, h.Node, recordBody{Kind: h.Machine.Kind, Machine: h.Machine.ID, Time: h.Until})
+}
+
+// DeleteHold releases a name.
+func (r *Registry) DeleteHold(ctx context.Context, node string) error {
+	return r.delete(ctx, entryID(holdKind, node))
+}
+
+// PutIssuedUntil sets State.IssuedUntil.
+func (r *Registry) PutIssuedUntil(ctx context.Context, until time.Time) error {
+	return r.putRecord(ctx, issuedKind, issuedKey, recordBody{Time: until})
+}
+
+func bodyOf(record *types.Entry) (body recordBody) {
+	_ = json.Unmarshal([]byte(record.GetHint()), &body) // a record counts even without its details
+	return body
+}

@@ -1,0 +1,213 @@
+package rollover
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/host"
+)
+
+// The commands of a cluster CA's replacement.
+const (
+	addClusterCA    = "spirelet-server cluster-ca add FILE"
+	readyClusterCA  = "spirelet-server cluster-ca ready"
+	retireClusterCA = "spirelet-server cluster-ca retire"
+)
+
+// AddClusterCA makes every node trust the CA in file beside the present one.
+func (r *Rollover) AddClusterCA(ctx context.Context, file string) error {
+	next, err := host.ReadCertificates(file)
+	if err != nil {
+		return err
+	}
+	change, err := host.ReadCAChange(r.root)
+	switch {
+	case err != nil:
+		return err
+	case change == nil:
+		if err := r.beginChange(file, next); err != nil {
+			return err
+		}
+	case change.Retiring || !change.New.Equal(next):
+		return hint.Wrap(errors.New("the last replacement is not finished"), "run `%s` first", retireClusterCA)
+	}
+	if err := r.askToAttest(ctx); err != nil {
+		return err
+	}
+	r.Report("nodes now learn the cluster CA %s", identity.CertDigest(next[0]))
+	r.Report("next: give it to pods and your own clients as docs/ca.md says, then: %s", readyClusterCA)
+	return nil
+}
+
+func (r *Rollover) beginChange(file string, next certset.Set) error {
+	old, err := r.clusterCA()
+	if err != nil {
+		return err
+	}
+	roots, err := host.ReadRoots(r.root)
+	if err != nil {
+		return err
+	}
+	if err := checkClusterCA(next, old, roots.All(), time.Now()); err != nil {
+		return hint.Wrap(fmt.Errorf("%s cannot be the new cluster CA: %w", file, err), "`kubeadm init phase certs ca --cert-dir DIR` makes one")
+	}
+	if err := r.Confirm(fmt.Sprintf("Make the whole cluster trust %q, %s? Its key can make a cluster administrator. Kubelets, kube-proxy and API servers restart.", next[0].Subject, identity.CertDigest(next[0]))); err != nil {
+		return err
+	}
+	return host.CAChange{Old: old, New: next}.Save(r.root)
+}
+
+func checkClusterCA(next, old, roots certset.Set, now time.Time) error {
+	switch ca := next[0]; {
+	case len(next) > 1:
+		return errors.New("it holds more than one certificate")
+	case !ca.IsCA || ca.KeyUsage != 0 && ca.KeyUsage&x509.KeyUsageCertSign == 0:
+		return errors.New("it may not sign certificates")
+	case now.Before(ca.NotBefore) || now.After(ca.NotAfter):
+		return fmt.Errorf("it is valid from %s to %s", ca.NotBefore.Format(time.DateTime), ca.NotAfter.Format(time.DateTime))
+	case old.HasAny(next.Digests()...):
+		return errors.New("it has the present CA's key")
+	case roots.HasAny(next.Digests()...) || next.Anchor(roots) != nil:
+		return errors.New("it is the SPIRE root or has signed it, so pods would take an SVID for the API server's certificate")
+	}
+	return nil
+}
+
+// askToAttest hastens the next grant, which would otherwise come with the next renewal.
+func (r *Rollover) askToAttest(ctx context.Context) error {
+	state, err := r.registry.Read(ctx)
+	if err != nil {
+		return err
+	}
+	for _, name := range state.Names() {
+		if err := r.registry.Reissue(ctx, identity.Node{Name: name, Role: identity.KubeletClient}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// ClusterCAReady returns nil once API servers may switch to the new CA. It changes nothing.
+func (r *Rollover) ClusterCAReady(ctx context.Context) error {
+	change, err := host.ReadCAChange(r.root)
+	if err != nil {
+		return err
+	}
+	if change == nil || change.Retiring {
+		return hint.Wrap(errors.New("there is no new cluster CA"), "run `%s` first", addClusterCA)
+	}
+	if err := r.await(ctx, "do not switch the control plane yet", trustNextCA(*change)); err != nil {
+		return err
+	}
+	r.Report("the cluster trusts the new CA")
+	r.Report("next: switch each control-plane host as docs/ca.md says, then: %s", retireClusterCA)
+	return nil
+}
+
+// RetireClusterCA stops granting the old CA, and waits until nothing trusts it.
+func (r *Rollover) RetireClusterCA(ctx context.Context) error {
+	change, err := host.ReadCAChange(r.root)
+	if err != nil {
+		return err
+	}
+	if change == nil {
+		r.Report("there is no old cluster CA")
+		return nil
+	}
+	if !change.Retiring {
+		if err := r.await(ctx, "the old cluster CA was not retired", r.leftCA(*change)); err != nil {
+			return err
+		}
+		if change.Old, err = r.outgoing(*change); err != nil {
+			return err
+		}
+		if err := r.Confirm("Stop trusting the old cluster CA? Every kubeconfig and certificate under it is then refused."); err != nil {
+			return err
+		}
+		change.Retiring = true
+		if err := change.Save(r.root); err != nil {
+			return err
+		}
+		r.Report("nodes are granted only the new cluster CA")
+	}
+	if err := r.askToAttest(ctx); err != nil {
+		return err
+	}
+	if err := r.await(ctx, "the old cluster CA is retired, but not gone everywhere yet", droppedCA(*change)); err != nil {
+		return err
+	}
+	if err := r.forget(ctx, change.Old); err != nil {
+		return err
+	}
+	if err := host.EndCAChange(r.root); err != nil {
+		return err
+	}
+	r.Report("the cluster CA is replaced")
+	return nil
+}
+
+// outgoing returns the CAs that the policy's file has lost in favour of the new one.
+func (r *Rollover) outgoing(change host.CAChange) (certset.Set, error) {
+	named, err := host.ReadCertificates(r.cluster.CAFile)
+	if err != nil {
+		return nil, err
+	}
+	gone := change.Old.Without(named.Digests()...)
+	if len(gone) == 0 || !named.HasAny(change.New.Digests()...) {
+		return nil, errors.New("it must hold the new CA in place of the old")
+	}
+	return gone, nil
+}
+
+func trustNextCA(change host.CAChange) check {
+	return func(ctx context.Context, client *cluster.Client, s survey) ([]Laggard, error) {
+		next := change.New.Digests()[0]
+		laggards := s.lacking(change.Old.Digests(), next)
+		pods, err := client.PodsCA(ctx)
+		if !pods.HasAny(next) {
+			laggards = append(laggards, Laggard{Name: "pods", Reason: "the ConfigMap kube-root-ca.crt lacks the new one: see the controller manager's --root-ca-file"})
+		}
+		return laggards, err
+	}
+}
+
+// leftCA also verifies every API server with the new CA alone.
+func (r *Rollover) leftCA(change host.CAChange) check {
+	return func(ctx context.Context, _ *cluster.Client, s survey) (laggards []Laggard, err error) {
+		old, err := r.outgoing(change)
+		if err != nil {
+			old, laggards = change.Old, []Laggard{{r.cluster.CAFile, err.Error(), true}}
+		}
+		api, err := kubeapi.New(r.cluster.APIServer, change.New.PEM(), nil)
+		if err != nil {
+			return nil, err
+		}
+		for _, address := range s.apiServers {
+			one := api.At(address)
+			err := one.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/livez/ping"}, nil)
+			if _, refused := errors.AsType[*tls.CertificateVerificationError](err); refused {
+				laggards = append(laggards, Laggard{address, "this API server's certificate is not under the new CA", true})
+			} else if err != nil && kubeapi.Code(err) == 0 {
+				laggards = append(laggards, Laggard{Name: address, Reason: "this API server cannot be asked: " + err.Error()})
+			}
+			one.Close()
+		}
+		return append(laggards, s.unswitched(old.Digests(), change.New.Digests()[0])...), nil
+	}
+}
+
+func droppedCA(change host.CAChange) check {
+	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+		return s.trusting(change.Old.Digests()), nil
+	}
+}

@@ -1,0 +1,230 @@
+// Package rollover replaces the SPIRE root and the cluster CA, in steps. Each
+// step first checks that the one before has taken effect everywhere, and may be
+// run again after a crash.
+package rollover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/fleet"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/registry"
+)
+
+const (
+	lookEvery = 2 * time.Second
+	// maxNamed keeps a refusal on one screen.
+	maxNamed = 20
+)
+
+// Options are what the steps' commands share.
+type Options struct {
+	fleet.Console
+	// Kubeconfig is as for cluster.Connect.
+	Kubeconfig string
+	// Wait is how long a step waits for laggards.
+	Wait time.Duration
+	// Force goes on without laggards, unless they must be mended.
+	Force bool
+}
+
+// Rollover is the CAs of the server on this host.
+type Rollover struct {
+	Options
+	root     layout.Root
+	settings host.Settings
+	cluster  policy.Cluster
+	registry *registry.Registry
+}
+
+// Open connects to nothing yet.
+func Open(root layout.Root, options Options) (*Rollover, error) {
+	settings, err := host.Load(root)
+	if err != nil {
+		return nil, err
+	}
+	p, err := policy.Load(root.Path(layout.PolicyFile))
+	if err != nil {
+		return nil, err
+	}
+	r, err := registry.Open(root, settings.TrustDomain)
+	if err != nil {
+		return nil, err
+	}
+	return &Rollover{options, root, settings, p.Cluster, r}, nil
+}
+
+// Close ends the connection to SPIRE.
+func (r *Rollover) Close() { r.registry.Close() }
+
+// Exclusive runs a step while no other does.
+func (r *Rollover) Exclusive(step func() error) error {
+	file, err := os.Open(r.root.Path(layout.ServerSettingsFile))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := syscall.Flock(int(file.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
+		return hint.Wrap(fmt.Errorf("another `root` or `cluster-ca` command is running: %w", err), "wait until it ends")
+	}
+	return step()
+}
+
+func (r *Rollover) clusterCA() (certset.Set, error) {
+	return host.ClusterCA(r.root, r.cluster.CAFile)
+}
+
+// A check returns what keeps a step from being taken.
+type check func(context.Context, *cluster.Client, survey) ([]Laggard, error)
+
+// look connects anew each time: the operator's kubeconfig changes with the cluster CA.
+func (r *Rollover) look(ctx context.Context, check check) ([]Laggard, error) {
+	client, err := cluster.Connect(r.Kubeconfig)
+	if err != nil {
+		return nil, err
+	}
+	s, err := r.survey(ctx, client)
+	if err != nil {
+		return nil, err
+	}
+	return check(ctx, client, s)
+}
+
+func (r *Rollover) survey(ctx context.Context, client *cluster.Client) (s survey, err error) {
+	annotations, err := client.NodeAnnotations(ctx, layout.HoldingsAnnotation)
+	if err != nil {
+		return s, err
+	}
+	if s.apiServers, err = client.APIServers(ctx); err != nil {
+		return s, err
+	}
+	var attested map[string]bool
+	for _, name := range slices.Sorted(maps.Keys(annotations)) {
+		n := node{name: name}
+		if annotations[name] != "" {
+			if n.held, err = careport.Parse(annotations[name]); err != nil {
+				n.silence = "its annotation " + layout.HoldingsAnnotation + " cannot be read: " + err.Error()
+			}
+			s.nodes = append(s.nodes, n)
+			continue
+		}
+		if attested == nil {
+			if attested, err = r.attested(ctx); err != nil {
+				return s, err
+			}
+		}
+		if n.foreign = !attested[name]; n.foreign {
+			n.silence = "it does not run on spirelet, so its kubelet and kube-proxy are yours to see to"
+		} else {
+			n.silence = "its daemon has not reported yet"
+		}
+		s.nodes = append(s.nodes, n)
+	}
+	if s.contested() {
+		owners, err := r.owners(ctx)
+		if err != nil {
+			return s, err
+		}
+		s.disown(owners)
+	}
+	return s, nil
+}
+
+// owners returns, for each address, the nodes whose serving certificates name it.
+func (r *Rollover) owners(ctx context.Context) (map[string][]string, error) {
+	state, err := r.registry.Read(ctx)
+	if err != nil {
+		return nil, err
+	}
+	owners := map[string][]string{}
+	for _, name := range state.Names() {
+		for _, address := range state.Serving(name).Addresses {
+			owners[address.String()] = append(owners[address.String()], name)
+		}
+	}
+	return owners, nil
+}
+
+// attested returns the names whose agents may fetch certificates now.
+func (r *Rollover) attested(ctx context.Context) (map[string]bool, error) {
+	state, err := r.registry.Read(ctx)
+	if err != nil {
+		return nil, err
+	}
+	agents, err := r.registry.Agents(ctx)
+	names := map[string]bool{}
+	for _, name := range state.Names() {
+		names[name] = agents[state.Holder(name)].After(time.Now())
+	}
+	return names, err
+}
+
+// await returns nil once nothing lags. While it waits, an error is no reason to
+// give up: API servers restart in the course of a step.
+func (r *Rollover) await(ctx context.Context, refusal string, check check) error {
+	deadline, told := time.Now().Add(r.Wait), ""
+	for {
+		laggards, err := r.look(ctx, check)
+		if err == nil && len(laggards) == 0 {
+			return nil
+		}
+		if !time.Now().Before(deadline) || errors.Is(err, cluster.ErrNoKubeconfig) {
+			if err != nil {
+				return fmt.Errorf("%s: %w", refusal, err)
+			}
+			return r.giveUp(refusal, laggards)
+		}
+		waiting := fmt.Sprint(err)
+		if err == nil {
+			waiting = fmt.Sprintf("%d not ready, such as %s: %s", len(laggards), laggards[0].Name, laggards[0].Reason)
+		}
+		if waiting != told {
+			told = waiting
+			r.Report("waiting: %s", waiting)
+		}
+		select {
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-time.After(lookEvery):
+		}
+	}
+}
+
+func (r *Rollover) giveUp(refusal string, laggards []Laggard) error {
+	blocking := slices.IndexFunc(laggards, func(l Laggard) bool { return l.MustMend })
+	if blocking >= 0 && r.Force {
+		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, laggards[blocking].Name, laggards[blocking].Reason), "--force does not pass over this: see docs/ca.md")
+	}
+	for _, laggard := range laggards[:min(len(laggards), maxNamed)] {
+		r.Warn("%s: %s", laggard.Name, laggard.Reason)
+	}
+	if r.Force {
+		r.Warn("going on without these %d, because of --force", len(laggards))
+		return nil
+	}
+	return hint.Wrap(fmt.Errorf("%s: %d not ready", refusal, len(laggards)),
+		"run this again, with --wait 30m if you like; `spirelet-server ca status` lists them all. For nodes that are dead, and what you have seen to yourself, add --force")
+}
+
+// forget finishes a retirement: aggregated API servers trust the cluster's own
+// copy of a client CA until it expires.
+func (r *Rollover) forget(ctx context.Context, old certset.Set) error {
+	client, err := cluster.Connect(r.Kubeconfig)
+	if err != nil {
+		return err
+	}
+	return client.DropClientCAs(ctx, old.Digests(), r.Report)
+}

@@ -1,0 +1,155 @@
+package instance
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
+
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+const (
+	requestTimeout = 15 * time.Second
+	proofBurst     = 100
+	idleConns      = 32
+)
+
+// Cloud is one cloud under one configuration.
+type Cloud struct {
+	cloud.Provider
+	*Directory
+	config cloud.Config
+	proofs *rate.Limiter
+	// stranger is held by the one caller of unknown evidence that waits for proofs.
+	stranger chan struct{}
+}
+
+// NewCloud puts a directory before a provider.
+func NewCloud(provider cloud.Provider, config cloud.Config) *Cloud {
+	return &Cloud{provider, newDirectory(provider), config, rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst), make(chan struct{}, 1)}
+}
+
+// awaitProof paces the proofs. Anyone can send one that only the cloud can
+// refute, so callers that have not attested before stand in a line of their own.
+func (c *Cloud) awaitProof(ctx context.Context) error {
+	if !verify.IsKnownCaller(ctx) {
+		select {
+		case c.stranger <- struct{}{}:
+			defer func() { <-c.stranger }()
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	return c.proofs.Wait(ctx)
+}
+
+// Clouds keeps each cloud, and so its cache, for as long as its configuration stays the same.
+type Clouds struct {
+	// Providers are keyed by their kind of evidence.
+	Providers map[string]func(cloud.Config) (cloud.Provider, error)
+	// Enrolled, if set, lists the enrolled instances for a cloud.Rememberer.
+	Enrolled func(kind string) ([]cloud.ID, error)
+
+	mu   sync.Mutex
+	open map[string]*Cloud
+}
+
+// Kinds lists the clouds.
+func (cs *Clouds) Kinds() []string { return slices.Sorted(maps.Keys(cs.Providers)) }
+
+// Get returns a cloud. If config has no scope, its error is an *attest.Refusal.
+func (cs *Clouds) Get(kind string, config cloud.Config) (*Cloud, error) {
+	newProvider := cs.Providers[kind]
+	if len(config.Scopes) == 0 || newProvider == nil {
+		return nil, &attest.Refusal{
+			Code:    wire.CodeNoPool,
+			Message: fmt.Sprintf("the policy has no pool on %.40s", kind),
+			Hint:    "add one under `pools:` in the server's policy",
+		}
+	}
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	if c := cs.open[kind]; c != nil && c.config.Settings == config.Settings && slices.Equal(c.config.Scopes, config.Scopes) {
+		return c, nil
+	}
+	var err error
+	if config.Client, err = newClient(config.TLSCAFile); err != nil {
+		return nil, fmt.Errorf("clouds.%s.tlsCAFile: %w", kind, err)
+	}
+	provider, err := newProvider(config)
+	if err != nil {
+		return nil, fmt.Errorf("setting up %s: %w", kind, err)
+	}
+	if rememberer, ok := provider.(cloud.Rememberer); ok && cs.Enrolled != nil {
+		ids, err := cs.Enrolled(kind)
+		if err != nil {
+			return nil, err
+		}
+		for _, id := range ids {
+			rememberer.Remember(id)
+		}
+	}
+	if cs.open == nil {
+		cs.open = map[string]*Cloud{}
+	}
+	cs.open[kind] = NewCloud(provider, config)
+	return cs.open[kind], nil
+}
+
+func newClient(caFile string) (*http.Client, error) {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.Proxy, transport.MaxIdleConnsPerHost = proxy, idleConns
+	if caFile != "" {
+		text, err := os.ReadFile(caFile)
+		if err != nil {
+			return nil, err
+		}
+		roots, err := x509.SystemCertPool()
+		if err != nil {
+			return nil, err
+		}
+		if !roots.AppendCertsFromPEM(text) {
+			return nil, fmt.Errorf("%s holds no certificate", caFile)
+		}
+		transport.TLSClientConfig = &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}
+	}
+	noRedirect := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
+	return &http.Client{Transport: transport, CheckRedirect: noRedirect, Timeout: requestTimeout}, nil
+}
+
+// proxy keeps the server's own credentials from a proxy. They come from a
+// metadata service, and nothing else is reached over plain HTTP or a link-local address.
+func proxy(r *http.Request) (*url.URL, error) {
+	if ip, _ := netip.ParseAddr(r.URL.Hostname()); r.URL.Scheme != "https" || ip.IsLinkLocalUnicast() {
+		return nil, nil
+	}
+	return http.ProxyFromEnvironment(r)
+}
+
+// Check returns an error if a cloud cannot be set up as configured. One wrong
+// pool would otherwise stop every node of its cloud. It makes no request.
+func (cs *Clouds) Check(config func(kind string) cloud.Config) error {
+	trial := Clouds{Providers: cs.Providers}
+	for _, kind := range cs.Kinds() {
+		if c := config(kind); len(c.Scopes) > 0 {
+			if _, err := trial.Get(kind, c); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}

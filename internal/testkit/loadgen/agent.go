@@ -1,0 +1,134 @@
+package loadgen
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
+	entryv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/entry/v1"
+	svidv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/svid/v1"
+	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
+	"google.golang.org/grpc"
+
+	"github.com/spirelet/spirelet/internal/node/spireagent"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+// The times of spire-agent 1.13, and of its unit.
+const (
+	callTimeout   = 30 * time.Second
+	syncInterval  = 5 * time.Second
+	startPatience = time.Minute
+	restartDelay  = 3 * time.Second
+)
+
+// runAgent makes the calls of the node's SPIRE agent until ctx ends. It calls
+// offer once it has the node's SVIDs.
+func (b *boot) runAgent(ctx context.Context, offer func()) {
+	for ctx.Err() == nil {
+		var grant attest.Grant
+		var svid tls.Certificate
+		attested := retry(ctx, startPatience, func() (err error) {
+			expect := func(within time.Duration) { b.agentExpected.Store(time.Now().Add(within).UnixNano()) }
+			expect(wire.Deadline)
+			if grant, svid, err = b.attest(ctx, attest.Agent); err == nil {
+				expect(spireagent.FirstSync)
+			} else {
+				expect(0)
+			}
+			return err
+		})
+		if attested {
+			b.serve(ctx, svid, len(grant.Roles), offer)
+		}
+		sleep(ctx, restartDelay)
+	}
+}
+
+// serve returns early if the first synchronisation keeps failing.
+func (b *boot) serve(ctx context.Context, svid tls.Certificate, roles int, offer func()) {
+	var conn *grpc.ClientConn
+	hangUp := func() {
+		if conn != nil {
+			_ = conn.Close()
+			conn = nil
+		}
+	}
+	defer hangUp()
+	fetched := false
+	synchronise := func() (err error) {
+		defer func() {
+			if b.note(ctx, "synchronisation", err); err != nil {
+				hangUp()
+			}
+		}()
+		if conn == nil {
+			if conn, err = b.dial(svid); err != nil {
+				return err
+			}
+		}
+		entries, err := syncEntries(ctx, conn)
+		if err != nil || fetched || len(entries) < roles {
+			return err
+		}
+		if err := b.fetchSVIDs(ctx, conn, entries); err != nil {
+			return err
+		}
+		fetched = true
+		offer()
+		return nil
+	}
+	for ok := retry(ctx, startPatience, synchronise); ok && sleep(ctx, jitter(syncInterval)); {
+		retry(ctx, time.Hour, synchronise)
+	}
+}
+
+func syncEntries(ctx context.Context, conn *grpc.ClientConn) ([]*types.Entry, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	call, err := entryv1.NewEntryClient(conn).SyncAuthorizedEntries(ctx)
+	if err != nil {
+		return nil, err
+	}
+	_ = call.Send(&entryv1.SyncAuthorizedEntriesRequest{}) // Recv says why
+	response, err := call.Recv()
+	if err := errors.Join(err, call.CloseSend()); err != nil {
+		return nil, err
+	}
+	_, err = bundlev1.NewBundleClient(conn).GetBundle(ctx, &bundlev1.GetBundleRequest{})
+	return response.GetEntries(), err
+}
+
+func (n *Node) fetchSVIDs(ctx context.Context, conn *grpc.ClientConn, entries []*types.Entry) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	request := &svidv1.BatchNewX509SVIDRequest{}
+	for _, entry := range entries {
+		request.Params = append(request.Params, &svidv1.NewX509SVIDParams{EntryId: entry.GetId(), Csr: n.csr})
+	}
+	response, err := svidv1.NewSVIDClient(conn).BatchNewX509SVID(ctx, request)
+	for _, result := range response.GetResults() {
+		if result.GetSvid() == nil {
+			return fmt.Errorf("an SVID was not signed: %s", result.GetStatus().GetMessage())
+		}
+	}
+	return err
+}
+
+// retry backs off as the agent does, and reports whether try succeeded within patience.
+func retry(ctx context.Context, patience time.Duration, try func() error) bool {
+	began := time.Now()
+	for delay := syncInterval; try() != nil; delay = min(delay*3/2, 24*syncInterval) {
+		if wait := jitter(delay); time.Since(began)+wait > patience || !sleep(ctx, wait) {
+			return false
+		}
+	}
+	return true
+}
+
+func jitter(d time.Duration) time.Duration { return d - d/10 + rand.N(d/5) }
