@@ -11,7 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/etcdname"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 )
 
 func prepareEtcdCommand() *cobra.Command {
@@ -40,7 +40,7 @@ kubeadm keeps the name when it renews them.`,
 				}
 			}
 			for _, file := range files {
-				changed, err := etcdname.Add(ca, file)
+				changed, err := controlplane.AddEtcdClientName(ca, file)
 				if err != nil {
 					return err
 				}

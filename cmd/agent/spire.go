@@ -4,7 +4,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/agentplugin"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/prover"
 	"github.com/spirelet/spirelet/internal/node/spireagent"
@@ -42,7 +41,7 @@ func pluginCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			agentplugin.Serve(cmd.Context(), root, cfg.TrustDomain.Name(), prover)
+			spireagent.ServePlugin(cmd.Context(), root, cfg.TrustDomain.Name(), prover)
 			return nil
 		},
 	}

@@ -29,7 +29,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/output"
-	"github.com/spirelet/spirelet/internal/node/rotate"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/internal/testkit/kubetest"
@@ -43,14 +42,14 @@ import (
 // identities app and etcd, and reaches the API server as app or, by the
 // kubeconfig /proxied.conf, through a proxy that lets a test get in before a write.
 type publisher struct {
-	t        *testing.T
-	cluster  *kubetest.Cluster
-	spire    *svidtest.CA
-	root     layout.Root
-	outputs  []config.Output
-	holdings atomic.Pointer[rotate.Holdings]
-	keeper   *output.Keeper
-	stop     func()
+	t         *testing.T
+	cluster   *kubetest.Cluster
+	spire     *svidtest.CA
+	root      layout.Root
+	outputs   []config.Output
+	installed atomic.Pointer[sink.Installed]
+	keeper    *output.Keeper
+	stop      func()
 
 	beforeWrite  atomic.Pointer[func()]
 	writeResults sync.Map // the statuses that writes have had
@@ -58,11 +57,11 @@ type publisher struct {
 
 func newPublisher(t *testing.T, cluster *kubetest.Cluster, spire *svidtest.CA, node, settings string) *publisher {
 	p := &publisher{t: t, cluster: cluster, spire: spire, root: layout.Root(t.TempDir()), stop: func() {}}
-	h := rotate.Holdings{Roots: spire.Bundle(), Credentials: map[identity.Role]*workload.Credential{}}
+	h := sink.Installed{Roots: spire.Bundle(), Credentials: map[identity.Role]*workload.Credential{}}
 	h.State.Grant = attest.Grant{Node: node, APIServer: cluster.URL, ClusterCA: string(cluster.ServerCA.PEM), Roles: []attest.Role{
 		{Name: "app", User: "app", LifetimeSeconds: 3600}, {Name: "etcd", User: "etcd", LifetimeSeconds: 3600},
 	}}
-	p.holdings.Store(&h)
+	p.installed.Store(&h)
 	p.rotate("app", time.Hour)
 	p.write("/proxied.conf", p.proxy())
 	p.write(layout.ConfigFile, "outputs: {app: {secret: {"+settings+"}}}")
@@ -110,7 +109,7 @@ func (p *publisher) start() status.Output {
 func (p *publisher) launch() {
 	p.stop()
 	p.keeper = output.New(output.Config{
-		Root: p.root, Outputs: p.outputs, Log: slog.New(slog.DiscardHandler), Holdings: func() rotate.Holdings { return *p.holdings.Load() },
+		Root: p.root, Outputs: p.outputs, Log: slog.New(slog.DiscardHandler), Installed: func() sink.Installed { return *p.installed.Load() },
 	})
 	ctx, cancel := context.WithCancel(context.Background())
 	var done sync.WaitGroup
@@ -130,11 +129,11 @@ func (p *publisher) settle() {
 }
 
 func (p *publisher) rotate(role identity.Role, lifetime time.Duration) string {
-	h := *p.holdings.Load()
+	h := *p.installed.Load()
 	h.Credentials = maps.Clone(h.Credentials)
 	h.Credentials[role] = p.spire.Node(h.State.Node, role, lifetime, func(c *x509.Certificate) { c.Subject = h.State.Subject(role) })
 	p.write(layout.CredentialFile(role), string(h.Credentials[role].PEM()))
-	p.holdings.Store(&h)
+	p.installed.Store(&h)
 	if p.keeper != nil {
 		p.keeper.Wake()
 	}
@@ -211,7 +210,7 @@ func TestSecretOutputs(t *testing.T) {
 	t.Run("it is created, follows the identity, and is not written when nothing changed", func(t *testing.T) {
 		p := node(t, "a", "name: plain, writer: app")
 		p.start()
-		p.must(output.Check(t.Context(), p.root, p.outputs, p.holdings.Load().State))
+		p.must(output.Check(t.Context(), p.root, p.outputs, p.installed.Load().State))
 		next := p.rotate("app", time.Hour)
 		p.settle()
 		before := p.secret()
@@ -331,7 +330,7 @@ func TestSecretOutputs(t *testing.T) {
 	t.Run("missing rights are named by the daemon and by the check", func(t *testing.T) {
 		p := newPublisher(t, cluster, spire, "a", "namespace: kube-system, name: s, writer: app")
 		p.wantFault(p.start(), "Secret kube-system/s: the API server answered 403")
-		if err := output.Check(t.Context(), p.root, p.outputs, p.holdings.Load().State); err == nil || !strings.Contains(err.Error(), "output app: its writer may not get") {
+		if err := output.Check(t.Context(), p.root, p.outputs, p.installed.Load().State); err == nil || !strings.Contains(err.Error(), "output app: its writer may not get") {
 			t.Errorf("the check says %v", err)
 		}
 	})

@@ -17,7 +17,6 @@ import (
 	"github.com/spirelet/spirelet/internal/node/cafiles"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/diskowner"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/sink"
@@ -66,7 +65,7 @@ func TestANodeOfVersion1KnowsItsGrantRootsAndCredentials(t *testing.T) {
 
 	conf, err := kubelet.ReadKubeconfig(root.Path(layout.KubeletKubeconfig))
 	must(t, err)
-	prints(t, "https://cp.example:6443 true true true", conf.Server, conf.Ours, conf.Mode == config.ModeExec, dropin.Exists(root))
+	prints(t, "https://cp.example:6443 true true true", conf.Server, conf.Ours, conf.Mode == config.ModeExec, kubelet.HasDropIn(root))
 }
 
 // vmMetadata is the metadata service of the machine that made the host key.

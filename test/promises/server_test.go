@@ -10,7 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/activity"
 	"github.com/spirelet/spirelet/internal/server/host"
-	"github.com/spirelet/spirelet/internal/server/mirror"
+	"github.com/spirelet/spirelet/internal/server/registry"
 	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -58,6 +58,6 @@ func TestABackupOfVersion1OpensWhole(t *testing.T) {
 	same(t, slices.Sorted(maps.Keys(backup.Files)), []string{layout.PolicyFile, layout.ServerConfigFile, layout.RootCertFile, layout.RootKeyFile})
 
 	restored := layout.Root(t.TempDir())
-	must(t, mirror.Stage(restored, backup.Entries))
+	must(t, registry.Stage(restored, backup.Entries))
 	same(t, string(read(t, restored.Path(layout.StagedEntriesFile))), string(read(t, "testdata/v1/server"+layout.StagedEntriesFile)))
 }

@@ -14,7 +14,6 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/fleet"
 	"github.com/spirelet/spirelet/internal/server/verify"
-	"github.com/spirelet/spirelet/internal/testkit/eventlogtest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -38,7 +37,7 @@ func newMetal(t *testing.T, server *spiretest.Server, name, address string, bank
 	return m
 }
 
-func (m metal) boot(log eventlogtest.Log) {
+func (m metal) boot(log tpmtest.Log) {
 	m.chip.Restart()
 	for _, event := range log {
 		m.chip.Extend(event.PCR, string(event.Data))
@@ -49,7 +48,7 @@ func (m metal) boot(log eventlogtest.Log) {
 func (m metal) sendLog(data []byte) { must(m.t, os.WriteFile(m.logFile, data, 0o600)) }
 
 // awaitBoot waits until the server's commands know of a boot.
-func (m metal) awaitBoot(log eventlogtest.Log) (found fleet.Node) {
+func (m metal) awaitBoot(log tpmtest.Log) (found fleet.Node) {
 	m.t.Helper()
 	spiretest.Eventually(m.t, "the boot of "+m.name+" to be recorded", func() bool {
 		for _, node := range listed[fleet.Node](m.t, m.server) {
@@ -62,7 +61,7 @@ func (m metal) awaitBoot(log eventlogtest.Log) (found fleet.Node) {
 	return found
 }
 
-func pcr7(log eventlogtest.Log) string { return hex.EncodeToString(log.PCR(7)) }
+func pcr7(log tpmtest.Log) string { return hex.EncodeToString(log.PCR(7)) }
 
 func followHint(t *testing.T, server *spiretest.Server, hint string) {
 	t.Helper()
@@ -82,7 +81,7 @@ func awaitMetric(t *testing.T, server *spiretest.Server, line string) {
 	})
 }
 
-var firstBoot, dbxUpdated, insecureBoot = eventlogtest.Boot(true, 0), eventlogtest.Boot(true, 1), eventlogtest.Boot(false, 0)
+var firstBoot, dbxUpdated, insecureBoot = tpmtest.Boot(true, 0), tpmtest.Boot(true, 1), tpmtest.Boot(false, 0)
 
 func TestALearntProfileRequiresSecureBootAsThePCRVouchesForIt(t *testing.T) {
 	t.Parallel()

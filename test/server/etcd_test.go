@@ -26,7 +26,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/etcdname"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -165,7 +165,7 @@ func TestTheClustersEtcdAcceptsOneSVIDOnly(t *testing.T) {
 		t.Error("kubeadm's client needs no name, so prepare-etcd is needless")
 	}
 	for _, name := range layout.EtcdClientNames() {
-		_, err := etcdname.Add(h.pair("etcd/ca"), h.pki(name))
+		_, err := controlplane.AddEtcdClientName(h.pair("etcd/ca"), h.pki(name))
 		must(t, err)
 	}
 	must(t, h.call(strict, h.pair("apiserver-etcd-client")))

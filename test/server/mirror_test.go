@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/server/mirror"
+	"github.com/spirelet/spirelet/internal/server/registry"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
@@ -13,7 +13,7 @@ func TestAFirstCopyThatCannotBeWrittenIsNoLossOfTheDatastore(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	root := layout.Root(t.TempDir())
-	m, err := mirror.Open(root, server.Registry)
+	m, err := registry.OpenMirror(root, server.Registry)
 	must(t, err)
 	look := func() error {
 		records, repaired, err := m.Repair(t.Context())

@@ -57,7 +57,7 @@ func (b *bare) report(trusts certset.Set, uses *x509.Certificate, pending ...str
 		ControlPlane: &careport.ControlPlane{Addresses: []string{"127.0.0.1"}},
 	})
 	must(b.t, err)
-	if out, err := b.TryKubectl("", "annotate", "--overwrite", "node", "cp", layout.HoldingsAnnotation+"="+string(held)); err != nil {
+	if out, err := b.TryKubectl("", "annotate", "--overwrite", "node", "cp", layout.CAReportAnnotation+"="+string(held)); err != nil {
 		b.t.Fatal(err, out)
 	}
 }
@@ -166,10 +166,10 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	must(t, err)
 	b.TrustClients(roots.All().PEM())
 	b.report(roots.All(), next)
-	b.Kubectl("", "annotate node by-token "+layout.HoldingsAnnotation+`={"version":1}`)
+	b.Kubectl("", "annotate node by-token "+layout.CAReportAnnotation+`={"version":1}`)
 	server.MustFail(activate, "by-token: it holds neither")
 	// So is one that says it runs another's API server.
-	b.Kubectl("", "annotate --overwrite node by-token "+layout.HoldingsAnnotation+`={"version":1,"controlPlane":{"addresses":["127.0.0.1"]}}`)
+	b.Kubectl("", "annotate --overwrite node by-token "+layout.CAReportAnnotation+`={"version":1,"controlPlane":{"addresses":["127.0.0.1"]}}`)
 	spiretest.Eventually(t, "the API server to accept the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 1 })
 	server.Must(append(activate, "--force")...)
 	b.TrustClients(certset.Set{roots.Next}.PEM())

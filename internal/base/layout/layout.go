@@ -150,8 +150,8 @@ const (
 	KubeProxyLabel     = "spirelet/kube-proxy"
 	KubeProxyDaemonSet = "spirelet-kube-proxy"
 	NoCSRPolicy        = "spirelet-no-csr"
-	// HoldingsAnnotation is where a node says which CAs it trusts and depends on.
-	HoldingsAnnotation = "spirelet/cas"
+	// CAReportAnnotation is where a node says which CAs it trusts and depends on.
+	CAReportAnnotation = "spirelet/cas"
 	// RestartLock is the ConfigMap by which API servers restart one at a time.
 	RestartLock = "spirelet-api-server-restart"
 )

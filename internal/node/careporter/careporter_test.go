@@ -70,7 +70,7 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 		if err := json.NewDecoder(r.Body).Decode(&node); err != nil || r.URL.Path != "/api/v1/nodes/cp" {
 			t.Errorf("%s: %v", r.URL, err)
 		}
-		reports <- node.Metadata.Annotations[layout.HoldingsAnnotation]
+		reports <- node.Metadata.Annotations[layout.CAReportAnnotation]
 		done()
 	}))
 	defer api.Close()

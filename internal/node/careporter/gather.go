@@ -10,7 +10,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/controlplane"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/state"
@@ -48,7 +47,7 @@ func gather(root layout.Root, granted state.State) *gathering {
 	g.trust(layout.KubeletCAFile)
 	if running, ok := kubelet.Running(root); !ok {
 		g.trust(layout.KubeletClientCAFile)
-	} else if file, _ := process.Flag(running.Args, dropin.ClientCAFlag); file != "" {
+	} else if file, _ := process.Flag(running.Args, kubelet.ClientCAFlag); file != "" {
 		g.trust(file)
 	} else if auth, _ := kubelet.ReadAuth(root, running.Args); auth.ClientCAFile != "" {
 		g.trust(auth.ClientCAFile)

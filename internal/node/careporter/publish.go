@@ -99,7 +99,7 @@ func (p *Publisher) publish(ctx context.Context, text string) error {
 			Annotations map[string]string `json:"annotations"`
 		} `json:"metadata"`
 	}
-	patch.Metadata.Annotations = map[string]string{layout.HoldingsAnnotation: text}
+	patch.Metadata.Annotations = map[string]string{layout.CAReportAnnotation: text}
 	body, err := json.Marshal(patch)
 	if err != nil {
 		return err

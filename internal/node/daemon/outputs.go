@@ -6,17 +6,16 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/output"
-	"github.com/spirelet/spirelet/internal/node/reload"
 )
 
 func (d *daemon) outputKeeper() *output.Keeper {
 	return output.New(output.Config{
-		Root:     d.Root,
-		Outputs:  d.Config.Outputs,
-		Log:      d.Log,
-		Holdings: d.loop.Holdings,
-		Reload:   reload.Run,
-		Reenter:  d.reenter,
+		Root:      d.Root,
+		Outputs:   d.Config.Outputs,
+		Log:       d.Log,
+		Installed: d.loop.Installed,
+		Reload:    output.RunReload,
+		Reenter:   d.reenter,
 	})
 }
 

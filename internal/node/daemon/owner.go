@@ -25,7 +25,7 @@ var errCopy = errors.New("this disk is a copy of another node's")
 // awaitOwnDisk returns nil once the node's files are known to be this machine's.
 func (d *daemon) awaitOwnDisk(ctx context.Context, startKubelet func()) error {
 	if !prover.IsCloud(d.Config, d.Root) {
-		return diskowner.Release(d.Root)
+		return diskowner.RestoreCredential(d.Root)
 	}
 	prover, err := prover.Prover(d.Config, d.Root)
 	if err != nil {
@@ -55,10 +55,10 @@ func (d *daemon) checkOwner(ctx context.Context, startKubelet func(), ask func(c
 		return err
 	}
 	if record.Confirmed(d.Root) {
-		return diskowner.Release(d.Root)
+		return diskowner.RestoreCredential(d.Root)
 	}
 	if record.Machine != "" {
-		if err := diskowner.Hold(d.Root); err != nil {
+		if err := diskowner.HideCredential(d.Root); err != nil {
 			return err
 		}
 	}
@@ -74,7 +74,7 @@ func (d *daemon) checkOwner(ctx context.Context, startKubelet func(), ask func(c
 	if err := diskowner.Claim(d.Root, machine); err != nil {
 		d.Log.Warn("the next start will ask the metadata service again", "error", err)
 	}
-	return diskowner.Release(d.Root)
+	return diskowner.RestoreCredential(d.Root)
 }
 
 func (d *daemon) awaitMachine(ctx context.Context, ask func(context.Context) (string, error)) (string, error) {

@@ -62,7 +62,7 @@ func TestACopyOfADiskNeverGetsToUseItsCertificates(t *testing.T) {
 			t.Fatalf("got %v; the kubelet started: %t", err, started)
 		}
 	}
-	if err := diskowner.Release(d.Root); err != nil {
+	if err := diskowner.RestoreCredential(d.Root); err != nil {
 		t.Fatal(err)
 	}
 	for _, path := range nodeFiles {

@@ -9,7 +9,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/cafiles"
-	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
@@ -18,7 +18,7 @@ const systemdTimeout = 2 * time.Minute
 // UnblockKubelet lets the kubelet start, with its static pods, even if the
 // daemon cannot. Call it before anything that may fail.
 func UnblockKubelet(root layout.Root) error {
-	if !dropin.Exists(root) {
+	if !kubelet.HasDropIn(root) {
 		return nil
 	}
 	return errors.Join(sink.EnsurePlaceholder(root, identity.KubeletServing), cafiles.EnsureClientCA(root))

@@ -60,11 +60,11 @@ func Claim(root layout.Root, machine string) error {
 	return err
 }
 
-// Hold keeps the kubelet from the cluster until Release. Its static pods run meanwhile.
-func Hold(root layout.Root) error { return move(root, layout.KubeletClientFile, heldFile) }
+// HideCredential keeps the kubelet from the cluster until RestoreCredential. Its static pods run meanwhile.
+func HideCredential(root layout.Root) error { return move(root, layout.KubeletClientFile, heldFile) }
 
-// Release undoes Hold.
-func Release(root layout.Root) error { return move(root, heldFile, layout.KubeletClientFile) }
+// RestoreCredential undoes HideCredential.
+func RestoreCredential(root layout.Root) error { return move(root, heldFile, layout.KubeletClientFile) }
 
 func move(root layout.Root, from, to string) error {
 	if err := os.Rename(root.Path(from), root.Path(to)); !errors.Is(err, fs.ErrNotExist) {

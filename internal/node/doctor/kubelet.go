@@ -11,7 +11,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/sink"
@@ -24,7 +23,7 @@ func checkDropIn(ctx context.Context, n *node) (string, error) {
 	if _, err := n.state(); err != nil {
 		return "", err
 	}
-	if !dropin.Exists(n.root) {
+	if !kubelet.HasDropIn(n.root) {
 		return "", fmt.Errorf("%s is missing", layout.KubeletDropIn)
 	}
 	conf, err := kubelet.ReadKubeconfig(n.root.Path(layout.KubeletKubeconfig))
@@ -42,7 +41,7 @@ func checkDropIn(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return "the running kubelet has our flags and kubeconfig", dropin.Check(args)
+	return "the running kubelet has our flags and kubeconfig", kubelet.CheckFlags(args)
 }
 
 func checkServing(ctx context.Context, n *node) (string, error) {

@@ -17,7 +17,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/yamlfile"
-	"github.com/spirelet/spirelet/internal/node/staticpod"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 )
 
@@ -25,7 +25,7 @@ import (
 const earliestWarning = 30 * 24 * time.Hour
 
 func checkManifests(_ context.Context, n *node) (string, error) {
-	files, err := staticpod.Files(n.root)
+	files, err := controlplane.PodFiles(n.root)
 	var faults findings
 	if err != nil {
 		faults = append(faults, err)
@@ -42,7 +42,7 @@ func checkManifests(_ context.Context, n *node) (string, error) {
 				faults = append(faults, fmt.Errorf("%s, %s: %s %w", file.Manifest, file.Flag, file.Path, fault))
 			}
 		}
-		if file.HostPath != "" && file.Kind != staticpod.Plugin && !set.renews(file) && !slices.Contains(others, file.HostPath) {
+		if file.HostPath != "" && file.Kind != controlplane.PluginFile && !set.renews(file) && !slices.Contains(others, file.HostPath) {
 			others = append(others, file.HostPath)
 		}
 	}
@@ -54,7 +54,7 @@ func checkManifests(_ context.Context, n *node) (string, error) {
 }
 
 // inspect returns the certificates in a file on the host, or why a pod cannot use it.
-func inspect(root layout.Root, file staticpod.File) (certset.Set, error) {
+func inspect(root layout.Root, file controlplane.PodFile) (certset.Set, error) {
 	switch {
 	case file.Secret != "":
 		return nil, nil
@@ -71,11 +71,11 @@ func inspect(root layout.Root, file staticpod.File) (certset.Set, error) {
 		return nil, fmt.Errorf("cannot be read: %w", err)
 	case !info.Mode().IsRegular() || info.Size() == 0: // the kubelet makes these for a missing hostPath
 		return nil, errors.New("is empty, or not a file")
-	case file.Kind == staticpod.Plugin || file.Kind == staticpod.Token:
+	case file.Kind == controlplane.PluginFile || file.Kind == controlplane.TokenFile:
 		return nil, nil
 	}
 	text, err := yamlfile.ReadBytes(path)
-	if err == nil && file.Kind == staticpod.Kubeconfig {
+	if err == nil && file.Kind == controlplane.KubeconfigFile {
 		var current kubeconfigfile.Context
 		current, err = kubeconfigfile.Parse(file.Path, text)
 		if text = current.Cert.Data; len(text) == 0 {

@@ -11,7 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/staticpod"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 )
 
 // credentialSet is what the node's outputs provide.
@@ -23,7 +23,7 @@ type credentialSet struct {
 	keepsPods bool
 }
 
-func newCredentialSet(outputs []config.Output, files []staticpod.File) credentialSet {
+func newCredentialSet(outputs []config.Output, files []controlplane.PodFile) credentialSet {
 	s := credentialSet{byPath: map[string]config.Item{}}
 	for _, output := range outputs {
 		if output.Err != nil {
@@ -37,7 +37,7 @@ func newCredentialSet(outputs []config.Output, files []staticpod.File) credentia
 		}
 	}
 	// Every Secret for TLS has a ca.crt.
-	s.keepsPods = slices.ContainsFunc(files, func(f staticpod.File) bool { return f.HostPath != layout.ClusterCAFile && s.published(f) })
+	s.keepsPods = slices.ContainsFunc(files, func(f controlplane.PodFile) bool { return f.HostPath != layout.ClusterCAFile && s.published(f) })
 	return s
 }
 
@@ -50,7 +50,7 @@ func keyFor(path string) string {
 }
 
 // published reports whether a Secret output has the file, or what is written to it.
-func (s credentialSet) published(file staticpod.File) bool {
+func (s credentialSet) published(file controlplane.PodFile) bool {
 	written := s.byPath[file.HostPath]
 	return slices.ContainsFunc(s.secrets, func(output config.Output) bool {
 		return slices.ContainsFunc(output.Items, func(item config.Item) bool {
@@ -64,19 +64,19 @@ func (s credentialSet) published(file staticpod.File) bool {
 	})
 }
 
-func (s credentialSet) renews(file staticpod.File) bool {
+func (s credentialSet) renews(file controlplane.PodFile) bool {
 	_, isOutput := s.byPath[file.HostPath]
 	return isOutput || file.HostPath == layout.APIServerCAFile || config.Within(file.HostPath, layout.StateDir)
 }
 
-func (s credentialSet) judge(file staticpod.File, certificates certset.Set) error {
+func (s credentialSet) judge(file controlplane.PodFile, certificates certset.Set) error {
 	const remedy = "add the key %s to the Secret's set or copy in " + layout.ConfigFile
 	item := s.byPath[file.HostPath]
 	rotates := item.Identity != "" && (item.Content != config.Kubeconfig || item.CredentialMode == config.ModeEmbedded)
 	switch {
 	case file.Alone && rotates:
 		return hint.Wrap(errors.New("is mounted by itself, so the pod never sees a new certificate"), "mount its folder")
-	case file.Kind == staticpod.Plugin || s.published(file):
+	case file.Kind == controlplane.PluginFile || s.published(file):
 		return nil
 	case file.Secret != "":
 		err := hint.Wrap(fmt.Errorf("is not in the set: no output writes the key %s of the Secret %s", file.Key, file.Secret), remedy, file.Key)

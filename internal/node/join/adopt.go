@@ -13,8 +13,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
 
 // adopt moves a node that kubeadm joined onto our certificates, with its pods running.
@@ -154,7 +154,7 @@ func checkKeepsAddress(asked, reported []netip.Addr) error {
 
 // undoAdoption goes by the disk, so it also undoes the work of a run that crashed.
 func (j *joining) undoAdoption(ctx context.Context, c *cluster) error {
-	if dropin.Exists(j.root) {
+	if kubelet.HasDropIn(j.root) {
 		j.unlabel(ctx, c)
 	}
 	if err := j.stopUnits(ctx); err != nil {
@@ -169,8 +169,8 @@ func (j *joining) undoAdoption(ctx context.Context, c *cluster) error {
 			return err
 		}
 	}
-	if found.journal != nil || dropin.Exists(j.root) {
-		if err := dropin.Remove(j.root); err != nil {
+	if found.journal != nil || kubelet.HasDropIn(j.root) {
+		if err := kubelet.RemoveDropIn(j.root); err != nil {
 			return err
 		}
 		if err := j.units.Reload(ctx); err != nil {
@@ -191,7 +191,7 @@ func (h *host) unlabel(ctx context.Context, c *cluster) {
 		h.warn("%v. If the Node stays, run `kubectl label node %s %s-`", err, c.node, layout.KubeProxyLabel)
 	}
 	// One that stays only makes a replacement of a CA wait for this node.
-	_ = c.patchNode(ctx, "", []byte(`{"metadata":{"annotations":{"`+layout.HoldingsAnnotation+`":null}}}`))
+	_ = c.patchNode(ctx, "", []byte(`{"metadata":{"annotations":{"`+layout.CAReportAnnotation+`":null}}}`))
 }
 
 func (j *joining) purge(ctx context.Context) error {

@@ -12,7 +12,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
@@ -32,7 +32,7 @@ func (j *joining) joinFresh(ctx context.Context) error {
 	}
 	if j.DryRun {
 		j.step("dry-run", "Would start spirelet's units, and write %s and this drop-in:", layout.KubeletKubeconfig)
-		fmt.Fprintf(j.out, "%s", dropin.Render(j.kubeProxy()))
+		fmt.Fprintf(j.out, "%s", kubelet.RenderDropIn(j.kubeProxy()))
 		j.step("dry-run", "Would run `kubeadm join` with:")
 		fmt.Fprintf(j.out, "%s", kubeadmConfig)
 		return nil
@@ -143,7 +143,7 @@ func checkNotInUse(n node, local []netip.Addr) error {
 func (j *joining) kubeadmJoin(ctx context.Context, configuration []byte) (err error) {
 	j.step("kubelet", "Writing %s and %s", layout.KubeletDropIn, layout.KubeletKubeconfig)
 	// kubeadm reloads systemd before it starts the kubelet.
-	if _, err := dropin.Write(j.root, j.kubeProxy()); err != nil {
+	if _, err := kubelet.WriteDropIn(j.root, j.kubeProxy()); err != nil {
 		return err
 	}
 	if _, err := j.writeKubeconfig(j.grant.APIServer); err != nil {

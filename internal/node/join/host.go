@@ -23,7 +23,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/process"
 )
 
@@ -151,7 +151,7 @@ func (h *host) uninstall(ctx context.Context) error {
 	if err := h.removeLeftovers(); err != nil {
 		return err
 	}
-	if err := errors.Join(dropin.Remove(h.root), h.releaseOutputs()); err != nil {
+	if err := errors.Join(kubelet.RemoveDropIn(h.root), h.releaseOutputs()); err != nil {
 		return err
 	}
 	for _, unit := range []string{layout.DaemonUnit, layout.AgentUnit} {

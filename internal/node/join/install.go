@@ -9,7 +9,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/spireagent"
@@ -76,7 +75,7 @@ func (j *joining) writeKubeconfig(server string) (changed bool, err error) {
 
 // switchKubelet writes the drop-in and kubelet.conf.
 func (j *joining) switchKubelet(ctx context.Context, server string) (changed bool, err error) {
-	changedFlags, err := dropin.Write(j.root, j.kubeProxy())
+	changedFlags, err := kubelet.WriteDropIn(j.root, j.kubeProxy())
 	if err != nil {
 		return false, err
 	}

@@ -15,7 +15,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
@@ -55,7 +54,7 @@ func TestARunAfterACrashTakesUpTheSameCourse(t *testing.T) {
 	freshJoin := []write{
 		{layout.StateFile, some, fresh},
 		{layout.JournalFile, []byte(`{"version":1}`), fresh},
-		{layout.KubeletDropIn, dropin.Render(true), fresh},
+		{layout.KubeletDropIn, kubelet.RenderDropIn(true), fresh},
 		{layout.KubeletKubeconfig, ours, fresh},
 		{layout.KubeletConfigFile, some, fresh},
 		{layout.JournalFile, nil, refresh},
@@ -65,7 +64,7 @@ func TestARunAfterACrashTakesUpTheSameCourse(t *testing.T) {
 		"an adoption": append(slices.Clone(tokenJoin), []write{
 			{layout.StateFile, some, adoption},
 			{layout.JournalFile, adopting, adoption},
-			{layout.KubeletDropIn, dropin.Render(true), adoption},
+			{layout.KubeletDropIn, kubelet.RenderDropIn(true), adoption},
 			{layout.KubeletKubeconfig, ours, adoption},
 			{layout.JournalFile, nil, refresh},
 		}...),

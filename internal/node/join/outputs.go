@@ -12,8 +12,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/output"
-	"github.com/spirelet/spirelet/internal/node/staticpod"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -95,7 +95,7 @@ func (j *joining) prepareOutputs() error {
 func (h *host) checkNoPodNeedsOutputs() error {
 	// What cannot be read must not bar the way back.
 	settings, _ := config.LoadPartial(h.root.Path(layout.ConfigFile))
-	files, _ := staticpod.Files(h.root)
+	files, _ := controlplane.PodFiles(h.root)
 	for _, file := range files {
 		for _, o := range settings.Outputs {
 			if len(o.Identities()) > 0 && slices.Contains(o.Paths(), file.HostPath) {

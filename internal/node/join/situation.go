@@ -10,7 +10,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
 
@@ -76,14 +75,14 @@ func (h *host) inspect() (s situation, err error) {
 		return s, err
 	}
 	s.configured = h.exists(layout.KubeletConfigFile)
-	s.installed = h.exists(layout.StateFile) || dropin.Exists(h.root)
+	s.installed = h.exists(layout.StateFile) || kubelet.HasDropIn(h.root)
 	if _, err := os.Stat(h.root.Path(layout.KubeletKubeconfig)); errors.Is(err, fs.ErrNotExist) {
 		return s, nil
 	}
 	switch s.conf, err = kubelet.ReadKubeconfig(h.root.Path(layout.KubeletKubeconfig)); {
 	case err == nil && !s.conf.Ours:
 		s.owner = kubeadm
-	case err == nil || dropin.Exists(h.root):
+	case err == nil || kubelet.HasDropIn(h.root):
 		s.owner, s.installed = spirelet, true
 	default:
 		return s, hint.Wrap(err, "mend the file, or run `kubeadm reset` to join as a new node")

@@ -13,8 +13,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
 
@@ -210,7 +210,7 @@ func (r *returning) remember() (func(context.Context) error, error) {
 	}
 	grant, _ := state.Load(r.root) // without it, the Node still has its label
 	return func(ctx context.Context) error {
-		if _, err := dropin.Write(r.root, grant.Has(identity.KubeProxy)); err != nil {
+		if _, err := kubelet.WriteDropIn(r.root, grant.Has(identity.KubeProxy)); err != nil {
 			return err
 		}
 		if err := r.units.Reload(ctx); err != nil {
@@ -238,7 +238,7 @@ func (r *returning) switchBack(ctx context.Context, kubeconfig []byte) (node, er
 	if _, err := atomicfile.Ensure(r.root.Path(layout.KubeletKubeconfig), kubeconfig, 0o600, 0o755); err != nil {
 		return node{}, err
 	}
-	if err := dropin.Remove(r.root); err != nil {
+	if err := kubelet.RemoveDropIn(r.root); err != nil {
 		return node{}, err
 	}
 	if err := r.units.Reload(ctx); err != nil {

@@ -18,7 +18,7 @@ import (
 func TestANodeWithoutOurKubeProxyTakesBackItsAnnotationToo(t *testing.T) {
 	var removed atomic.Bool
 	api := httptest.NewTLSServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
-		if patch, _ := io.ReadAll(r.Body); strings.Contains(string(patch), `"`+layout.HoldingsAnnotation+`":null`) {
+		if patch, _ := io.ReadAll(r.Body); strings.Contains(string(patch), `"`+layout.CAReportAnnotation+`":null`) {
 			removed.Store(true)
 		}
 	}))

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
 
 const (
@@ -76,7 +76,7 @@ func (h *host) checkKubeletFlags(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return dropin.Check(args)
+	return kubelet.CheckFlags(args)
 }
 
 // verify waits for the Node, and checks that its kubelet runs as we set it up.

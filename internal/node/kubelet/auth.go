@@ -9,7 +9,6 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/process"
 )
 
@@ -77,7 +76,7 @@ func ReadAuth(root layout.Root, args []string) (Auth, error) {
 	if auth.ClientCAFile = settings.Authentication.X509.ClientCAFile; auth.ClientCAFile != "" && !filepath.IsAbs(auth.ClientCAFile) {
 		auth.ClientCAFile = filepath.Join(filepath.Dir(file), auth.ClientCAFile)
 	}
-	for _, value := range process.FlagValues(args, dropin.ClientCAFlag) {
+	for _, value := range process.FlagValues(args, ClientCAFlag) {
 		if value != layout.KubeletClientCAFile {
 			auth.ClientCAFile = value
 		}

@@ -10,7 +10,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/dropin"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 )
 
@@ -18,7 +17,7 @@ import (
 // After `kubeadm reset`, or in the middle of a join or leave, it is not.
 func Managed(root layout.Root) bool {
 	conf, err := ReadKubeconfig(root.Path(layout.KubeletKubeconfig))
-	return err == nil && conf.Ours && dropin.Exists(root)
+	return err == nil && conf.Ours && HasDropIn(root)
 }
 
 // MaintainKubeconfig mends a damaged kubelet.conf, and makes ours follow the
@@ -27,7 +26,7 @@ func Managed(root layout.Root) bool {
 func MaintainKubeconfig(root layout.Root, mode config.CredentialMode, from, to string) error {
 	path := root.Path(layout.KubeletKubeconfig)
 	conf, err := ReadKubeconfig(path)
-	if !dropin.Exists(root) || errors.Is(err, fs.ErrNotExist) || err == nil && !conf.Ours {
+	if !HasDropIn(root) || errors.Is(err, fs.ErrNotExist) || err == nil && !conf.Ours {
 		return nil
 	}
 	if _, unreadable := errors.AsType[*fs.PathError](err); unreadable {

@@ -11,8 +11,8 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/base/peercert"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
@@ -27,7 +27,7 @@ const (
 // the ones it started with, whatever is on disk.
 func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]*x509.Certificate, error) {
 	listen := listenAddress(root)
-	chain, err := peercert.Chain(ctx, listen.String(), probeTimeout)
+	chain, err := certset.PeerChain(ctx, listen.String(), probeTimeout)
 	if err == nil {
 		return chain, nil
 	}
@@ -36,7 +36,7 @@ func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]
 	local, _ := serverconn.LocalAddresses()
 	for _, address := range granted.Addresses {
 		if slices.Contains(local, address) {
-			if chain, err := peercert.Chain(ctx, netip.AddrPortFrom(address, listen.Port()).String(), probeTimeout); err == nil {
+			if chain, err := certset.PeerChain(ctx, netip.AddrPortFrom(address, listen.Port()).String(), probeTimeout); err == nil {
 				return chain, nil
 			}
 		}

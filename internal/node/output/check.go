@@ -12,7 +12,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/rotate"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/pkg/workload"
@@ -44,7 +43,7 @@ func checkOne(ctx context.Context, root layout.Root, output config.Output, grant
 	if output.Secret == nil {
 		return checkFolder(root, output, claims)
 	}
-	h := rotate.Holdings{State: granted, Credentials: map[identity.Role]*workload.Credential{}}
+	h := sink.Installed{State: granted, Credentials: map[identity.Role]*workload.Credential{}}
 	if writer := output.Secret.Writer; writer != "" {
 		h.Credentials[writer], _ = sink.Read(root, writer) // held reports its absence
 	}

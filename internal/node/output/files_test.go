@@ -12,7 +12,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 )
@@ -56,7 +56,7 @@ func TestOneRenameSwitchesAllSeparateFiles(t *testing.T) {
 		generation, err := filepath.EvalSymlinks(w.root.Path("/srv/app/..app"))
 		w.must(err)
 		w.rotate(app)
-		w.change(func(*rotate.Holdings) {}) // as when another identity follows at once
+		w.change(func(*sink.Installed) {}) // as when another identity follows at once
 		if after, err := os.Lstat(w.root.Path("/srv/app/tls.key")); err != nil || !os.SameFile(link, after) || w.read("/srv/app/tls.crt") == before {
 			t.Errorf("the names themselves were replaced, or nothing changed: %v", err)
 		}
@@ -148,7 +148,7 @@ func TestACAFileFollowsEverySourceAndHoldsNoKey(t *testing.T) {
 		w.wantFile("/srv/t/ca.crt", w.spire.PEM()+w.clusterCA.PEM()+extra.PEM())
 
 		w.write("/etc/etcd/ca.pem", extra.PEM())
-		w.change(func(h *rotate.Holdings) { h.Roots, h.State.ClusterCA = nextRoot.Bundle(), extra.PEM() })
+		w.change(func(h *sink.Installed) { h.Roots, h.State.ClusterCA = nextRoot.Bundle(), extra.PEM() })
 		w.wantFile("/srv/t/ca.crt", nextRoot.PEM()+extra.PEM())
 	})
 }
@@ -194,7 +194,7 @@ func TestEachBadOutputIsNamedAndTheGoodOneRotates(t *testing.T) {
 func TestTheFilesOfAWithdrawnIdentityStay(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.start(`app: {pem: /srv/app/app.pem}`)
-		w.change(func(h *rotate.Holdings) { h.State.Roles = nil })
+		w.change(func(h *sink.Installed) { h.State.Roles = nil })
 		w.wantProblem("app", status.CodeOutputFailed, "not granted")
 		w.wantFile("/srv/app/app.pem", w.current())
 	})

@@ -19,7 +19,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/output/safedir"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
 // reenterAfter is how long a folder must have been in use before its loss
@@ -41,7 +41,7 @@ type folder struct {
 	switched time.Time
 }
 
-func (f *folder) put(ctx context.Context, c content, _ rotate.Holdings) (outcome, error) {
+func (f *folder) put(ctx context.Context, c content, _ sink.Installed) (outcome, error) {
 	changed, err := f.write(c)
 	if errors.Is(err, syscall.EROFS) && !f.workedSince.IsZero() && time.Since(f.workedSince) >= reenterAfter {
 		f.workedSince = time.Time{}

@@ -11,7 +11,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -23,8 +23,8 @@ type Config struct {
 	Root    layout.Root
 	Outputs []config.Output
 	Log     *slog.Logger
-	// Holdings returns what the outputs are made of.
-	Holdings func() rotate.Holdings
+	// Installed returns what the outputs are made of.
+	Installed func() sink.Installed
 	// Reload carries out an output's reload action.
 	Reload func(context.Context, config.Output) error
 	// Reenter restarts the daemon in a new sandbox. A folder that is deleted
@@ -65,7 +65,7 @@ func (k *Keeper) Run(ctx context.Context) {
 	}
 }
 
-// Wake makes the outputs look at the holdings now. It never blocks.
+// Wake makes the outputs look at the installed now. It never blocks.
 func (k *Keeper) Wake() {
 	for _, w := range k.workers {
 		nudge(w.wakeWriter)
@@ -88,7 +88,7 @@ func (k *Keeper) Status() []status.Output {
 	return outputs
 }
 
-// Settled reports whether every output holds the present holdings, and its program has been told.
+// Settled reports whether every output holds the present installed, and its program has been told.
 func (k *Keeper) Settled() bool {
 	for _, w := range k.workers {
 		if !w.settled() {

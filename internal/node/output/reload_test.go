@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -84,7 +84,7 @@ func TestAReloadForTheCAIgnoresNewCertificates(t *testing.T) {
 		w.start(`app: {files: {folder: /srv/app}, reload: {unit: etcd, when: ca}}`)
 		w.rotate(app)
 		w.wantReloads(1)
-		w.change(func(h *rotate.Holdings) { h.Roots = w.clusterCA.Bundle() })
+		w.change(func(h *sink.Installed) { h.Roots = w.clusterCA.Bundle() })
 		w.wantReloads(2)
 	})
 }
@@ -94,7 +94,7 @@ func TestAReloadForTheCAAlsoRunsForAKubeconfigsNewServer(t *testing.T) {
 		w.start(`app: {kubeconfig: /srv/app/config, reload: {unit: app, when: ca}}`)
 		w.rotate(app)
 		w.wantReloads(1)
-		w.change(func(h *rotate.Holdings) { h.State.APIServer = "https://moved:6443" })
+		w.change(func(h *sink.Installed) { h.State.APIServer = "https://moved:6443" })
 		w.wantReloads(2)
 	})
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/output/safedir"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -38,7 +38,7 @@ type content struct {
 func (c content) expired() bool { return !c.notAfter.IsZero() && !time.Now().Before(c.notAfter) }
 
 // render returns every item of the output, or an error and none.
-func render(output config.Output, h rotate.Holdings, s *sources) (content, error) {
+func render(output config.Output, h sink.Installed, s *sources) (content, error) {
 	var c content
 	var watched []safedir.File
 	s.stale = nil
@@ -99,7 +99,7 @@ func digest(target string, files []safedir.File) string {
 }
 
 // held returns the credential of an identity that the node is granted now.
-func held(h rotate.Holdings, role identity.Role) (*workload.Credential, error) {
+func held(h sink.Installed, role identity.Role) (*workload.Credential, error) {
 	if err := checkGranted(h.State, role); err != nil {
 		return nil, err
 	}

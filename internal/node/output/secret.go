@@ -13,7 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
 const (
@@ -44,7 +44,7 @@ type secret struct {
 	backoff retry
 }
 
-func (s *secret) put(ctx context.Context, c content, h rotate.Holdings) (outcome, error) {
+func (s *secret) put(ctx context.Context, c content, h sink.Installed) (outcome, error) {
 	if current := digest("", c.files); current != s.content {
 		*s = secret{root: s.root, output: s.output, content: current}
 	}
@@ -65,7 +65,7 @@ func (s *secret) put(ctx context.Context, c content, h rotate.Holdings) (outcome
 }
 
 // publish reads, decides and writes, and starts over if the Secret changed in between.
-func (s *secret) publish(ctx context.Context, c content, h rotate.Holdings) (result outcome, err error) {
+func (s *secret) publish(ctx context.Context, c content, h sink.Installed) (result outcome, err error) {
 	if c.expired() {
 		return unchanged, hint.Wrap(errors.New("a certificate of the set has expired, so none is published"), seeStatus)
 	}
@@ -124,7 +124,7 @@ func (s *secret) attempt(ctx context.Context, api *kubeapi.Client, c content, no
 }
 
 // connect reads another cluster's kubeconfig anew each time, as its own credential may rotate.
-func (s *secret) connect(h rotate.Holdings) (*kubeapi.Client, error) {
+func (s *secret) connect(h sink.Installed) (*kubeapi.Client, error) {
 	if path := s.output.Secret.Cluster; path != "" {
 		file, err := kubeconfigfile.Read(s.root.Path(path))
 		if err != nil {
@@ -143,7 +143,7 @@ func (s *secret) connect(h rotate.Holdings) (*kubeapi.Client, error) {
 	return kubeapi.New(h.State.APIServer, []byte(h.State.ClusterCA), writer.TLS())
 }
 
-func (s *secret) checkRights(ctx context.Context, h rotate.Holdings) error {
+func (s *secret) checkRights(ctx context.Context, h sink.Installed) error {
 	api, err := s.connect(h)
 	if err != nil {
 		return err

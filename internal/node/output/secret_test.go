@@ -15,7 +15,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/output/safedir"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 )
 
@@ -36,7 +36,7 @@ func TestAFightWithAnotherProgramEndsUntilTheNextCertificate(t *testing.T) {
 	}
 	s := &secret{root: root, output: config.Output{Secret: &config.Secret{Namespace: "n", Name: "s", Cluster: "/config"}}}
 	put := func(data string) error {
-		_, err := s.put(t.Context(), content{files: []safedir.File{{Name: "key", Data: []byte(data)}}}, rotate.Holdings{})
+		_, err := s.put(t.Context(), content{files: []safedir.File{{Name: "key", Data: []byte(data)}}}, sink.Installed{})
 		return err
 	}
 

@@ -10,7 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
 // maxSource is also the most that a Secret holds.
@@ -71,7 +71,7 @@ func onlyCertificates(data []byte) ([]byte, error) {
 }
 
 // authorities returns the CA certificates of these sources, each once.
-func (s *sources) authorities(names []string, h rotate.Holdings) ([]byte, error) {
+func (s *sources) authorities(names []string, h sink.Installed) ([]byte, error) {
 	var all []byte
 	for _, name := range names {
 		var data []byte

@@ -13,7 +13,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -34,7 +34,7 @@ var remedies = map[string]string{
 // A target is where an output's content goes.
 type target interface {
 	// put makes the target hold c. It is called at every tick.
-	put(ctx context.Context, c content, h rotate.Holdings) (outcome, error)
+	put(ctx context.Context, c content, h sink.Installed) (outcome, error)
 }
 
 type outcome int
@@ -58,7 +58,7 @@ type worker struct {
 
 	mu sync.Mutex
 	// from is what the last round worked from. busySince is zero between rounds.
-	from      rotate.Holdings
+	from      sink.Installed
 	busySince time.Time
 	notAfter  time.Time
 	// due is the digest that the program must have been told of, and told the last that it was.
@@ -95,7 +95,7 @@ func (w *worker) keepWritten(ctx context.Context) {
 }
 
 func (w *worker) round(ctx context.Context) {
-	h := w.cfg.Holdings()
+	h := w.cfg.Installed()
 	w.locked(func() { w.busySince = time.Now() })
 	c, err := render(w.output, h, &w.sources)
 	var result outcome
@@ -176,7 +176,7 @@ func (w *worker) status(now time.Time) status.Output {
 }
 
 func (w *worker) settled() bool {
-	h, s := w.cfg.Holdings(), w.status(time.Now())
+	h, s := w.cfg.Installed(), w.status(time.Now())
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return !s.Pending && s.Problem == nil && maps.Equal(h.Credentials, w.from.Credentials)

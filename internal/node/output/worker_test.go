@@ -10,20 +10,20 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
 // deadMount blocks until it is closed, whatever the context says.
 type deadMount chan struct{}
 
-func (d deadMount) put(context.Context, content, rotate.Holdings) (outcome, error) {
+func (d deadMount) put(context.Context, content, sink.Installed) (outcome, error) {
 	<-d
 	return unchanged, errors.New("gone")
 }
 
 func TestAWriteThatHangsIsReportedAndDoesNotHoldUpTheEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		k := New(Config{Outputs: []config.Output{{Name: "app"}}, Log: slog.New(slog.DiscardHandler), Holdings: func() rotate.Holdings { return rotate.Holdings{} }})
+		k := New(Config{Outputs: []config.Output{{Name: "app"}}, Log: slog.New(slog.DiscardHandler), Installed: func() sink.Installed { return sink.Installed{} }})
 		mount := make(deadMount)
 		defer close(mount)
 		k.workers[0].target = mount

@@ -16,7 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/output"
-	"github.com/spirelet/spirelet/internal/node/rotate"
+	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -33,8 +33,8 @@ type world struct {
 	keeper           *output.Keeper
 	stop             func()
 
-	mu       sync.Mutex
-	holdings rotate.Holdings
+	mu        sync.Mutex
+	installed sink.Installed
 	// reload is what a reload action does. reloads counts those that began.
 	reload  func(context.Context) error
 	reloads int
@@ -44,8 +44,8 @@ func simulate(t *testing.T, test func(w *world)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &world{t: t, root: layout.Root(t.TempDir()), spire: svidtest.NewCA(t), clusterCA: svidtest.NewCA(t), stop: func() {}}
 		w.reload = func(context.Context) error { return nil }
-		w.holdings = rotate.Holdings{Roots: w.spire.Bundle(), Credentials: map[identity.Role]*workload.Credential{}}
-		w.holdings.State.Grant = attest.Grant{Node: "node1", APIServer: "https://cp:6443", ClusterCA: w.clusterCA.PEM(), Roles: []attest.Role{
+		w.installed = sink.Installed{Roots: w.spire.Bundle(), Credentials: map[identity.Role]*workload.Credential{}}
+		w.installed.State.Grant = attest.Grant{Node: "node1", APIServer: "https://cp:6443", ClusterCA: w.clusterCA.PEM(), Roles: []attest.Role{
 			{Name: "app", LifetimeSeconds: 3600, User: "app"}, {Name: "direct", LifetimeSeconds: 3600, User: "direct", Direct: true},
 			{Name: "late", LifetimeSeconds: 60, User: "late"},
 		}}
@@ -69,8 +69,8 @@ func (w *world) start(outputs string) {
 	w.stop()
 	w.keeper = output.New(output.Config{
 		Root: w.root, Outputs: w.parse(outputs), Log: slog.New(slog.DiscardHandler),
-		Holdings: func() (h rotate.Holdings) {
-			w.set(func() { h = w.holdings })
+		Installed: func() (h sink.Installed) {
+			w.set(func() { h = w.installed })
 			return h
 		},
 		Reload: func(ctx context.Context, _ config.Output) error {
@@ -92,11 +92,11 @@ func (w *world) set(change func()) {
 	change()
 }
 
-// change changes the holdings, as a round of the loop does.
-func (w *world) change(change func(h *rotate.Holdings)) {
+// change changes the installed, as a round of the loop does.
+func (w *world) change(change func(h *sink.Installed)) {
 	w.set(func() {
-		w.holdings.Credentials = maps.Clone(w.holdings.Credentials)
-		change(&w.holdings)
+		w.installed.Credentials = maps.Clone(w.installed.Credentials)
+		change(&w.installed)
 	})
 	if w.keeper != nil {
 		w.keeper.Wake()
@@ -106,11 +106,11 @@ func (w *world) change(change func(h *rotate.Holdings)) {
 
 func (w *world) rotate(role identity.Role) *workload.Credential {
 	credential := w.spire.Node("node1", role, time.Hour)
-	w.change(func(h *rotate.Holdings) { h.Credentials[role] = credential })
+	w.change(func(h *sink.Installed) { h.Credentials[role] = credential })
 	return credential
 }
 
-func (w *world) current() string { return string(w.holdings.Credentials[app].PEM()) }
+func (w *world) current() string { return string(w.installed.Credentials[app].PEM()) }
 
 func (w *world) pass(d time.Duration) {
 	time.Sleep(d)

@@ -194,7 +194,7 @@ func TestAnExpiredIdentityIsReplacedWithoutAskingTheAPIServer(t *testing.T) {
 func TestANamedIdentityOutlivesARestartWithSPIREDown(t *testing.T) {
 	withBackup(t, func(w *world, first *workload.Credential) {
 		w.start()
-		if !w.loop.Holdings().Credentials[backup].Leaf().Equal(first.Leaf()) {
+		if !w.loop.Installed().Credentials[backup].Leaf().Equal(first.Leaf()) {
 			t.Error("the loop does not hold the stored certificate")
 		}
 		w.must(os.RemoveAll(w.root.Path(layout.IdentityDir)))

@@ -46,7 +46,7 @@ type Config struct {
 	Stepped func()
 }
 
-// Loop rotates one node's credentials. Only Report and Holdings may be called while it runs.
+// Loop rotates one node's credentials. Only Report and Installed may be called while it runs.
 type Loop struct {
 	cfg     Config
 	files   *sink.Files
@@ -83,7 +83,7 @@ type Loop struct {
 	ledger
 	retry    backoff
 	report   atomic.Pointer[status.Report]
-	holdings atomic.Pointer[Holdings]
+	holdings atomic.Pointer[sink.Installed]
 }
 
 // New returns a loop that starts from the credentials on disk.

@@ -6,7 +6,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/verify"
-	"github.com/spirelet/spirelet/internal/testkit/eventlogtest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 // secureBootOf has a machine show a boot, with the evidence "EK/AK".
@@ -20,7 +20,7 @@ func secureBootOf(a *attestor, ek, ak string, pcr7 []byte, boot verify.Boot) ver
 
 func TestTheEventLogOfAStrangerIsNotParsed(t *testing.T) {
 	a, _ := testAttestor(t, "node")
-	log := eventlogtest.Boot(true, 0)
+	log := tpmtest.Boot(true, 0)
 	for ek, want := range map[string]verify.SecureBootState{"node": verify.SecureBootOn, "stranger": ""} {
 		if got := secureBootOf(a, ek, "ak", log.PCR(7), verify.Boot{EventLog: log.Bytes()}); got != want {
 			t.Errorf("%s: Secure Boot is %q", ek, got)
@@ -29,7 +29,7 @@ func TestTheEventLogOfAStrangerIsNotParsed(t *testing.T) {
 }
 
 func TestAKnownLogVouchesOnlyForItsOwnPCRAndEvidence(t *testing.T) {
-	on, off := eventlogtest.Boot(true, 0), eventlogtest.Boot(false, 0)
+	on, off := tpmtest.Boot(true, 0), tpmtest.Boot(false, 0)
 	for name, test := range map[string]struct {
 		ek, ak string
 		pcr7   []byte

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/server/mirror"
+	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
 const (
@@ -17,7 +17,7 @@ const (
 // watchDatastore lets attestations begin once the datastore has all that this
 // server has seen in it, and then keeps the server's copy current.
 func (a *attestor) watchDatastore(ctx context.Context) {
-	m, err := mirror.Open(a.root, a.registry)
+	m, err := registry.OpenMirror(a.root, a.registry)
 	if err != nil {
 		a.log.Error("a copy of the revocations and pinned keys is not used", "reason", err.Error())
 	}

@@ -16,7 +16,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
-	"github.com/spirelet/spirelet/internal/server/mirror"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
@@ -123,7 +122,7 @@ func (b *Backup) unpack(root layout.Root, withRoot bool, report FileReport) erro
 		return nil
 	}
 	if err := errors.Join(
-		mirror.Stage(root, b.Entries),
+		registry.Stage(root, b.Entries),
 		place(root.Path(layout.PolicyFile), b.Files[layout.PolicyFile], 0o644),
 		place(root.Path(layout.ServerEnvironmentFile), b.Files[layout.ServerEnvironmentFile], 0o600),
 		place(b.policy.Cluster.CAFile, b.ClusterCA, 0o644),

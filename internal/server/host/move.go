@@ -9,7 +9,6 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/server/mirror"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
@@ -80,5 +79,5 @@ func stageEntries(ctx context.Context, root layout.Root, s Settings, agree func(
 	if err != nil {
 		return err
 	}
-	return mirror.Stage(root, entries)
+	return registry.Stage(root, entries)
 }

@@ -20,7 +20,6 @@ import (
 	"github.com/google/go-tpm/tpm2"
 
 	"github.com/spirelet/spirelet/internal/server/verify"
-	"github.com/spirelet/spirelet/internal/testkit/eventlogtest"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest/tpm"
 )
@@ -63,7 +62,7 @@ func someQuote() []byte {
 
 func TestFilesAreReadAsTPM2ToolsSavesThem(t *testing.T) {
 	tpmtest.Need(t, "tpm2_quote")
-	chip, dir, boot := tpmtest.StartWith(t, tpmtest.Options{Unmeasured: true}), t.TempDir(), eventlogtest.Boot(true, 0)
+	chip, dir, boot := tpmtest.StartWith(t, tpmtest.Options{Unmeasured: true}), t.TempDir(), tpmtest.Boot(true, 0)
 	for _, event := range boot {
 		chip.Extend(event.PCR, string(event.Data))
 	}
@@ -93,7 +92,7 @@ func TestFilesAreReadAsTPM2ToolsSavesThem(t *testing.T) {
 	if r = explain(t, Request{File: save(t, boot.Bytes()), PCRs: pcrs}); r.EventLog.SecureBoot.State != verify.SecureBootOn || len(r.Problems) > 0 {
 		t.Errorf("got %+v, %+v", r, r.EventLog)
 	}
-	r = explain(t, Request{File: save(t, eventlogtest.Boot(true, 1).Bytes()), PCRs: pcrs})
+	r = explain(t, Request{File: save(t, tpmtest.Boot(true, 1).Bytes()), PCRs: pcrs})
 	if r.EventLog.SecureBoot.State != verify.SecureBootUnknown || len(r.Problems) != 1 {
 		t.Errorf("with another boot's log: got %+v, %+v", r, r.EventLog)
 	}
@@ -108,7 +107,7 @@ func TestTextFromAFileStaysText(t *testing.T) {
 }
 
 func TestAnErrorSaysWhatIsWrongWithTheFile(t *testing.T) {
-	log, cert := eventlogtest.Boot(true, 0).Bytes(), save(t, hostileCertificate(t))
+	log, cert := tpmtest.Boot(true, 0).Bytes(), save(t, hostileCertificate(t))
 	pcrs := save(t, []byte("sha1: {7: "+strings.Repeat("a", 40)+"}"))
 	for want, request := range map[string]Request{
 		"is empty":                 {File: save(t, nil)},
@@ -116,7 +115,7 @@ func TestAnErrorSaysWhatIsWrongWithTheFile(t *testing.T) {
 		"is a directory":           {File: t.TempDir()},
 		"is not an EK certificate": {File: save(t, make([]byte, 4096))},
 		"event log is damaged":     {File: save(t, log[:len(log)-1])},
-		"has no event":             {File: save(t, eventlogtest.Header(eventlogtest.SHA256))},
+		"has no event":             {File: save(t, tpmtest.Header(tpmtest.SHA256))},
 		"quote is damaged":         {File: save(t, someQuote()[:20])},
 		"holds no certificate":     {File: cert, CAs: []string{pcrs}},
 		"--ca needs":               {File: save(t, log), CAs: []string{cert}},
@@ -132,7 +131,7 @@ func TestAnErrorSaysWhatIsWrongWithTheFile(t *testing.T) {
 
 func FuzzExplain(f *testing.F) {
 	pcrs := []byte("sha256:\n  7 : 0x" + strings.Repeat("AB", 32))
-	for _, data := range [][]byte{hostileCertificate(f), someQuote(), eventlogtest.Boot(true, 0).Bytes(), []byte(`{"signature": "MAA="}`), pcrs} {
+	for _, data := range [][]byte{hostileCertificate(f), someQuote(), tpmtest.Boot(true, 0).Bytes(), []byte(`{"signature": "MAA="}`), pcrs} {
 		f.Add(data, pcrs)
 	}
 	f.Fuzz(func(t *testing.T, data, pcrs []byte) {

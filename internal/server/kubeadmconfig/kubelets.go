@@ -15,7 +15,6 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/identity"
-	"github.com/spirelet/spirelet/internal/base/peercert"
 )
 
 const (
@@ -53,7 +52,7 @@ func (k kubelet) fetchChain(ctx context.Context) ([]*x509.Certificate, error) {
 	if k.host == "" {
 		return nil, errors.New("its Node has no address")
 	}
-	chain, err := peercert.Chain(ctx, net.JoinHostPort(k.host, strconv.Itoa(k.port)), probeTimeout)
+	chain, err := certset.PeerChain(ctx, net.JoinHostPort(k.host, strconv.Itoa(k.port)), probeTimeout)
 	if err != nil {
 		return nil, fmt.Errorf("its kubelet cannot be reached from here: %w", err)
 	}

@@ -104,7 +104,7 @@ func (r *Rollover) look(ctx context.Context, check check) ([]Laggard, error) {
 }
 
 func (r *Rollover) survey(ctx context.Context, client *cluster.Client) (s survey, err error) {
-	annotations, err := client.NodeAnnotations(ctx, layout.HoldingsAnnotation)
+	annotations, err := client.NodeAnnotations(ctx, layout.CAReportAnnotation)
 	if err != nil {
 		return s, err
 	}
@@ -116,7 +116,7 @@ func (r *Rollover) survey(ctx context.Context, client *cluster.Client) (s survey
 		n := node{name: name}
 		if annotations[name] != "" {
 			if n.held, err = careport.Parse(annotations[name]); err != nil {
-				n.silence = "its annotation " + layout.HoldingsAnnotation + " cannot be read: " + err.Error()
+				n.silence = "its annotation " + layout.CAReportAnnotation + " cannot be read: " + err.Error()
 			}
 			s.nodes = append(s.nodes, n)
 			continue

@@ -20,17 +20,17 @@ import (
 	"github.com/google/go-tpm/tpm2"
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
-	"github.com/spirelet/spirelet/internal/testkit/eventlogtest"
+	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 // The log has 120 events and 34 kB, as a real machine's may. Keys make up most of that.
 var eventLog, pcrs = func() ([]byte, map[int][]byte) {
-	log := eventlogtest.Boot(true, 1)
-	log[4] = eventlogtest.Variable(eventlogtest.VariableConfig, eventlogtest.DatabaseGUID, "dbx", make([]byte, 20_000))
+	log := tpmtest.Boot(true, 1)
+	log[4] = tpmtest.Variable(tpmtest.VariableConfig, tpmtest.DatabaseGUID, "dbx", make([]byte, 20_000))
 	others := slices.DeleteFunc(tpmwire.BootPCRs(), func(pcr int) bool { return pcr == 7 })
 	for len(log) < 120 {
-		log = append(log, eventlogtest.Measure(others[len(log)%len(others)], eventlogtest.Action, bytes.Repeat([]byte{byte(len(log))}, 70)))
+		log = append(log, tpmtest.Measure(others[len(log)%len(others)], tpmtest.Action, bytes.Repeat([]byte{byte(len(log))}, 70)))
 	}
 	values := map[int][]byte{}
 	for _, pcr := range tpmwire.BootPCRs() {

@@ -1,4 +1,4 @@
-// Package tpmtest runs a real swtpm for a test.
+// Package tpmtest runs a real swtpm for a test, and writes the event logs that firmware would.
 package tpmtest
 
 import (

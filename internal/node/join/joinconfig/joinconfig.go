@@ -11,7 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/yamlfile"
-	"github.com/spirelet/spirelet/internal/node/dropin"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
 
 const (
@@ -136,7 +136,7 @@ func (c *Config) readArg(key, value yamlfile.Value) error {
 	switch {
 	case value.Len() > 0:
 		return key.Errorf("the kubelet's --%s takes a single value", a.name)
-	case dropin.Owns(a.name):
+	case kubelet.OwnsFlag(a.name):
 		return hint.Wrap(key.Errorf("spirelet sets the kubelet's --%s itself", a.name), "take it out of kubeletExtraArgs")
 	case a.name == "hostname-override":
 		c.names = append(c.names, value)

@@ -10,7 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/server/verify/eventlog"
-	fake "github.com/spirelet/spirelet/internal/testkit/eventlogtest"
+	fake "github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
 var on, off = fake.Boot(true, 0), fake.Boot(false, 0)

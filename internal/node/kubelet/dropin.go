@@ -1,7 +1,4 @@
-// Package dropin is the systemd drop-in that puts the kubelet on our
-// certificates. Flags outlive `kubeadm upgrade`; edits to the kubelet's
-// config.yaml do not.
-package dropin
+package kubelet
 
 import (
 	"fmt"
@@ -34,9 +31,10 @@ var required = []flag{
 	{"tls-private-key-file", layout.KubeletServingFile},
 }
 
-// Render returns the drop-in. With kubeProxy, the kubelet registers its Node
+// RenderDropIn returns the drop-in. With kubeProxy, the kubelet registers its Node
 // with the label that selects our kube-proxy.
-func Render(kubeProxy bool) []byte {
+// It uses flags, because `kubeadm upgrade` rewrites the kubelet's config.yaml.
+func RenderDropIn(kubeProxy bool) []byte {
 	var args []string
 	for _, f := range required {
 		args = append(args, "--"+f.name+"="+f.value)
@@ -56,19 +54,19 @@ Environment=%[3]s
 `, layout.DaemonUnit, bootstrapFlag, systemd.Quote("KUBELET_KUBECONFIG_ARGS="+strings.Join(args, " ")))
 }
 
-// Write installs the drop-in. The caller reloads systemd.
-func Write(root layout.Root, kubeProxy bool) (changed bool, err error) {
-	return atomicfile.Ensure(root.Path(layout.KubeletDropIn), Render(kubeProxy), 0o644, 0o755)
+// WriteDropIn installs the drop-in. The caller reloads systemd.
+func WriteDropIn(root layout.Root, kubeProxy bool) (changed bool, err error) {
+	return atomicfile.Ensure(root.Path(layout.KubeletDropIn), RenderDropIn(kubeProxy), 0o644, 0o755)
 }
 
-// Exists reports whether the drop-in is installed.
-func Exists(root layout.Root) bool {
+// HasDropIn reports whether the drop-in is installed.
+func HasDropIn(root layout.Root) bool {
 	_, err := os.Stat(root.Path(layout.KubeletDropIn))
 	return err == nil
 }
 
-// Remove deletes the drop-in, if it is there. The caller reloads systemd.
-func Remove(root layout.Root) error {
+// RemoveDropIn deletes the drop-in, if it is there. The caller reloads systemd.
+func RemoveDropIn(root layout.Root) error {
 	path := root.Path(layout.KubeletDropIn)
 	if err := atomicfile.Remove(path); err != nil {
 		return err
@@ -77,15 +75,15 @@ func Remove(root layout.Root) error {
 	return nil
 }
 
-// Owns reports whether the drop-in decides the kubelet flag of this name.
-func Owns(name string) bool {
+// OwnsFlag reports whether the drop-in decides the kubelet flag of this name.
+func OwnsFlag(name string) bool {
 	return name == bootstrapFlag || slices.ContainsFunc(required, func(f flag) bool { return f.name == name })
 }
 
-// Check returns an error unless a kubelet with this command line runs on our
+// CheckFlags returns an error unless a kubelet with this command line runs on our
 // certificates. The drop-in alone does not prove it: flags from
 // kubeadm-flags.env and /etc/default/kubelet come later, and win.
-func Check(args []string) error {
+func CheckFlags(args []string) error {
 	const remedy = "look for the flag in `systemctl cat kubelet` and the files that it names; the unit must pass $KUBELET_KUBECONFIG_ARGS, as kubeadm's does. Then run `systemctl daemon-reload` and `systemctl restart kubelet`"
 	if value, _ := process.Flag(args, bootstrapFlag); value != "" {
 		return hint.Wrap(fmt.Errorf("the kubelet runs with --%s", bootstrapFlag), remedy)

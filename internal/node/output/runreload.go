@@ -1,7 +1,4 @@
-// Package reload tells a program that its credentials have changed. systemd
-// does the deed: a process of ours would be confined by the daemon's sandbox,
-// and would get the node's SVIDs from the agent.
-package reload
+package output
 
 import (
 	"context"
@@ -20,9 +17,12 @@ import (
 // answerGrace lets systemd end a command that has timed out, and say so.
 const answerGrace = 2*systemd.KillGrace + 5*time.Second
 
-// Run carries out the output's reload action, within its timeout. A program
+// RunReload carries out the output's reload action, within its timeout. A program
 // that does not run needs none: it reads the new files when it starts.
-func Run(ctx context.Context, output config.Output) error {
+//
+// systemd runs the reload. A child of the daemon would be confined by its
+// sandbox, and would get the node's SVIDs from the agent.
+func RunReload(ctx context.Context, output config.Output) error {
 	action := *output.Reload
 	command, patience := action.Command, action.Timeout
 	if action.Process != "" {

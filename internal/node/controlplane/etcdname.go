@@ -1,6 +1,4 @@
-// Package etcdname keeps etcd's own clients in once etcd asks for
-// identity.EtcdClientName, which it then does of every client, whatever its CA.
-package etcdname
+package controlplane
 
 import (
 	"bytes"
@@ -16,9 +14,10 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 )
 
-// Add signs the first certificate of a file again, with the name added. Its
+// AddEtcdClientName signs the first certificate of a file again, with the name added. Its
 // key, subject, usages and expiry stay, and so does the rest of the file.
-func Add(ca tls.Certificate, path string) (changed bool, err error) {
+// Once etcd asks for that name, it asks every client, whatever the client's CA.
+func AddEtcdClientName(ca tls.Certificate, path string) (changed bool, err error) {
 	info, err := os.Stat(path)
 	if err != nil {
 		return false, err

@@ -1,5 +1,4 @@
-// Package eventlogtest writes the event logs that firmware would, for tests.
-package eventlogtest
+package tpmtest
 
 import (
 	"crypto/sha256"

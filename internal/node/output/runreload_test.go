@@ -1,4 +1,4 @@
-package reload
+package output
 
 import (
 	"os/exec"

@@ -1,7 +1,4 @@
-// Package mirror keeps a copy of the registry's records on each server's own
-// disk, and puts them back into a datastore that was lost or has gone back in
-// time. Without them a revoked machine would be admitted again.
-package mirror
+package registry
 
 import (
 	"context"
@@ -14,35 +11,34 @@ import (
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
-	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-const formatVersion = 1
+const mirrorVersion = 1
 
-type file struct {
+type mirrorFile struct {
 	Version int `json:"version"`
 	// Mark names this server's own mark in the datastore.
-	Mark    string            `json:"mark,omitempty"`
-	Entries registry.Snapshot `json:"entries"`
+	Mark    string   `json:"mark,omitempty"`
+	Entries Snapshot `json:"entries"`
 }
 
-// read returns nil for a file that is absent.
-func read(path string) (*file, error) {
+// readMirrorFile returns nil for a file that is absent.
+func readMirrorFile(path string) (*mirrorFile, error) {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
 		return nil, err
 	}
-	f, err := versioned.Decode[file](path, data, formatVersion)
+	f, err := versioned.Decode[mirrorFile](path, data, mirrorVersion)
 	if err != nil {
 		return nil, err
 	}
 	return &f, nil
 }
 
-func write(path, mark string, entries registry.Snapshot) error {
-	data, err := json.Marshal(file{formatVersion, mark, entries})
+func writeMirrorFile(path, mark string, entries Snapshot) error {
+	data, err := json.Marshal(mirrorFile{mirrorVersion, mark, entries})
 	if err == nil {
 		_, err = atomicfile.Ensure(path, append(data, '\n'), 0o600, 0o700)
 	}
@@ -50,27 +46,29 @@ func write(path, mark string, entries registry.Snapshot) error {
 }
 
 // Stage has the server's next start merge entries into its datastore, unless that has seen them.
-func Stage(root layout.Root, entries registry.Snapshot) error {
-	return write(root.Path(layout.StagedEntriesFile), "", entries)
+func Stage(root layout.Root, entries Snapshot) error {
+	return writeMirrorFile(root.Path(layout.StagedEntriesFile), "", entries)
 }
 
-// Mirror is one server's copy.
+// Mirror keeps a copy of the registry's records on this server's own disk. It
+// puts them back into a datastore that was lost or restored from an older
+// backup, where a revoked machine would otherwise be admitted again.
 type Mirror struct {
 	root     layout.Root
-	registry *registry.Registry
+	registry *Registry
 	// kept and staged are nil if there is none.
-	kept, staged *file
+	kept, staged *mirrorFile
 	// mark names this server's own mark in the datastore.
 	mark string
 	// newer is set if the copy on disk is a later release's, and must stay as it is.
 	newer bool
 }
 
-// Open reads the files. With an error it still returns a mirror, of what it
+// OpenMirror reads the files. With an error it still returns a mirror, of what it
 // could read: the datastore is most likely whole, and nodes must not wait for a spare.
-func Open(root layout.Root, r *registry.Registry) (*Mirror, error) {
-	kept, keptErr := read(root.Path(layout.RecordsFile))
-	staged, stagedErr := read(root.Path(layout.StagedEntriesFile))
+func OpenMirror(root layout.Root, r *Registry) (*Mirror, error) {
+	kept, keptErr := readMirrorFile(root.Path(layout.RecordsFile))
+	staged, stagedErr := readMirrorFile(root.Path(layout.StagedEntriesFile))
 	mark := rand.Text()
 	if kept != nil {
 		mark = kept.Mark
@@ -80,12 +78,12 @@ func Open(root layout.Root, r *registry.Registry) (*Mirror, error) {
 
 // Repair gives the datastore what it has lost. It returns the datastore's
 // records, and whether it had lost any.
-func (m *Mirror) Repair(ctx context.Context) (records registry.Snapshot, repaired bool, err error) {
+func (m *Mirror) Repair(ctx context.Context) (records Snapshot, repaired bool, err error) {
 	if records, err = m.registry.Records(ctx); err != nil {
 		return records, false, err
 	}
 	// The staged entries come first: they share their marks with the kept records.
-	for _, f := range []*file{m.staged, m.kept} {
+	for _, f := range []*mirrorFile{m.staged, m.kept} {
 		if f == nil || !f.Entries.AheadOf(records) {
 			continue
 		}
@@ -101,7 +99,7 @@ func (m *Mirror) Repair(ctx context.Context) (records registry.Snapshot, repaire
 }
 
 // Keep stores the records that Repair returned, if they have changed.
-func (m *Mirror) Keep(ctx context.Context, records registry.Snapshot) error {
+func (m *Mirror) Keep(ctx context.Context, records Snapshot) error {
 	if m.staged != nil {
 		m.staged = nil
 		if err := os.Remove(m.root.Path(layout.StagedEntriesFile)); err != nil {
@@ -119,9 +117,9 @@ func (m *Mirror) Keep(ctx context.Context, records registry.Snapshot) error {
 	if err != nil {
 		return err
 	}
-	if err := write(m.root.Path(layout.RecordsFile), m.mark, marked); err != nil {
+	if err := writeMirrorFile(m.root.Path(layout.RecordsFile), m.mark, marked); err != nil {
 		return err
 	}
-	m.kept = &file{Entries: marked}
+	m.kept = &mirrorFile{Entries: marked}
 	return nil
 }

@@ -1,6 +1,4 @@
-// Package agentplugin is the NodeAttestor that the node's SPIRE agent loads.
-// Through it, every renewal of the agent's own SVID is a full attestation.
-package agentplugin
+package spireagent
 
 import (
 	"context"
@@ -17,7 +15,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
-	"github.com/spirelet/spirelet/internal/node/spireagent"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -25,13 +22,15 @@ import (
 // stuckAfter is well past the exchange's own deadline.
 const stuckAfter = wire.Deadline + 30*time.Second
 
-// Serve answers the agent that started this process, until the agent ends it.
-func Serve(ctx context.Context, root layout.Root, trustDomain string, prover attest.Prover) {
+// ServePlugin answers the agent that started this process, until the agent ends it.
+func ServePlugin(ctx context.Context, root layout.Root, trustDomain string, prover attest.Prover) {
 	a := &attestor{root: root, trustDomain: trustDomain, prover: prover}
 	go systemd.FeedWatchdog(ctx, a.alive)
 	pluginmain.Serve(nodeattestorv1.NodeAttestorPluginServer(a))
 }
 
+// attestor is the NodeAttestor that the SPIRE agent loads. Through it, every
+// renewal of the agent's own SVID is a full attestation.
 type attestor struct {
 	nodeattestorv1.UnimplementedNodeAttestorServer
 	root        layout.Root
@@ -55,24 +54,24 @@ func (a *attestor) AidAttestation(call nodeattestorv1.NodeAttestor_AidAttestatio
 	a.began.Store(began)
 	defer a.began.CompareAndSwap(began, nil)
 
-	spireagent.Expect(a.root, wire.Deadline)
+	Expect(a.root, wire.Deadline)
 	var grant attest.Grant
 	request, err := serverconn.NewRequest(a.trustDomain, attest.Agent)
 	if err == nil {
 		grant, err = attest.Run(call.Context(), &stream{call: call}, a.prover, request)
 	}
 	if err == nil {
-		spireagent.Expect(a.root, spireagent.FirstSync)
+		Expect(a.root, FirstSync)
 		// Not worth the attestation: the kubelet's certificates depend on that.
-		if err := spireagent.ShareSocket(a.root, grant); err != nil {
+		if err := ShareSocket(a.root, grant); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 		}
 	} else {
-		spireagent.Expect(a.root, 0)
+		Expect(a.root, 0)
 	}
 	if _, refused := errors.AsType[*attest.Refusal](err); refused {
 		// The agent learns of it from the server, which has our acknowledgement.
-		err = spireagent.NoteRefusal(a.root)
+		err = NoteRefusal(a.root)
 	}
 	if err != nil {
 		if remedy := hint.Of(err); remedy != "" {

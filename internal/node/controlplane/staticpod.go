@@ -1,5 +1,4 @@
-// Package staticpod finds the credential files that a host's static pods name.
-package staticpod
+package controlplane
 
 import (
 	"cmp"
@@ -19,11 +18,11 @@ import (
 	"github.com/spirelet/spirelet/internal/base/yamlfile"
 )
 
-// File is a file that a pod needs in order to trust or to be trusted.
-type File struct {
+// PodFile is a file that a pod needs in order to trust or to be trusted.
+type PodFile struct {
 	// Manifest and Flag say who names it, perhaps by way of a kubeconfig.
 	Manifest, Flag string
-	Kind           Kind
+	Kind           FileKind
 	// Path is where the pod looks for it.
 	Path string
 	// HostPath is where it lies on the host, or else Secret and Key where in the
@@ -33,17 +32,17 @@ type File struct {
 	Alone bool
 }
 
-// Kind says how a file is used.
-type Kind int
+// FileKind says how a file is used.
+type FileKind int
 
 // The kinds of file.
 const (
-	// PEM is a certificate, a key or CAs.
-	PEM Kind = iota
-	Kubeconfig
-	Token
-	// Plugin is the program that a kubeconfig runs.
-	Plugin
+	// PEMFile is a certificate, a key or CAs.
+	PEMFile FileKind = iota
+	KubeconfigFile
+	TokenFile
+	// PluginFile is the program that a kubeconfig runs.
+	PluginFile
 )
 
 var (
@@ -51,9 +50,9 @@ var (
 	kubeconfigFlag = regexp.MustCompile(`^--(.*-)?(kubeconfig|webhook-config-file)$`)
 )
 
-// Files returns the files that the manifests name, each once for a manifest. A
+// PodFiles returns the files that the manifests name, each once for a manifest. A
 // manifest that cannot be read is an error, and the rest are still returned.
-func Files(root layout.Root) (files []File, err error) {
+func PodFiles(root layout.Root) (files []PodFile, err error) {
 	entries, err := os.ReadDir(root.Path(layout.ManifestDir))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -74,7 +73,7 @@ func Files(root layout.Root) (files []File, err error) {
 		}
 		for _, file := range p.files(root) {
 			file.Manifest = entry.Name()
-			if !slices.ContainsFunc(files, func(f File) bool { return f.Manifest == file.Manifest && f.Path == file.Path }) {
+			if !slices.ContainsFunc(files, func(f PodFile) bool { return f.Manifest == file.Manifest && f.Path == file.Path }) {
 				files = append(files, file)
 			}
 		}
@@ -115,7 +114,7 @@ type secretSource struct {
 	Items      []struct{ Key, Path string }
 }
 
-func (p pod) files(root layout.Root) (files []File) {
+func (p pod) files(root layout.Root) (files []PodFile) {
 	for _, c := range p.Spec.Containers {
 		words := slices.Concat(c.Command, c.Args)
 		for i, word := range words {
@@ -126,7 +125,7 @@ func (p pod) files(root layout.Root) (files []File) {
 			switch {
 			case !filepath.IsAbs(value):
 			case kubeconfigFlag.MatchString(flag):
-				file := p.locate(c, File{Flag: flag, Kind: Kubeconfig, Path: value})
+				file := p.locate(c, PodFile{Flag: flag, Kind: KubeconfigFile, Path: value})
 				files = append(files, file)
 				for _, named := range namedBy(root, file) {
 					files = append(files, p.locate(c, named))
@@ -134,7 +133,7 @@ func (p pod) files(root layout.Root) (files []File) {
 			case pemFlag.MatchString(flag):
 				paths, _, _ := strings.Cut(value, ":") // --tls-sni-cert-key has CERT,KEY:NAMES
 				for path := range strings.SplitSeq(paths, ",") {
-					files = append(files, p.locate(c, File{Flag: flag, Kind: PEM, Path: path}))
+					files = append(files, p.locate(c, PodFile{Flag: flag, Kind: PEMFile, Path: path}))
 				}
 			}
 		}
@@ -143,27 +142,27 @@ func (p pod) files(root layout.Root) (files []File) {
 }
 
 // namedBy returns the files that a kubeconfig names, and none if it cannot be read.
-func namedBy(root layout.Root, file File) (files []File) {
+func namedBy(root layout.Root, file PodFile) (files []PodFile) {
 	if file.HostPath == "" {
 		return nil
 	}
 	text, _ := yamlfile.ReadBytes(root.Path(file.HostPath))
 	current, _ := kubeconfigfile.Parse(file.Path, text)
-	add := func(kind Kind, path string) {
+	add := func(kind FileKind, path string) {
 		if filepath.IsAbs(path) {
-			files = append(files, File{Flag: file.Flag, Kind: kind, Path: path})
+			files = append(files, PodFile{Flag: file.Flag, Kind: kind, Path: path})
 		}
 	}
 	for _, path := range []string{current.CA.File, current.Cert.File, current.Key.File, current.PluginFile()} {
-		add(PEM, path)
+		add(PEMFile, path)
 	}
-	add(Token, current.Token.File)
-	add(Plugin, current.Command)
+	add(TokenFile, current.Token.File)
+	add(PluginFile, current.Command)
 	return files
 }
 
 // locate finds the file in the innermost mount that holds it.
-func (p pod) locate(c container, file File) File {
+func (p pod) locate(c container, file PodFile) PodFile {
 	file.Path = filepath.Clean(file.Path)
 	var inner mount
 	var relative string

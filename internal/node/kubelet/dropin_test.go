@@ -1,4 +1,4 @@
-package dropin
+package kubelet
 
 import (
 	"os"
@@ -14,9 +14,9 @@ import (
 // rendered returns the flags as systemd would pass them.
 func rendered(t *testing.T, kubeProxy bool) []string {
 	t.Helper()
-	match := regexp.MustCompile(`(?m)^Environment="KUBELET_KUBECONFIG_ARGS=([^"%$\\]*)"$`).FindSubmatch(Render(kubeProxy))
+	match := regexp.MustCompile(`(?m)^Environment="KUBELET_KUBECONFIG_ARGS=([^"%$\\]*)"$`).FindSubmatch(RenderDropIn(kubeProxy))
 	if match == nil {
-		t.Fatalf("no quoted assignment free of specifiers in:\n%s", Render(kubeProxy))
+		t.Fatalf("no quoted assignment free of specifiers in:\n%s", RenderDropIn(kubeProxy))
 	}
 	return append([]string{"/usr/bin/kubelet"}, strings.Fields(string(match[1]))...)
 }
@@ -30,7 +30,7 @@ func TestOnlyANodeWithOurKubeProxyGetsItsLabel(t *testing.T) {
 }
 
 func TestTheKubeletIsOrderedAfterTheDaemonButDoesNotNeedIt(t *testing.T) {
-	text := string(Render(true))
+	text := string(RenderDropIn(true))
 	if !strings.Contains(text, "\nWants=spirelet.service\nAfter=spirelet.service\n") || strings.Contains(text, "Requires=") {
 		t.Error(text)
 	}
@@ -47,19 +47,19 @@ func TestCheckSeesLaterFlagsThatUndoOurs(t *testing.T) {
 		"--tls-cert-file /own.pem":                    "--tls-cert-file=/own.pem",
 		"--kubeconfig=/own.conf":                      "--kubeconfig=/own.conf",
 	} {
-		err := Check(append(rendered(t, true), strings.Fields(later)...))
+		err := CheckFlags(append(rendered(t, true), strings.Fields(later)...))
 		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
 			t.Errorf("with %q: got %v, want %q", later, err, want)
 		}
 	}
-	if err := Check([]string{"kubelet", "--kubeconfig=" + layout.KubeletKubeconfig}); err == nil {
+	if err := CheckFlags([]string{"kubelet", "--kubeconfig=" + layout.KubeletKubeconfig}); err == nil {
 		t.Error("a kubelet without our flags passes")
 	}
 }
 
 func TestRemoveLeavesOtherDropIns(t *testing.T) {
 	root := layout.Root(t.TempDir())
-	if _, err := Write(root, true); err != nil || !Exists(root) {
+	if _, err := WriteDropIn(root, true); err != nil || !HasDropIn(root) {
 		t.Fatal(err)
 	}
 	other := filepath.Join(filepath.Dir(root.Path(layout.KubeletDropIn)), "20-own.conf")
@@ -67,7 +67,7 @@ func TestRemoveLeavesOtherDropIns(t *testing.T) {
 		t.Fatal(err)
 	}
 	for range 2 {
-		if err := Remove(root); err != nil || Exists(root) {
+		if err := RemoveDropIn(root); err != nil || HasDropIn(root) {
 			t.Fatal(err)
 		}
 	}

@@ -1,5 +1,4 @@
-// Package peercert looks at the certificate that a TLS server shows.
-package peercert
+package certset
 
 import (
 	"context"
@@ -8,10 +7,10 @@ import (
 	"time"
 )
 
-// Chain returns what the server at HOST:PORT shows, leaf first. It verifies
+// PeerChain returns what the server at HOST:PORT shows, leaf first. It verifies
 // nothing, and sends nothing after the handshake. To an IP address it sends no
 // SNI, and so sees what the API server sees of a kubelet.
-func Chain(ctx context.Context, address string, timeout time.Duration) ([]*x509.Certificate, error) {
+func PeerChain(ctx context.Context, address string, timeout time.Duration) ([]*x509.Certificate, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	dialer := tls.Dialer{Config: &tls.Config{InsecureSkipVerify: true, MinVersion: tls.VersionTLS12}} // the caller judges the chain

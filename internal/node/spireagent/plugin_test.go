@@ -1,4 +1,4 @@
-package agentplugin
+package spireagent
 
 import (
 	"context"
@@ -11,7 +11,6 @@ import (
 	nodeattestorv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/plugin/agent/nodeattestor/v1"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/spireagent"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -46,9 +45,9 @@ func TestARefusalIsNotedAndAHangingAgentStarvesTheWatchdog(t *testing.T) {
 		go func() { _ = a.AidAttestation(call{ctx: ctx}) }()
 
 		synctest.Wait()
-		waiting := spireagent.Expected(a.root)
+		waiting := Expected(a.root)
 		time.Sleep(time.Minute)
-		if refused := spireagent.Expected(a.root); !waiting || refused {
+		if refused := Expected(a.root); !waiting || refused {
 			t.Errorf("the agent is expected while it waits: %v, and once refused: %v", waiting, refused)
 		}
 		if _, err := os.Stat(a.root.Path(layout.AgentRefusedFile)); err != nil || !a.alive() {

@@ -1,4 +1,4 @@
-package etcdname
+package controlplane
 
 import (
 	"crypto/ed25519"
@@ -53,7 +53,7 @@ func TestTheNameIsAddedOnceAndAllElseStays(t *testing.T) {
 	old := issue(t, &ca)
 	path := save(t, old)
 	for _, want := range []bool{true, false} {
-		if changed, err := Add(ca, path); err != nil || changed != want {
+		if changed, err := AddEtcdClientName(ca, path); err != nil || changed != want {
 			t.Fatalf("changed is %v, %v", changed, err)
 		}
 	}
@@ -72,7 +72,7 @@ func TestTheNameIsAddedOnceAndAllElseStays(t *testing.T) {
 func TestOnlyTheCAsOwnClientsAreSigned(t *testing.T) {
 	ca, other := issue(t, nil), issue(t, nil)
 	for _, cert := range []tls.Certificate{issue(t, &other), ca} {
-		if _, err := Add(ca, save(t, cert)); err == nil || !strings.Contains(err.Error(), "not a client certificate that etcd's CA signed") {
+		if _, err := AddEtcdClientName(ca, save(t, cert)); err == nil || !strings.Contains(err.Error(), "not a client certificate that etcd's CA signed") {
 			t.Errorf("got %v", err)
 		}
 	}
