@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -97,7 +98,7 @@ func checkReplies(t *testing.T, data []byte) {
 }
 
 func checkPEM(t *testing.T, path string, data []byte) {
-	if certificates, err := host.ReadCertificates(path); err == nil && bytes.Contains(certificates.PEM(), []byte("PRIVATE KEY")) {
+	if certificates, err := certset.ReadSmall(path); err == nil && bytes.Contains(certificates.PEM(), []byte("PRIVATE KEY")) {
 		t.Fatal("a key would be sent to nodes")
 	}
 	credential, err := workload.Parse(data)

@@ -1,10 +1,11 @@
-// Package certset is the content of a CA file, as a set.
+// Package certset reads certificates, from PEM or from a TLS server, and compares them as sets.
 package certset
 
 import (
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 
@@ -14,10 +15,14 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 )
 
-// Set is some CA certificates.
+// Set is the certificates of a CA file or a chain.
 type Set []*x509.Certificate
 
-// Parse returns the certificates in PEM text, which may be none.
+// maxSmallFile bounds the files that the server reads, so that the cluster CA fits in a grant.
+const maxSmallFile = 128 << 10
+
+// Parse returns the certificates in PEM text, in order; there may be none. It
+// skips other blocks, such as a key kept in the same file.
 func Parse(text []byte) (Set, error) {
 	bundle, err := x509bundle.Parse(spiffeid.TrustDomain{}, text)
 	if err != nil {
@@ -32,12 +37,39 @@ func Read(path string) (Set, error) {
 	if err != nil {
 		return nil, err
 	}
+	return parseFile(path, text)
+}
+
+// ReadSmall is Read for a file of at most 128 KB.
+func ReadSmall(path string) (Set, error) {
+	text, err := ReadSmallFile(path)
+	if err != nil {
+		return nil, err
+	}
+	return parseFile(path, text)
+}
+
+// ReadSmallFile returns the text of a certificate or key file of at most 128 KB.
+func ReadSmallFile(path string) ([]byte, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, maxSmallFile+1))
+	if err == nil && len(text) > maxSmallFile {
+		err = fmt.Errorf("%s is larger than %d KB", path, maxSmallFile>>10)
+	}
+	return text, err
+}
+
+func parseFile(path string, text []byte) (Set, error) {
 	set, err := Parse(text)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+		return nil, fmt.Errorf("%s holds no PEM certificate that can be read: %w", path, err)
 	}
 	if len(set) == 0 {
-		return nil, fmt.Errorf("%s holds no certificate", path)
+		return nil, fmt.Errorf("%s holds no PEM certificate", path)
 	}
 	return set, nil
 }

@@ -2,7 +2,6 @@ package careporter
 
 import (
 	"crypto/x509"
-	"encoding/pem"
 	"os"
 	"slices"
 
@@ -135,11 +134,7 @@ func (g *gathering) use(path string, chain []*x509.Certificate) {
 	}
 }
 
-func parseChain(text []byte) (chain []*x509.Certificate) {
-	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
-		if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
-			chain = append(chain, cert)
-		}
-	}
+func parseChain(text []byte) certset.Set {
+	chain, _ := certset.Parse(text) // a damaged certificate depends on no CA
 	return chain
 }

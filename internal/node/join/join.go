@@ -1,21 +1,18 @@
 package join
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
 	"net/netip"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -198,18 +195,9 @@ func checkSameNode(name string, ca []byte, grant state.State, reset string) erro
 
 // shareCA reports whether two PEM bundles have a key in common.
 func shareCA(a, b []byte) bool {
-	keys := func(data []byte) (found [][]byte) {
-		for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
-			if cert, err := x509.ParseCertificate(block.Bytes); err == nil {
-				found = append(found, cert.RawSubjectPublicKeyInfo)
-			}
-		}
-		return found
-	}
-	others := keys(b)
-	return slices.ContainsFunc(keys(a), func(key []byte) bool {
-		return slices.ContainsFunc(others, func(other []byte) bool { return bytes.Equal(key, other) })
-	})
+	first, _ := certset.Parse(a) // a damaged bundle shares nothing
+	second, _ := certset.Parse(b)
+	return first.HasAny(second.Digests()...)
 }
 
 // cluster returns the API server at the given URL, as seen with our certificate.

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -44,21 +45,19 @@ func (p PEM) Pair() (*tls.Certificate, error) {
 
 // NodeName returns the node that the first certificate in data stands for.
 func NodeName(data []byte) (string, error) {
-	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
-		if block.Type != "CERTIFICATE" {
-			continue
-		}
-		cert, err := x509.ParseCertificate(block.Bytes)
-		if err != nil {
-			return "", err
-		}
-		name, ok := strings.CutPrefix(cert.Subject.CommonName, identity.NodeUserPrefix)
-		if !ok {
-			return "", fmt.Errorf("the certificate is for %q, which is no node", cert.Subject.CommonName)
-		}
-		return name, nil
+	chain, err := certset.Parse(data)
+	if err != nil {
+		return "", fmt.Errorf("there is no client certificate that can be read: %w", err)
 	}
-	return "", errors.New("there is no client certificate")
+	if len(chain) == 0 {
+		return "", errors.New("there is no client certificate")
+	}
+	user := chain[0].Subject.CommonName
+	name, ok := strings.CutPrefix(user, identity.NodeUserPrefix)
+	if !ok {
+		return "", fmt.Errorf("the certificate is for %q, which is not a node", user)
+	}
+	return name, nil
 }
 
 // Sign makes a certificate with the cluster CA's key, as `kubeadm init` does for

@@ -57,11 +57,11 @@ func newAuthority(domain spiffeid.TrustDomain, now time.Time) (authority, error)
 }
 
 func readAuthority(certFile, keyFile string) (authority, error) {
-	certPEM, err := readPEM(certFile)
+	certPEM, err := certset.ReadSmallFile(certFile)
 	if err != nil {
 		return authority{}, err
 	}
-	keyPEM, err := readPEM(keyFile)
+	keyPEM, err := certset.ReadSmallFile(keyFile)
 	if err != nil {
 		return authority{}, err
 	}

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
@@ -63,7 +64,7 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 	if err := b.parseFiles(); err != nil {
 		return nil, nil, fmt.Errorf("a backup could not be restored: %w", err)
 	}
-	if certificates, err := ReadCertificates(b.policy.Cluster.CAFile); err == nil { // a new cluster has none yet
+	if certificates, err := certset.ReadSmall(b.policy.Cluster.CAFile); err == nil { // a new cluster has none yet
 		b.ClusterCA = certificates.PEM()
 	}
 	if b.Entries, omitted, err = export(ctx, root, b.Settings); err != nil {

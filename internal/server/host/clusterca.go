@@ -64,7 +64,7 @@ func EndCAChange(root layout.Root) error { return os.Remove(root.Path(layout.Clu
 // ClusterCA returns what nodes are granted: the policy's file, and during a
 // replacement both CAs, in an order that does not change when that file does.
 func ClusterCA(root layout.Root, caFile string) (certset.Set, error) {
-	named, err := ReadCertificates(caFile)
+	named, err := certset.ReadSmall(caFile)
 	if err != nil {
 		return nil, err
 	}

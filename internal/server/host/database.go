@@ -16,6 +16,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
@@ -62,7 +63,7 @@ func ParseDatabase(address string, password []byte, caFile string) (Database, er
 		d.pgpass = []byte("*:*:*:*:" + strings.NewReplacer(`\`, `\\`, ":", `\:`).Replace(line) + "\n")
 	}
 	if caFile != "" {
-		certificates, err := ReadCertificates(caFile)
+		certificates, err := certset.ReadSmall(caFile)
 		if err != nil {
 			return Database{}, err
 		}

@@ -45,14 +45,14 @@ func initExisting(root layout.Root, o Options, report FileReport) error {
 }
 
 func readExistingRoot(o Options) (*x509.Certificate, error) {
-	roots, err := ReadCertificates(o.ExistingRootFile)
+	roots, err := certset.ReadSmall(o.ExistingRootFile)
 	if err != nil {
 		return nil, err
 	}
 	if len(roots) > 1 {
 		return nil, fmt.Errorf("%s holds %d certificates", o.ExistingRootFile, len(roots))
 	}
-	clusterCAs, _ := ReadCertificates(o.Cluster.CAFile) // a new cluster has none yet
+	clusterCAs, _ := certset.ReadSmall(o.Cluster.CAFile) // a new cluster has none yet
 	if err := (authority{certificate: roots[0]}).check(time.Now(), clusterCAs); err != nil {
 		return nil, fmt.Errorf("%s cannot be the nodes' root: %w", o.ExistingRootFile, err)
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
@@ -183,7 +184,7 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 		}
 		return authority{certificate: stored}, false, err
 	case ca.certificate != nil:
-		clusterCAs, _ := ReadCertificates(o.Cluster.CAFile) // a new cluster has none yet
+		clusterCAs, _ := certset.ReadSmall(o.Cluster.CAFile) // a new cluster has none yet
 		if err := ca.check(time.Now(), clusterCAs); err != nil {
 			return ca, false, unfitRoot(o.CACertFile, err)
 		}

@@ -37,7 +37,7 @@ func ReadRoots(root layout.Root) (r Roots, err error) {
 	for path, cert := range map[string]**x509.Certificate{
 		layout.RootCertFile: &r.Active, layout.NextRootCertFile: &r.Next, layout.OldRootCertFile: &r.Old, layout.RevokedRootCertFile: &r.Old,
 	} {
-		found, err := ReadCertificates(root.Path(path))
+		found, err := certset.ReadSmall(root.Path(path))
 		if err == nil {
 			*cert = found[0]
 		} else if path == layout.RootCertFile || !errors.Is(err, fs.ErrNotExist) {
@@ -127,7 +127,7 @@ func SwapRoot(root layout.Root) error {
 // FinishSwap completes a swap that was cut short. SPIRE does not start on a key
 // and a certificate that do not match.
 func FinishSwap(root layout.Root) error {
-	old, err := ReadCertificates(root.Path(layout.OldRootCertFile))
+	old, err := certset.ReadSmall(root.Path(layout.OldRootCertFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {

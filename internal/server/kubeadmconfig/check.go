@@ -13,10 +13,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 const (
@@ -82,7 +82,7 @@ func (cl client) checkOutput(root layout.Root) error {
 }
 
 func checkEtcdName(file string) error {
-	chain, err := host.ReadCertificates(file)
+	chain, err := certset.ReadSmall(file)
 	if err == nil && chain[0].VerifyHostname(identity.EtcdClientName) != nil {
 		return fmt.Errorf("%s lacks the name %s, so etcd would refuse it", file, identity.EtcdClientName)
 	}
@@ -96,7 +96,7 @@ func (c *Config) checkEtcdTrust(root layout.Root) error {
 		return err
 	}
 	for _, file := range []string{layout.APIServerEtcdClientFile, path.Join(c.certificatesDir(), layout.EtcdClientNames()[0])} {
-		chain, err := host.ReadCertificates(root.Path(file))
+		chain, err := certset.ReadSmall(root.Path(file))
 		if err != nil {
 			return err
 		}
@@ -109,7 +109,7 @@ func (c *Config) checkEtcdTrust(root layout.Root) error {
 }
 
 func loadPool(root layout.Root, file string) (*x509.CertPool, error) {
-	certificates, err := host.ReadCertificates(root.Path(file))
+	certificates, err := certset.ReadSmall(root.Path(file))
 	return certificates.Pool(), err
 }
 

@@ -26,7 +26,7 @@ const (
 
 // AddClusterCA makes every node trust the CA in file beside the present one.
 func (r *Rollover) AddClusterCA(ctx context.Context, file string) error {
-	next, err := host.ReadCertificates(file)
+	next, err := certset.ReadSmall(file)
 	if err != nil {
 		return err
 	}
@@ -158,7 +158,7 @@ func (r *Rollover) RetireClusterCA(ctx context.Context) error {
 
 // outgoing returns the CAs that the policy's file has lost in favour of the new one.
 func (r *Rollover) outgoing(change host.CAChange) (certset.Set, error) {
-	named, err := host.ReadCertificates(r.cluster.CAFile)
+	named, err := certset.ReadSmall(r.cluster.CAFile)
 	if err != nil {
 		return nil, err
 	}

@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/server/host"
 )
@@ -87,7 +88,7 @@ func (r *Rollover) rootProgress(ctx context.Context) (Progress, error) {
 }
 
 func (r *Rollover) clusterCAProgress(ctx context.Context) (Progress, error) {
-	named, err := host.ReadCertificates(r.cluster.CAFile)
+	named, err := certset.ReadSmall(r.cluster.CAFile)
 	if err != nil {
 		return Progress{}, err
 	}
