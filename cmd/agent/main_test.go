@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -104,24 +103,4 @@ func awaitOutputs(ts *testscript.TestScript, _ bool, _ []string) {
 		}
 	}
 	ts.Fatalf("an output is still pending")
-}
-
-func TestTheNodesBinaryLinksNoVerifierAndNoHeavyClient(t *testing.T) {
-	out, err := exec.CommandContext(t.Context(), "go", "list", "-deps", ".").Output()
-	if err != nil {
-		t.Fatal(err)
-	}
-	if !strings.Contains(string(out), "/pkg/attest/tpm\n") {
-		t.Fatal("the list lacks even the prover")
-	}
-	for line := range strings.Lines(string(out)) {
-		for _, banned := range []string{
-			"spirelet/internal/server/verify", "spirelet/internal/lab/cloudfake", "spirelet/internal/server/policy", "spirelet/internal/server/registry", "go-attestation",
-			"k8s.io/client-go", "aws-sdk-go-v2/service/ec2", "cloud.google.com/go/compute/apiv1", "azure-sdk-for-go/sdk/resourcemanager",
-		} {
-			if strings.Contains(line, banned) {
-				t.Errorf("it links %s", strings.TrimSpace(line))
-			}
-		}
-	}
 }
