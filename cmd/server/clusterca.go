@@ -19,7 +19,7 @@ func addClusterCACommand() *cobra.Command {
 		Long: `  kubeadm init phase certs ca --cert-dir /root/new-ca
   spirelet-server cluster-ca add /root/new-ca/ca.crt
 
-The first step; docs/ca.md has them all. FILE holds the new CA's certificate.
+The first step; docs/how-to/replace-ca.md has them all. FILE holds the new CA's certificate.
 Every node attests, learns it, and restarts its kubelet and kube-proxy once.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -48,7 +48,7 @@ With --from, the root, the policy and the settings are a backup's. That restores
 a lost server or, on PostgreSQL, adds a further one.
 
 With --existing-spire-root, it writes only the policy and a copy of that root,
-for a SPIRE server that you run yourself: see docs/existing-spire.md.`,
+for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if o.PostgreSQL, err = database.parse(cmd); err != nil {
@@ -155,7 +155,7 @@ func runInit(cmd *cobra.Command, o host.Options, start bool) error {
 	outage := yamlfile.Duration(lifetime.Outage(p.Lifetimes.Client).Truncate(time.Second))
 	advice := `Keep the file of "spirelet-server backup FILE" safe.`
 	if o.ExistingRootFile != "" {
-		advice = "First add the plugins to your SPIRE, as docs/existing-spire.md shows."
+		advice = "First add the plugins to your SPIRE, as docs/how-to/existing-spire.md shows."
 	}
 	fmt.Fprintf(cmd.OutOrStdout(), nextSteps, outage, advice)
 	return nil

@@ -34,7 +34,7 @@ log:
   level: info # debug, info, warn or error
   format: text # or json
 
-# Credentials for other programs; see docs/outputs.md. After a change, run:
+# Credentials for other programs; see docs/how-to/identities.md. After a change, run:
 # spirelet config apply
 # outputs:
 #   backup: # the identity has this name too, unless `identity` says otherwise

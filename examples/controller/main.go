@@ -1,5 +1,5 @@
 // Command controller prints every change to a namespace's ConfigMaps, for as
-// long as it runs, on a credential that keeps changing. docs/controllers.md
+// long as it runs, on a credential that keeps changing. docs/how-to/controllers.md
 // shows how to run it.
 package main
 

@@ -1,5 +1,5 @@
 // Command bench measures spirelet in the lab, and writes build/bench.json.
-// docs/performance.md describes each figure. Run it with `make bench`.
+// docs/develop/performance.md describes each figure. Run it with `make bench`.
 package main
 
 import (

@@ -22,7 +22,7 @@ const (
 	restTime = 30 * time.Second
 )
 
-// powerCutReturn starts the server anew, and then all nodes at once. It also prints what docs/sizing.md builds on.
+// powerCutReturn starts the server anew, and then all nodes at once. It also prints what docs/how-to/servers.md builds on.
 func powerCutReturn(ctx context.Context, f fleet) (result, error) {
 	f.Stop()
 	if err := f.Start(ctx); err != nil {

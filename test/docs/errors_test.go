@@ -42,7 +42,7 @@ func find(t *testing.T, pattern, text string) (found []string) {
 }
 
 func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
-	page := read(t, "docs/errors.md")
+	page := read(t, "docs/reference/errors.md")
 	refusals := find(t, codeConstant, read(t, "internal/protocol/wire/*.go"))
 	for heading, inSource := range map[string][]string{
 		"Refusals": refusals,
@@ -54,23 +54,23 @@ func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
 		onPage := find(t, "(?m)^\\| `([^`]+)` \\|.+\\| [^|\n]+ \\|$", section)
 		for _, code := range inSource {
 			if !slices.Contains(onPage, code) {
-				t.Errorf("docs/errors.md has no row with a remedy for %s under %q", code, heading)
+				t.Errorf("docs/reference/errors.md has no row with a remedy for %s under %q", code, heading)
 			}
 		}
 		for _, code := range onPage {
 			// The status passes on the server's codes.
 			if !slices.Contains(inSource, code) && !slices.Contains(refusals, code) {
-				t.Errorf("docs/errors.md has %s under %q, and the source does not", code, heading)
+				t.Errorf("docs/reference/errors.md has %s under %q, and the source does not", code, heading)
 			}
 		}
 	}
 }
 
 func TestEveryFaultThatANodeIsToldIsOnThePage(t *testing.T) {
-	onPage := find(t, `(?m)^\| (the [^|]+) \|`, read(t, "docs/errors.md"))
+	onPage := find(t, `(?m)^\| (the [^|]+) \|`, read(t, "docs/reference/errors.md"))
 	for _, fault := range find(t, `publicFault = "([^"]+)"`, read(t, "internal/server/attestor/*.go")) {
 		if !slices.ContainsFunc(onPage, func(start string) bool { return strings.HasPrefix(fault, start) }) {
-			t.Errorf("docs/errors.md does not explain %q", fault)
+			t.Errorf("docs/reference/errors.md does not explain %q", fault)
 		}
 	}
 }

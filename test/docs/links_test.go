@@ -43,8 +43,11 @@ func TestTheREADMELinksToEveryPage(t *testing.T) {
 }
 
 func TestEveryPageThatTheSourceNamesExists(t *testing.T) {
-	source := read(t, "cmd/*/*.go") + read(t, "internal/*/*.go") + read(t, "internal/*/*/*.go") + read(t, "deploy/*/*.yaml")
-	for _, page := range find(t, `\b(docs/[\w-]+\.md)`, source) {
+	var source string
+	for _, files := range []string{"cmd/*/*.go", "internal/*/*.go", "internal/*/*/*.go", "internal/*/*/*/*.go", "deploy/*/*.yaml", "deploy/*/*/*.yaml"} {
+		source += read(t, files)
+	}
+	for _, page := range find(t, `\b(docs/[\w/-]+\.md)`, source) {
 		if _, err := os.Stat(path.Join(doctest.Checkout, page)); err != nil {
 			t.Error(err)
 		}

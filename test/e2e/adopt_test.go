@@ -16,7 +16,7 @@ import (
 )
 
 // TestAdoption moves a cluster from tokens to spirelet and back, in the order
-// of docs/adopt.md and docs/back-out.md. One pod must run through all of it.
+// of docs/start/adopt.md and docs/how-to/back-out.md. One pod must run through all of it.
 func TestAdoption(t *testing.T) {
 	ctx, l := t.Context(), newLab(t)
 	cp2, adopted, onToken, fresh := lab.SecondControlPlane, lab.Node(1), lab.Node(2), lab.Node(3)

@@ -30,7 +30,7 @@ type replacement struct {
 	began            time.Time
 }
 
-// TestCAReplacement follows docs/ca.md. Certificates last for days, so none is
+// TestCAReplacement follows docs/how-to/replace-ca.md. Certificates last for days, so none is
 // replaced, or refused, for its age.
 func TestCAReplacement(t *testing.T) {
 	r := &replacement{lab: newLab(t), worker: lab.Node(1), cp2: lab.Node(2), off: lab.Node(3)}

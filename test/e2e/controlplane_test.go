@@ -19,7 +19,7 @@ import (
 
 var controlPlaneClients = []identity.Role{kubeadmconfig.ControllerManager, kubeadmconfig.Scheduler, kubeadmconfig.KubeletClient, kubeadmconfig.EtcdClient}
 
-// TestControlPlaneOnSVIDs follows docs/control-plane.md, with certificates that last a minute.
+// TestControlPlaneOnSVIDs follows docs/how-to/control-plane.md, with certificates that last a minute.
 func TestControlPlaneOnSVIDs(t *testing.T) {
 	ctx, l, node := t.Context(), newLab(t), lab.Node(1)
 	must(t, l.Up(ctx, lab.Cluster{Nodes: 1, TTL: time.Minute, ServingTTL: 3 * time.Minute / 2}))

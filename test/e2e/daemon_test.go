@@ -68,7 +68,7 @@ func TestDaemon(t *testing.T) {
 			"run --once attests, installs and exits": func(t *testing.T) {
 				awaitAvailabilityTarget(t, wiped)
 				sh(t, wiped, "systemctl stop spirelet; rm "+layout.KubeletClientFile)
-				// The drop-in of docs/operations.md.
+				// The drop-in of docs/how-to/operate.md.
 				must(t, wiped.WriteFile(ctx, layout.UnitDir+"/spirelet.service.d/once.conf",
 					"[Service]\nType=oneshot\nRestart=no\nExecStart=\nExecStart=/usr/local/bin/spirelet run --once --timeout 30s\nTimeoutStartSec=60\n", 0o644))
 				sh(t, wiped, "systemctl daemon-reload; systemctl start spirelet; ! systemctl is-active spirelet")

@@ -91,7 +91,7 @@ func TestPackages(t *testing.T) {
 	})
 }
 
-// initCluster is steps 2 and 3 of docs/bare-metal.md.
+// initCluster is steps 2 and 3 of docs/start/bare-metal.md.
 func initCluster(t *testing.T, l *lab.Lab) {
 	t.Helper()
 	must(t, l.InitServer(t.Context(), 0, 0))

@@ -58,7 +58,7 @@ func TestManual(t *testing.T) {
 	}
 
 	inTurn(t, "bare metal leads from nothing to a Ready node", func(t *testing.T) {
-		reader.Follow(t, doctest.Read(t, "docs/bare-metal.md").Blocks)
+		reader.Follow(t, doctest.Read(t, "docs/start/bare-metal.md").Blocks)
 		for _, h := range hosts {
 			expectOnSVIDs(t, h)
 			expectProxy(t, h, layout.KubeProxyDaemonSet)
@@ -71,7 +71,7 @@ func TestManual(t *testing.T) {
 	inTurn(t, "the emergency procedure needs neither SPIRE nor a TPM", func(t *testing.T) {
 		sh(t, cp, "systemctl stop "+layout.ServerUnit+" swtpm")
 		sh(t, node, "systemctl stop swtpm")
-		reader.Follow(t, doctest.Read(t, "docs/operations.md").Under(t, "the-emergency-procedure"))
+		reader.Follow(t, doctest.Read(t, "docs/how-to/operate.md").Under(t, "the-emergency-procedure"))
 		for _, h := range hosts {
 			expectOnKubeadm(t, h)
 			expectProxy(t, h, "kube-proxy")
@@ -80,8 +80,8 @@ func TestManual(t *testing.T) {
 		shFails(t, cp, "kubectl logs "+pod, "certificate")
 	})
 	inTurn(t, "backing out leaves a plain kubeadm cluster", func(t *testing.T) {
-		apply := doctest.Read(t, "docs/kubeadm.md").Under(t, "applying-a-change")
-		for _, step := range doctest.Read(t, "docs/back-out.md").Under(t, "the-whole-cluster") {
+		apply := doctest.Read(t, "docs/reference/kubeadm.md").Under(t, "applying-a-change")
+		for _, step := range doctest.Read(t, "docs/how-to/back-out.md").Under(t, "the-whole-cluster") {
 			reader.Follow(t, []doctest.Block{step})
 			if strings.Contains(step.Text, "> cluster.yaml") {
 				reader.Follow(t, apply)

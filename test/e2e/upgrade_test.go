@@ -19,7 +19,7 @@ const (
 )
 
 // TestUpgrade takes a cluster to the next Kubernetes, in the order of
-// docs/versions.md. Its nodes are not drained, so their pods must run on.
+// docs/how-to/upgrade.md. Its nodes are not drained, so their pods must run on.
 func TestUpgrade(t *testing.T) {
 	t.Setenv("SPIRELET_LAB_KUBERNETES", upgradeFrom)
 	ctx, l := t.Context(), newLab(t)

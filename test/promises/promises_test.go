@@ -1,5 +1,5 @@
 // Package promises checks that what worked with a release, and what a release
-// stored, still works. docs/contributing.md says how testdata may change.
+// stored, still works. docs/develop/contributing.md says how testdata may change.
 package promises
 
 import (

@@ -67,7 +67,7 @@ func TestABackupRestoresALostServerButNoLaterRevocation(t *testing.T) {
 		t.Fatal("the restored server has another root")
 	}
 	f.expectWholeAt(t, restored)
-	late.at(restored).granted() // docs/backup.md warns of this
+	late.at(restored).granted() // docs/how-to/backup.md warns of this
 }
 
 func TestAServerMovesFromSQLiteWithEveryEntry(t *testing.T) {

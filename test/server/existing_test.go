@@ -168,7 +168,7 @@ func (s *site) serve(additions string, env ...string) {
 }
 
 func (s *site) followPage() {
-	t, page := s.t, doctest.Read(s.t, "docs/existing-spire.md")
+	t, page := s.t, doctest.Read(s.t, "docs/how-to/existing-spire.md")
 	reader := doctest.Reader{Names: []string{
 		"prod.example", spiretest.TrustDomain, "spire.example:8081", s.Address, "https://cp.example:6443", spiretest.APIServer, "127.0.0.1:9811", s.Metrics,
 		"/usr/bin/spirelet-server", spiretest.Binary(t), "/run/", s.Root.Path("run") + "/", "/etc/", s.Root.Path("etc") + "/",

@@ -1,5 +1,5 @@
 // Command soak runs three nodes in the lab under a seeded schedule of faults,
-// and checks spirelet's guarantees. Run it with `make soak`; docs/lab.md describes it.
+// and checks spirelet's guarantees. Run it with `make soak`; docs/develop/lab.md describes it.
 package main
 
 import (

@@ -1,5 +1,5 @@
 # What to add to /etc/spirelet/config.yaml on each control-plane host. See
-# docs/control-plane.md. The paths are those that `spirelet-server kubeadm-config
+# docs/how-to/control-plane.md. The paths are those that `spirelet-server kubeadm-config
 # --identity` names.
 outputs:
   controller-manager:

@@ -1,5 +1,5 @@
 # What to add to /etc/spirelet/policy.yaml for a control plane on SVIDs. See
-# docs/control-plane.md. The users and groups are those of kubeadm's own
+# docs/how-to/control-plane.md. The users and groups are those of kubeadm's own
 # certificates, so no role has to be bound.
 identities:
   - name: controller-manager

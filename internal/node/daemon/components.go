@@ -77,7 +77,7 @@ func (c components) warnings() (warnings []status.Problem) {
 			warnings = append(warnings, status.Problem{
 				Code:    status.CodeRestartPending,
 				Message: watcher.Name + " needs a restart: " + reason,
-				Remedy:  "mend what holds it back, or restart it yourself: see docs/ca.md",
+				Remedy:  "mend what holds it back, or restart it yourself: see docs/how-to/replace-ca.md",
 			})
 		}
 	}

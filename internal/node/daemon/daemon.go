@@ -203,5 +203,5 @@ func unfinished(current status.Status) error {
 		}
 	}
 	return hint.Wrap(errors.New("the node's SPIRE agent did not offer every certificate in time"),
-		"%s must run, and it serves only processes of %s: see docs/operations.md", layout.AgentUnit, layout.DaemonUnit)
+		"%s must run, and it serves only processes of %s: see docs/how-to/operate.md", layout.AgentUnit, layout.DaemonUnit)
 }

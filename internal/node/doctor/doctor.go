@@ -52,7 +52,7 @@ const rejoin = "run the line that `spirelet-server join-command` prints; it is h
 
 var checks = []check{
 	{"config", checkConfig, "mend " + layout.ConfigFile},
-	{"tpm", checkTPM, "see docs/tpm.md"},
+	{"tpm", checkTPM, "see docs/design/tpm.md"},
 	{"cloud", checkCloud, "check that the VM's metadata service is on, and that no firewall rule keeps root from it"},
 	{"clock", checkClock, "synchronise the clocks of the nodes, the SPIRE server and the control plane, with NTP"},
 	{"spire-server", checkServer, "see `journalctl -u " + layout.ServerUnit + "` on the server"},

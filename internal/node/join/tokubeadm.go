@@ -176,7 +176,7 @@ func (r *returning) lastGrant() (state.State, error) {
 	ca, caErr := os.ReadFile(r.root.Path(layout.ClusterCAFile))
 	name, nameErr := kubeadmcert.NodeName(cert)
 	if errors.Join(certErr, caErr, nameErr) != nil || grant.APIServer == "" {
-		return grant, hint.Wrap(fmt.Errorf("cannot tell which node this is: %w", err), "on a worker, run `spirelet leave`, then `kubeadm join`; on a control-plane host, see \"By hand\" in docs/back-out.md")
+		return grant, hint.Wrap(fmt.Errorf("cannot tell which node this is: %w", err), "on a worker, run `spirelet leave`, then `kubeadm join`; on a control-plane host, see \"By hand\" in docs/how-to/back-out.md")
 	}
 	grant.Node, grant.ClusterCA = name, string(ca)
 	return grant, nil

@@ -160,6 +160,6 @@ func (s *secret) checkRights(ctx context.Context, h sink.Installed) error {
 }
 
 func (s *secret) lacksRights(err error) error {
-	return hint.Wrap(err, "bind the writer's user to a Role in %s that has create on secrets, and get and update on %s: see docs/outputs.md",
+	return hint.Wrap(err, "bind the writer's user to a Role in %s that has create on secrets, and get and update on %s: see docs/how-to/identities.md",
 		s.output.Secret.Namespace, s.output.Secret.Name)
 }

@@ -1,6 +1,6 @@
 package wire
 
-// The codes of refusals. They are stable, and docs/errors.md explains each.
+// The codes of refusals. They are stable, and docs/reference/errors.md explains each.
 const (
 	CodeBadMessage         = "bad-message"
 	CodeUnsupportedVersion = "unsupported-version"

@@ -17,7 +17,7 @@ const (
 	metricsRetry  = time.Minute
 )
 
-// The names and labels of metrics are stable. Their help is also docs/metrics.md.
+// The names and labels of metrics are stable. Their help is also docs/reference/metrics.md.
 type metrics struct {
 	attestations *prometheus.CounterVec
 	duration     *prometheus.HistogramVec

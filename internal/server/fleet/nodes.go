@@ -18,7 +18,7 @@ import (
 // State sums up a node.
 type State string
 
-// The states of a node. docs/server.md explains each.
+// The states of a node. docs/how-to/nodes.md explains each.
 const (
 	Attested    State = "attested"
 	Unattested  State = "unattested"

@@ -17,7 +17,7 @@ func (s Settings) NeedOwnSPIRE() error {
 	if !s.ExistingSPIRE {
 		return nil
 	}
-	return hint.Wrap(errors.New("this host's SPIRE is your own, and so are its configuration, its root and its datastore"), "see docs/existing-spire.md")
+	return hint.Wrap(errors.New("this host's SPIRE is your own, and so are its configuration, its root and its datastore"), "see docs/how-to/existing-spire.md")
 }
 
 // initExisting writes what our plugins and commands need beside the operator's
@@ -29,7 +29,7 @@ func initExisting(root layout.Root, o Options, report FileReport) error {
 	}
 	anchor, err := readExistingRoot(o)
 	if err != nil {
-		return hint.Wrap(err, "give the one root of your UpstreamAuthority, which must serve this cluster alone: see docs/existing-spire.md")
+		return hint.Wrap(err, "give the one root of your UpstreamAuthority, which must serve this cluster alone: see docs/how-to/existing-spire.md")
 	}
 	o.ExistingSPIRE = true
 	if err := o.save(root); err != nil {

@@ -45,7 +45,7 @@ func (r *Rollover) AddClusterCA(ctx context.Context, file string) error {
 		return err
 	}
 	r.Report("nodes now learn the cluster CA %s", identity.CertDigest(next[0]))
-	r.Report("next: give it to pods and your own clients as docs/ca.md says, then: %s", readyClusterCA)
+	r.Report("next: give it to pods and your own clients as docs/how-to/replace-ca.md says, then: %s", readyClusterCA)
 	return nil
 }
 
@@ -110,7 +110,7 @@ func (r *Rollover) ClusterCAReady(ctx context.Context) error {
 		return err
 	}
 	r.Report("the cluster trusts the new CA")
-	r.Report("next: switch each control-plane host as docs/ca.md says, then: %s", retireClusterCA)
+	r.Report("next: switch each control-plane host as docs/how-to/replace-ca.md says, then: %s", retireClusterCA)
 	return nil
 }
 

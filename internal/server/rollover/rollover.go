@@ -206,7 +206,7 @@ func (r *Rollover) await(ctx context.Context, refusal string, check check) error
 func (r *Rollover) giveUp(refusal string, laggards []Laggard) error {
 	blocking := slices.IndexFunc(laggards, func(l Laggard) bool { return l.MustMend })
 	if blocking >= 0 && r.Force {
-		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, laggards[blocking].Name, laggards[blocking].Reason), "--force does not pass over this: see docs/ca.md")
+		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, laggards[blocking].Name, laggards[blocking].Reason), "--force does not pass over this: see docs/how-to/replace-ca.md")
 	}
 	for _, laggard := range laggards[:min(len(laggards), maxNamed)] {
 		r.Warn("%s: %s", laggard.Name, laggard.Reason)

@@ -10,7 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/host"
 )
 
-// Step is how far a replacement has come. docs/ca.md explains each.
+// Step is how far a replacement has come. docs/how-to/replace-ca.md explains each.
 type Step string
 
 const (

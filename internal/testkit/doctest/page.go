@@ -42,21 +42,21 @@ type Place struct {
 
 func (p Place) String() string { return fmt.Sprintf("%s:%d", p.Path, p.Line) }
 
-// Pages returns the README and every page of the manual.
+// Pages returns the README, the changelog and every page of the manual.
 func Pages(t testing.TB) []Page {
 	t.Helper()
-	files, _ := filepath.Glob(Checkout + "/docs/*.md") // the pattern is valid
+	files, _ := filepath.Glob(Checkout + "/docs/*/*.md") // the pattern is valid
 	if len(files) == 0 {
 		t.Fatal("found no page")
 	}
-	pages := []Page{Read(t, "README.md")}
+	pages := []Page{Read(t, "README.md"), Read(t, "CHANGELOG.md")}
 	for _, file := range files {
-		pages = append(pages, Read(t, "docs/"+filepath.Base(file)))
+		pages = append(pages, Read(t, strings.TrimPrefix(file, Checkout+"/")))
 	}
 	return pages
 }
 
-// Read returns the page at a path such as docs/join.md.
+// Read returns the page at a path such as docs/how-to/nodes.md.
 func Read(t testing.TB, path string) Page {
 	t.Helper()
 	text, err := os.ReadFile(filepath.Join(Checkout, path))

@@ -13,7 +13,7 @@ import (
 )
 
 // Commands checks a program's commands, flags and JSON fields against their
-// list, and against docs/commands.md. The keys of outputs are command lines
+// list, and against docs/reference/commands.md. The keys of outputs are command lines
 // with --json, and the values are the types that they print.
 func Commands(t *testing.T, program *cobra.Command, outputs map[string]reflect.Type) {
 	t.Helper()
@@ -44,7 +44,7 @@ func Commands(t *testing.T, program *cobra.Command, outputs map[string]reflect.T
 		}
 	}
 	Keep(t, program.Name()+".txt", offered)
-	document(t, "docs/commands.md", program.Name(), table)
+	document(t, "docs/reference/commands.md", program.Name(), table)
 }
 
 func descendants(cmd *cobra.Command) (all []*cobra.Command) {

@@ -14,7 +14,7 @@ var (
 )
 
 // Metrics checks a program's metrics against their list, and against
-// docs/metrics.md. The scrape must have a sample of each.
+// docs/reference/metrics.md. The scrape must have a sample of each.
 func Metrics(t *testing.T, program, scrape string) {
 	t.Helper()
 	var offered []string
@@ -31,5 +31,5 @@ func Metrics(t *testing.T, program, scrape string) {
 		table += fmt.Sprintf("| `%s` | %s | %s | %s |\n", name, kind, strings.Join(labels, ", "), cell(help))
 	}
 	Keep(t, program+".metrics.txt", offered)
-	document(t, "docs/metrics.md", program, table)
+	document(t, "docs/reference/metrics.md", program, table)
 }

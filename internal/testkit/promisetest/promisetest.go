@@ -1,5 +1,5 @@
 // Package promisetest holds the code to what releases have promised, which
-// test/promises/testdata records. docs/contributing.md has the rules.
+// test/promises/testdata records. docs/develop/contributing.md has the rules.
 package promisetest
 
 import (

@@ -91,7 +91,7 @@ func (c *Config) readTop(key, value yamlfile.Value) error {
 	}
 	switch textOf(key) {
 	case "controlPlane":
-		return hint.Wrap(key.Errorf("spirelet joins a machine as a worker"), "join without this section, then add the control plane as docs/join.md describes")
+		return hint.Wrap(key.Errorf("spirelet joins a machine as a worker"), "join without this section, then add the control plane as docs/how-to/nodes.md describes")
 	case "dryRun":
 		if dry, _ := yamlfile.ParseBool(textOf(value)); dry {
 			return hint.Wrap(key.Errorf("this would stop only kubeadm's half of the join"), "use `spirelet join --dry-run`")

@@ -166,7 +166,7 @@ func failure(response *http.Response) error {
 	}
 	err := fmt.Errorf("status %d: %.400q", response.StatusCode, redact(strings.TrimSpace(reply.Error.Code+" "+reply.Error.Message)))
 	if response.StatusCode == http.StatusForbidden {
-		return hint.Wrap(err, "give the server's identity the role in docs/azure.md on that resource group")
+		return hint.Wrap(err, "give the server's identity the role in docs/start/azure.md on that resource group")
 	}
 	return err
 }
