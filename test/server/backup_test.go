@@ -48,7 +48,7 @@ func (f mixedFleet) expectWholeAt(t *testing.T, server *spiretest.Server) {
 	f.pinned.pod().at(server).refused(wire.CodeNeedsApproval)
 	f.pinned.at(server).granted()
 	f.node.at(server).granted().fetch(&x509.CertificateRequest{})
-	if _, held := state(t, server).Holds["n2"]; !held {
+	if _, held := state(t, server).Reservations["n2"]; !held {
 		t.Error("the revoked name is no longer held")
 	}
 	_, err := entryv1.NewEntryClient(adminSocket(t, server)).GetEntry(t.Context(), &entryv1.GetEntryRequest{Id: operatorsEntry})

@@ -452,7 +452,7 @@ func TestARevokedInstanceIsOutWithEveryKey(t *testing.T) {
 		}
 		s.launch(t, c, cloudfake.Machine{Name: "w-1"}).refused(wire.CodeNameTaken)
 
-		must(t, s.Registry.DeleteHold(t.Context(), v.name)) // releasing it needs a cluster
+		must(t, s.Registry.DeleteReservation(t.Context(), v.name)) // releasing it needs a cluster
 		s.Must("readmit", v.instance(), "--yes")
 		v.pod().refused(wire.CodeNeedsApproval)
 		v.granted()

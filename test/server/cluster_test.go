@@ -204,7 +204,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		server.MustFail(words("revoke old --yes"), "--force")
 		server.Must(words("revoke old --yes --force")...)
 		contains(t, b.as(b.kubeadmCertificate("old"), "/api/v1/nodes", nodeNamed("old")), "spirelet-revoked")
-		must(t, server.Registry.PutHold(t.Context(), registry.Hold{Node: "old", Until: time.Now().Add(-time.Minute)}))
+		must(t, server.Registry.PutReservation(t.Context(), registry.NameReservation{Node: "old", Until: time.Now().Add(-time.Minute)}))
 		text, err := os.ReadFile(server.Root.Path(layout.PolicyFile))
 		must(t, err)
 		must(t, os.WriteFile(server.Root.Path(layout.PolicyFile), []byte(strings.Replace(string(text), "reservedNames: []", "reservedNames: [old]", 1)), 0o600))
@@ -225,9 +225,9 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 			})
 		}
 		commands.Wait()
-		expired := state(t, server).Holds["r0"]
+		expired := state(t, server).Reservations["r0"]
 		expired.Until = time.Now().Add(-time.Minute)
-		must(t, server.Registry.PutHold(t.Context(), expired))
+		must(t, server.Registry.PutReservation(t.Context(), expired))
 		server.Must("prune", "--yes")
 		contains(t, b.Kubectl("", "get validatingadmissionpolicy spirelet-revoked -o jsonpath={.spec.variables[0].expression}"), `["r1","r2","r3"]`)
 		server.MustFail(words("enroll r0 --replace"), "is revoked")

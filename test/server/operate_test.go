@@ -127,7 +127,7 @@ func TestOnlyPolicyApplyChangesExistingCertificates(t *testing.T) {
 		t.Errorf("after apply: %v %v", a.Addresses, lifetimes(a.Roles))
 	}
 	server.MustFail(words("revoke n1 --yes"), "kubeconfig")
-	if until := state(t, server).Holds["n1"].Until; time.Until(until) < 6*24*time.Hour {
+	if until := state(t, server).Reservations["n1"].Until; time.Until(until) < 6*24*time.Hour {
 		t.Errorf("the name is held until %v, and a certificate from before lasts a week", until)
 	}
 }

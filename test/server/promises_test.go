@@ -71,10 +71,10 @@ func TestRecordsOfVersion1AreFoundAsAnAttestationLooksForThem(t *testing.T) {
 	ofVM, err := server.Registry.ReadAbout(t.Context(), sampleVM, "")
 	must(t, err)
 
-	got := fmt.Sprintf("%#v", []any{ofRevoked.Tombstones[revoked], ofRevoked.Holds["rack1-08"], ofVM.Pins[sampleVM.Instance()], ofVM.Approvals[sampleVM.Instance()], state(t, server).IssuedUntil})
+	got := fmt.Sprintf("%#v", []any{ofRevoked.Tombstones[revoked], ofRevoked.Reservations["rack1-08"], ofVM.Pins[sampleVM.Instance()], ofVM.Approvals[sampleVM.Instance()], state(t, server).IssuedUntil})
 	want := fmt.Sprintf("%#v", []any{
 		registry.Tombstone{Machine: revoked, Node: "rack1-08", Time: then},
-		registry.Hold{Node: "rack1-08", Machine: revoked, Until: then.Add(3 * time.Hour)},
+		registry.NameReservation{Node: "rack1-08", Machine: revoked, Until: then.Add(3 * time.Hour)},
 		registry.Pin{Machine: sampleVM, Node: "ip-10-0-1-8", ProviderID: "aws:///eu-west-1a/i-0123456789abcdef0", Time: then, Missed: then.Add(time.Hour)},
 		registry.Approval{Machine: rekeyed, Time: then},
 		then.Add(2 * time.Hour),

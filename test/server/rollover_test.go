@@ -132,7 +132,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	server.MustFail(retire, "was not revoked")
 	must(t, os.Remove(early))
 	server.Must(activate...)
-	if standing, err := server.Registry.Standing(ctx, old); err != nil || !standing.Tainted || signer() != next {
+	if standing, err := server.Registry.RootStatus(ctx, old); err != nil || !standing.Tainted || signer() != next {
 		t.Fatalf("after activate, SPIRE must sign under the new root and have tainted the old: %+v, %v", standing, err)
 	}
 

@@ -161,7 +161,7 @@ func TestALostDatastoreReadmitsNoRevokedMachine(t *testing.T) {
 	server.Start()
 	revoked.refused(wire.CodeRevoked)
 	bystander.granted()
-	if _, held := state(t, server).Holds["n1"]; !held {
+	if _, held := state(t, server).Reservations["n1"]; !held {
 		t.Error("the name is no longer held")
 	}
 }

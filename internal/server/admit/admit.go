@@ -79,7 +79,7 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	if finding != nil && !finding.ReportOnly {
 		return Decision{Node: node.Name, Refusal: &finding.Refusal, Evict: true}
 	}
-	if hold, ok := state.Holds[node.Name]; ok {
+	if hold, ok := state.Reservations[node.Name]; ok {
 		return refuse(nameHeld(hold))
 	}
 	if slices.ContainsFunc(state.Named(node.Name), func(e registry.Entry) bool { return e.Machine != c.Machine }) {

@@ -38,7 +38,7 @@ nodes:
 	}
 	revoked, held, usurper := stored(fixed), registry.NewState(), fixed
 	revoked.Tombstones[Machine(fixed)] = registry.Tombstone{Node: "fixed"}
-	held.Holds["fixed"] = registry.Hold{Node: "fixed"}
+	held.Reservations["fixed"] = registry.NameReservation{Node: "fixed"}
 	usurper.EK = identity.Digest{9}
 
 	for name, c := range map[string]struct {

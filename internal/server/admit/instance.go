@@ -143,7 +143,7 @@ func (a applicant) decide(name string, known bool) (Decision, error) {
 	if a.Name != name {
 		return Decision{Node: name, Ask: AskRegistry}, nil
 	}
-	if hold, ok := a.state.Holds[name]; ok {
+	if hold, ok := a.state.Reservations[name]; ok {
 		return refusing(nameHeldFromInstance(hold))
 	}
 	if age := a.Now.Sub(described.Created); !a.pinned && !a.approved && age >= pool.MaxAge {
@@ -244,7 +244,7 @@ func (a applicant) checkCluster(name string, described cloud.Instance, succeeds 
 func FindPool(p *policy.Policy, machine identity.Machine, i cloud.Instance, held string) (policy.Pool, string, *attest.Refusal) {
 	refusal := noPool(machine)
 	for _, pool := range p.Pools {
-		if !pool.Holds(machine.Kind, i) {
+		if !pool.Contains(machine.Kind, i) {
 			continue
 		}
 		switch name := pool.NameOf(i); {

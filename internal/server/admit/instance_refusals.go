@@ -64,7 +64,7 @@ func nameInUse(name, holder, hint string) *attest.Refusal {
 	return &attest.Refusal{Code: wire.CodeNameTaken, Message: fmt.Sprintf("the name %s belongs to %s", name, holder), Hint: hint}
 }
 
-func nameHeldFromInstance(h registry.Hold) *attest.Refusal {
+func nameHeldFromInstance(h registry.NameReservation) *attest.Refusal {
 	refusal := nameHeld(h)
 	refusal.Hint = fmt.Sprintf("%s; or, after %s, "+onServer+"prune", renameHint, h.Until.Format(time.RFC3339))
 	return refusal

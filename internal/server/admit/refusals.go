@@ -42,7 +42,7 @@ func revoked(t registry.Tombstone) *attest.Refusal {
 	}
 }
 
-func nameHeld(h registry.Hold) *attest.Refusal {
+func nameHeld(h registry.NameReservation) *attest.Refusal {
 	return &attest.Refusal{
 		Code:    wire.CodeNameTaken,
 		Message: fmt.Sprintf("the name %s is held for a revoked machine, whose certificates last until %s", h.Node, h.Until.Format(time.RFC3339)),

@@ -124,7 +124,7 @@ func barred(state *registry.State, node policy.Node) error {
 	if tombstone, ok := state.Tombstones[admit.Machine(node)]; ok {
 		return hint.Wrap(fmt.Errorf("the TPM of %s is revoked", node.Name), "if it can be trusted again, run `spirelet-server readmit %s`", tombstone.Node)
 	}
-	if hold, ok := state.Holds[node.Name]; ok {
+	if hold, ok := state.Reservations[node.Name]; ok {
 		return hint.Wrap(fmt.Errorf("the name %s is held for a revoked machine, whose certificates last until %s", node.Name, hold.Until.Format(time.RFC3339)),
 			"choose another name, or run `spirelet-server prune` after that time")
 	}

@@ -70,7 +70,7 @@ func (f *Fleet) Nodes(ctx context.Context) ([]Node, error) {
 
 func (s survey) nodes(p *policy.Policy) []Node {
 	machines := map[string]identity.Machine{}
-	for name, hold := range s.state.Holds {
+	for name, hold := range s.state.Reservations {
 		machines[name] = withKey(s.state, hold.Machine)
 	}
 	for _, name := range s.state.Names() {
@@ -85,7 +85,7 @@ func (s survey) nodes(p *policy.Policy) []Node {
 		record := s.records[machine]
 		node := Node{
 			Name: name, State: Unattested, EKHash: ekHash(machine), Addresses: row.AddressStrings(), BootProfile: row.BootProfile,
-			LastAttestation: record.Attested, LastRefusal: record.Refusal, Boot: record.Boot, HeldUntil: s.state.Holds[name].Until,
+			LastAttestation: record.Attested, LastRefusal: record.Refusal, Boot: record.Boot, HeldUntil: s.state.Reservations[name].Until,
 			BootMismatch: record.Boot.Finding(p, row),
 		}
 		if isInstance(machine) {

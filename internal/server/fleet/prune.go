@@ -78,7 +78,7 @@ func (s survey) unenrolledAgents(p *policy.Policy) []identity.Machine {
 // expiredHolds leaves out a name that still has entries: its revocation is unfinished.
 func (s survey) expiredHolds() []string {
 	var names []string
-	for name, hold := range s.state.Holds {
+	for name, hold := range s.state.Reservations {
 		if s.now.After(hold.Until) && len(s.state.Named(name)) == 0 {
 			names = append(names, name)
 		}

@@ -21,7 +21,7 @@ func (f *Fleet) Readmit(ctx context.Context, nameOrEK string) error {
 	if err != nil {
 		return err
 	}
-	if hold, held := state.Holds[nameOrEK]; held && hold.Machine == (identity.Machine{}) {
+	if hold, held := state.Reservations[nameOrEK]; held && hold.Machine == (identity.Machine{}) {
 		if err := f.Confirm("Let certificates with the name " + hold.Node + " work again?"); err != nil {
 			return err
 		}
@@ -32,7 +32,7 @@ func (f *Fleet) Readmit(ctx context.Context, nameOrEK string) error {
 		return err
 	}
 	question := fmt.Sprintf("Trust %s (%s) again?", tombstone.Node, describe(tombstone.Machine))
-	hold, held := state.Holds[tombstone.Node]
+	hold, held := state.Reservations[tombstone.Node]
 	if held = held && hold.Machine == tombstone.Machine; held && time.Now().Before(hold.Until) {
 		question += " Its old certificates, and any copy of them, will work until " + hold.Until.Format(time.RFC3339) + "."
 	}
@@ -79,5 +79,5 @@ func (f *Fleet) release(ctx context.Context, name string) error {
 	if err != nil {
 		return fmt.Errorf("the name %s is still held: %w", name, err)
 	}
-	return f.registry.DeleteHold(ctx, name)
+	return f.registry.DeleteReservation(ctx, name)
 }

@@ -85,7 +85,7 @@ func holder(p *policy.Policy, state *registry.State, name string) (identity.Mach
 			return entry.Machine, true
 		}
 	}
-	if hold, ok := state.Holds[name]; ok {
+	if hold, ok := state.Reservations[name]; ok {
 		return withKey(state, hold.Machine), true
 	}
 	if node, ok := p.NodeByName(name); ok {
@@ -100,9 +100,9 @@ func holder(p *policy.Policy, state *registry.State, name string) (identity.Mach
 }
 
 // newHold lasts as long as any certificate with that name can.
-func newHold(p *policy.Policy, state *registry.State, name string, machine identity.Machine, now time.Time) registry.Hold {
+func newHold(p *policy.Policy, state *registry.State, name string, machine identity.Machine, now time.Time) registry.NameReservation {
 	entries := state.Named(name)
-	if hold, ok := state.Holds[name]; ok && len(entries) == 0 {
+	if hold, ok := state.Reservations[name]; ok && len(entries) == 0 {
 		hold.Machine = machine
 		return hold // nothing was issued since
 	}
@@ -110,20 +110,20 @@ func newHold(p *policy.Policy, state *registry.State, name string, machine ident
 	for _, entry := range entries {
 		longest = max(longest, entry.Lifetime)
 	}
-	return registry.Hold{Node: name, Machine: machine, Until: now.Add(longest + holdMargin)}
+	return registry.NameReservation{Node: name, Machine: machine, Until: now.Add(longest + holdMargin)}
 }
 
 // revokeInSPIRE writes the tombstone first, so that nothing it deletes can come back.
-func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, hold registry.Hold) error {
+func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, hold registry.NameReservation) error {
 	if hold.Machine == (identity.Machine{}) {
-		return f.registry.PutHold(ctx, hold)
+		return f.registry.PutReservation(ctx, hold)
 	}
 	if !state.Revoked(hold.Machine) {
 		if err := f.registry.PutTombstone(ctx, registry.Tombstone{Machine: hold.Machine, Node: hold.Node, Time: time.Now()}); err != nil {
 			return err
 		}
 	}
-	if err := f.registry.PutHold(ctx, hold); err != nil {
+	if err := f.registry.PutReservation(ctx, hold); err != nil {
 		return err
 	}
 	// Read again: it may have attested while the operator was asked.

@@ -41,8 +41,8 @@ type Pool struct {
 	line int
 }
 
-// Holds reports whether the cloud puts an instance in the pool, whatever its name.
-func (p Pool) Holds(kind string, i cloud.Instance) bool {
+// Contains reports whether the cloud puts an instance in the pool, whatever its name.
+func (p Pool) Contains(kind string, i cloud.Instance) bool {
 	return p.Cloud == kind && strings.EqualFold(p.Account, i.Account) && strings.EqualFold(p.Region, i.Region) && slices.Contains(i.Groups, p.MemberOf)
 }
 

@@ -15,8 +15,8 @@ import (
 // ErrOtherUpstream means that SPIRE does not take its root from our files.
 var ErrOtherUpstream = errors.New("SPIRE does not sign under the root in this server's files")
 
-// Standing is what SPIRE makes of a root.
-type Standing struct {
+// RootStatus is what SPIRE makes of a root.
+type RootStatus struct {
 	// Bundled says that every agent is told to trust it.
 	Bundled bool
 	// Signing says that this server's CA is under it.
@@ -28,8 +28,8 @@ type Standing struct {
 // keyID is how SPIRE names an upstream root.
 func keyID(root *x509.Certificate) string { return hex.EncodeToString(root.SubjectKeyId) }
 
-// Standing asks SPIRE about a root.
-func (r *Registry) Standing(ctx context.Context, root *x509.Certificate) (s Standing, err error) {
+// RootStatus asks SPIRE about a root.
+func (r *Registry) RootStatus(ctx context.Context, root *x509.Certificate) (s RootStatus, err error) {
 	bundle, err := bundlev1.NewBundleClient(r.conn).GetBundle(ctx, &bundlev1.GetBundleRequest{})
 	if err != nil {
 		return s, fmt.Errorf("reading SPIRE's roots: %w", err)

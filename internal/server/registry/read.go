@@ -120,7 +120,7 @@ func (s *State) decode(domain spiffeid.TrustDomain, stored *types.Entry) {
 	} else if machine, ok := machineOf(approvalKind); ok {
 		s.Approvals[machine.Instance()] = Approval{machine, body.Time}
 	} else if name, ok := keyOf(holdKind); ok {
-		s.Holds[name] = Hold{name, identity.Machine{Kind: body.Kind, ID: body.Machine}, body.Time}
+		s.Reservations[name] = NameReservation{name, identity.Machine{Kind: body.Kind, ID: body.Machine}, body.Time}
 	} else if _, ok := keyOf(issuedKind); ok {
 		s.IssuedUntil = body.Time
 	}

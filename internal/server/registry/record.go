@@ -44,9 +44,9 @@ type Tombstone struct {
 	Time time.Time
 }
 
-// Hold keeps a revoked node's name from every machine. It lasts until it is
+// NameReservation keeps a revoked node's name from every machine. It lasts until it is
 // released, because the cluster denies the name until then.
-type Hold struct {
+type NameReservation struct {
 	Node    string
 	Machine identity.Machine
 	// Until is when the last certificate with that name expires.
@@ -98,13 +98,13 @@ func (r *Registry) DeleteTombstone(ctx context.Context, machine identity.Machine
 	return r.delete(ctx, entryID(tombstoneKind, machine.String()))
 }
 
-// PutHold holds a name.
-func (r *Registry) PutHold(ctx context.Context, h Hold) error {
+// PutReservation holds a name.
+func (r *Registry) PutReservation(ctx context.Context, h NameReservation) error {
 	return r.putRecord(ctx, holdKind, h.Node, recordBody{Kind: h.Machine.Kind, Machine: h.Machine.ID, Time: h.Until})
 }
 
-// DeleteHold releases a name.
-func (r *Registry) DeleteHold(ctx context.Context, node string) error {
+// DeleteReservation releases a name.
+func (r *Registry) DeleteReservation(ctx context.Context, node string) error {
 	return r.delete(ctx, entryID(holdKind, node))
 }
 

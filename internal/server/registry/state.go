@@ -10,8 +10,8 @@ import (
 
 // State is the registry, or a part of it, at one moment.
 type State struct {
-	Tombstones map[identity.Machine]Tombstone
-	Holds      map[string]Hold
+	Tombstones   map[identity.Machine]Tombstone
+	Reservations map[string]NameReservation
 	// Pins and Approvals, like Tombstones, are keyed by Machine.Instance.
 	Pins      map[identity.Machine]Pin
 	Approvals map[identity.Machine]Approval
@@ -28,13 +28,13 @@ type State struct {
 // NewState returns a state with these entries and no records.
 func NewState(entries ...Entry) *State {
 	s := &State{
-		Tombstones: map[identity.Machine]Tombstone{},
-		Holds:      map[string]Hold{},
-		Pins:       map[identity.Machine]Pin{},
-		Approvals:  map[identity.Machine]Approval{},
-		entries:    map[identity.Node]Entry{},
-		byMachine:  map[identity.Machine][]Entry{},
-		identities: map[string][]identity.Role{},
+		Tombstones:   map[identity.Machine]Tombstone{},
+		Reservations: map[string]NameReservation{},
+		Pins:         map[identity.Machine]Pin{},
+		Approvals:    map[identity.Machine]Approval{},
+		entries:      map[identity.Node]Entry{},
+		byMachine:    map[identity.Machine][]Entry{},
+		identities:   map[string][]identity.Role{},
 	}
 	for _, e := range entries {
 		s.addEntry(e)

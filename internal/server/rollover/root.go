@@ -51,7 +51,7 @@ func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error 
 	if len(roots.Active.SubjectKeyId) == 0 {
 		return errors.New("the present root has no subject key identifier, so SPIRE could never revoke it")
 	}
-	if standing, err := r.registry.Standing(ctx, roots.Active); err != nil {
+	if standing, err := r.registry.RootStatus(ctx, roots.Active); err != nil {
 		return err
 	} else if !standing.Signing {
 		return otherUpstream(registry.ErrOtherUpstream)
@@ -100,7 +100,7 @@ func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 	if err := host.FinishSwap(r.root); err != nil {
 		return err
 	}
-	if standing, err := r.registry.Standing(ctx, roots.Active); err != nil {
+	if standing, err := r.registry.RootStatus(ctx, roots.Active); err != nil {
 		return err
 	} else if !standing.Signing {
 		if err := r.registry.SignUnder(ctx, roots.Active); err != nil {
@@ -112,7 +112,7 @@ func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 		r.Report("next: restart %s here, and go on to the next server", layout.ServerUnit)
 		return nil
 	}
-	if old, err := r.registry.Standing(ctx, roots.Old); err != nil {
+	if old, err := r.registry.RootStatus(ctx, roots.Old); err != nil {
 		return err
 	} else if old.Bundled && !old.Tainted {
 		if err := r.registry.Taint(ctx, roots.Old); err != nil {
@@ -192,7 +192,7 @@ func (r *Rollover) rootStep(ctx context.Context, roots host.Roots) (Step, error)
 	case roots.Old == nil:
 		return idle, nil
 	}
-	old, err := r.registry.Standing(ctx, roots.Old)
+	old, err := r.registry.RootStatus(ctx, roots.Old)
 	switch {
 	case old.Signing || old.Bundled && !old.Tainted:
 		return activating, err
