@@ -6,8 +6,6 @@ package hostkey
 import (
 	"context"
 	"encoding/json"
-	"net/http"
-	"time"
 
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -20,16 +18,6 @@ type Metadata interface {
 	Identify(ctx context.Context) (instance string, evidence json.RawMessage, err error)
 	// Prove returns a fresh proof for binding.
 	Prove(ctx context.Context, binding attest.Binding) (json.RawMessage, error)
-}
-
-// MetadataClient returns a client for a metadata service. It follows no redirect
-// and uses no proxy, which would see the answer, or give its own machine's.
-func MetadataClient(timeout time.Duration) *http.Client {
-	return &http.Client{
-		Transport:     &http.Transport{DisableKeepAlives: true, MaxResponseHeaderBytes: 16 << 10},
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-		Timeout:       timeout,
-	}
 }
 
 // Evidence is what a cloud machine claims. The binding covers it, and so ties

@@ -34,7 +34,7 @@ func launch(t *testing.T, first intercept) (*metadata, cloud.ID) {
 	}))
 	t.Cleanup(server.Close)
 	m := newMetadata(server.URL + "/")
-	m.backoff = 0
+	m.Waits.Max = 0
 	transport(m).DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
 		if address != server.Listener.Addr().String() {
 			t.Errorf("dialled %s", address)
@@ -45,7 +45,7 @@ func launch(t *testing.T, first intercept) (*metadata, cloud.ID) {
 	return m, id
 }
 
-func transport(m *metadata) *http.Transport { return m.client.Transport.(*http.Transport) }
+func transport(m *metadata) *http.Transport { return m.HTTP.Transport.(*http.Transport) }
 
 func TestAnInstanceIsIdentifiedByItsCloudID(t *testing.T) {
 	m, id := launch(t, nil)
@@ -72,7 +72,7 @@ func TestAProofSignsTheAgreedHeadersAndHoldsNoSecretKey(t *testing.T) {
 }
 
 func TestTheDefaultEndpointIsEC2s(t *testing.T) {
-	if got := newMetadata("").endpoint; got != "http://169.254.169.254" {
+	if got := newMetadata("").Endpoint; got != "http://169.254.169.254" {
 		t.Errorf("got %s", got)
 	}
 }
@@ -83,7 +83,7 @@ func TestAProxyInTheEnvironmentIsBypassed(t *testing.T) {
 	t.Setenv("no_proxy", "")
 	// Go never uses a proxy for loopback, so this names another host and opens no socket.
 	m := newMetadata("http://metadata.invalid")
-	m.backoff = 0
+	m.Waits.Max = 0
 	transport(m).DialContext = func(_ context.Context, _, address string) (net.Conn, error) {
 		return nil, errors.New("would dial " + address)
 	}

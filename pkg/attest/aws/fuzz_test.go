@@ -29,7 +29,7 @@ func FuzzMetadata(f *testing.F) {
 	f.Add("a\nb", `{"region": 1}`, "")
 	f.Fuzz(func(t *testing.T, token, document, keys string) {
 		m := newMetadata("http://metadata.test")
-		m.backoff, m.client.Transport = 0, replies{"token": token, "document": document, "ec2-instance": keys}
+		m.Waits.Max, m.HTTP.Transport = 0, replies{"token": token, "document": document, "ec2-instance": keys}
 		instance, data, err := m.Identify(t.Context())
 		if err == nil {
 			var evidence awswire.Evidence

@@ -34,7 +34,7 @@ type bench struct {
 func newBench() *bench {
 	b := &bench{metadata: newMetadata("http://metadata.test/"), cloud: fake.New(), spoil: func(*http.Response) {}}
 	b.id, _ = b.cloud.Launch(cloudfake.Machine{Name: "node"})
-	b.client.Transport = b
+	b.HTTP.Transport = b
 	return b
 }
 
@@ -70,11 +70,11 @@ func TestAVMIsIdentifiedByTheIDThatTheServerGivesIt(t *testing.T) {
 func TestTheMetadataServiceIsNeverReachedThroughAProxy(t *testing.T) {
 	// Go would bypass a proxy for loopback anyway, so only the transport can show this.
 	m := newMetadata("")
-	if transport, ok := m.client.Transport.(*http.Transport); !ok || transport.Proxy != nil {
+	if transport, ok := m.HTTP.Transport.(*http.Transport); !ok || transport.Proxy != nil {
 		t.Error("the transport may use a proxy")
 	}
-	if m.endpoint != "http://169.254.169.254" {
-		t.Errorf("the default endpoint is %s", m.endpoint)
+	if m.Endpoint != "http://169.254.169.254" {
+		t.Errorf("the default endpoint is %s", m.Endpoint)
 	}
 }
 

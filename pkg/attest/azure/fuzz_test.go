@@ -33,7 +33,7 @@ func FuzzMetadata(f *testing.F) {
 	f.Fuzz(func(t *testing.T, body string) {
 		synctest.Test(t, func(t *testing.T) {
 			m := newMetadata("http://metadata.test")
-			m.client.Transport = reply(body)
+			m.HTTP.Transport = reply(body)
 			instance, _, identifyErr := m.Identify(t.Context())
 			if vm, err := azurewire.ParseID(instance); identifyErr == nil && (err != nil || vm.ID() != instance) {
 				t.Fatalf("%q is read as %+v, %v", instance, vm, err)

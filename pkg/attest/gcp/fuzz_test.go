@@ -21,7 +21,7 @@ func FuzzMetadata(f *testing.F) {
 	f.Fuzz(func(t *testing.T, project, zone, number, token string) {
 		replies := map[string]string{"project-id": project, "zone": zone, "id": number, "identity": token}
 		m := newMetadata("http://metadata.test")
-		m.client.Transport = transport(func(r *http.Request) (*http.Response, error) {
+		m.HTTP.Transport = transport(func(r *http.Request) (*http.Response, error) {
 			body := io.NopCloser(strings.NewReader(replies[path.Base(r.URL.Path)]))
 			return &http.Response{StatusCode: http.StatusOK, Header: http.Header{"Metadata-Flavor": {"Google"}}, Body: body}, nil
 		})

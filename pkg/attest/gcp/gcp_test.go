@@ -45,7 +45,7 @@ var google = fake.New()
 func inMemory(edit func(*http.Request, *http.Response)) *metadata {
 	id, _ := google.Launch(cloudfake.Machine{})
 	m := newMetadata("http://metadata.test")
-	m.client.Transport = transport(func(r *http.Request) (*http.Response, error) {
+	m.HTTP.Transport = transport(func(r *http.Request) (*http.Response, error) {
 		recorder := httptest.NewRecorder()
 		google.Metadata(id).ServeHTTP(recorder, r)
 		response := recorder.Result()
@@ -96,7 +96,7 @@ func TestRequestsBypassTheProxy(t *testing.T) {
 	defer server.Close()
 	// No proxy is ever used for loopback, so the endpoint needs another name.
 	m := newMetadata("http://metadata.test")
-	m.client.Transport.(*http.Transport).DialContext = func(_ context.Context, network, address string) (net.Conn, error) {
+	m.HTTP.Transport.(*http.Transport).DialContext = func(_ context.Context, network, address string) (net.Conn, error) {
 		if address != "metadata.test:80" {
 			t.Errorf("dialled %s", address)
 		}
@@ -109,7 +109,7 @@ func TestRequestsBypassTheProxy(t *testing.T) {
 
 func TestDefaultEndpointIgnoresTheEnvironment(t *testing.T) {
 	t.Setenv("GCE_METADATA_HOST", "elsewhere.test")
-	if got := newMetadata("").endpoint; got != "http://169.254.169.254" {
+	if got := newMetadata("").Endpoint; got != "http://169.254.169.254" {
 		t.Errorf("the endpoint is %s", got)
 	}
 }

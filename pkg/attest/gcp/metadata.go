@@ -1,91 +1,67 @@
 package gcp
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"math/rand/v2"
 	"net/http"
 	"net/url"
 	"strings"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/imds"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
-	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 )
 
+// Google says that a 503 clears in seconds. The waits add up to between 6 and 13 seconds.
 const (
-	// The address, not metadata.google.internal: whoever answers DNS must not choose the server.
-	defaultEndpoint = "http://169.254.169.254"
-	// Google says that a 503 clears in seconds. The pauses add up to between 6 and 13.
-	attempts   = 6
+	attempts = 6
+	// firstPause is the shortest first wait; jitter makes it up to twice as long.
 	firstPause = 200 * time.Millisecond
 )
 
 var errNotFound = errors.New("it answered 404 Not Found")
 
-// metadata is a client of the metadata server. Google's own takes its host
-// from the environment, and reads replies of any size.
-type metadata struct {
-	endpoint string
-	client   *http.Client
-}
+type metadata struct{ imds.Client }
 
 func newMetadata(endpoint string) *metadata {
-	return &metadata{
-		endpoint: strings.TrimSuffix(cmp.Or(endpoint, defaultEndpoint), "/"),
-		client:   hostkey.MetadataClient(10 * time.Second),
-	}
+	return &metadata{imds.New(endpoint, 10*time.Second, retry.Backoff{First: 2 * firstPause, Max: 7 * time.Second, Jitter: 0.5})}
 }
 
 func (m *metadata) get(ctx context.Context, key string, query url.Values) (string, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, m.endpoint+"/computeMetadata/v1/"+key, nil)
-	if err != nil {
-		return "", fmt.Errorf("the metadata endpoint: %w", err)
-	}
-	request.URL.RawQuery = query.Encode()
-	request.Header.Set("Metadata-Flavor", "Google")
-
-	for attempt, pause := 1, firstPause; ; attempt, pause = attempt+1, pause*2 {
-		value, passing, err := m.try(request)
+	target := url.URL{Path: "/computeMetadata/v1/" + key, RawQuery: query.Encode()}
+	var reply imds.Reply
+	err := m.Retry(ctx, func(attempt int) (again bool, err error) {
+		reply, err = m.Send(ctx, http.MethodGet, target.String(), "Metadata-Flavor", "Google", gcpwire.MaxToken)
+		if err == nil && reply.Status == http.StatusOK {
+			return false, checkReply(reply)
+		}
 		if err == nil {
-			return value, nil
+			err = statusError(reply.Status)
 		}
-		err = fmt.Errorf("asking the Compute Engine metadata server for %s: %w", key, err)
-		if !passing || attempt == attempts {
-			return "", err
-		}
-		select {
-		case <-time.After(pause + rand.N(pause)):
-		case <-ctx.Done():
-			return "", err
-		}
+		return attempt < attempts && reply.Transient(), err
+	})
+	if err != nil {
+		return "", fmt.Errorf("asking the Compute Engine metadata server for %s: %w", key, err)
 	}
+	return strings.TrimSpace(string(reply.Body)), nil
 }
 
-// try makes one request, and says whether its failure may pass. It never quotes a reply, which may be a token.
-func (m *metadata) try(request *http.Request) (value string, passing bool, err error) {
-	response, err := m.client.Do(request)
-	if err != nil {
-		return "", true, err
+// statusError does not quote the reply, which may be a token.
+func statusError(status int) error {
+	if status == http.StatusNotFound {
+		return errNotFound
 	}
-	defer response.Body.Close()
-	switch status := response.StatusCode; {
-	case status == http.StatusNotFound:
-		return "", false, errNotFound
-	case status != http.StatusOK:
-		return "", status == http.StatusTooManyRequests || status >= 500, fmt.Errorf("it answered %d %s", status, http.StatusText(status))
-	case response.Header.Get("Metadata-Flavor") != "Google":
-		return "", false, errors.New("something else answered: the reply has no Metadata-Flavor header")
+	return fmt.Errorf("it answered %d %s", status, http.StatusText(status))
+}
+
+func checkReply(reply imds.Reply) error {
+	if reply.Header.Get("Metadata-Flavor") != "Google" {
+		return errors.New("something else answered: the reply has no Metadata-Flavor header")
 	}
-	body, err := io.ReadAll(io.LimitReader(response.Body, gcpwire.MaxToken+1))
-	if err != nil {
-		return "", true, fmt.Errorf("reading the reply: %w", err)
+	if len(reply.Body) > gcpwire.MaxToken {
+		return fmt.Errorf("the reply is longer than %d bytes", gcpwire.MaxToken)
 	}
-	if len(body) > gcpwire.MaxToken {
-		return "", false, fmt.Errorf("the reply is longer than %d bytes", gcpwire.MaxToken)
-	}
-	return strings.TrimSpace(string(body)), false, nil
+	return nil
 }
