@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 // machinePackages names the Debian package of each program that the lab runs
@@ -102,13 +103,8 @@ func (l *Lab) buildSPIRE(ctx context.Context) (string, error) {
 	defer done()
 	go func() {
 		// A cached SPIRE is there before the first line.
-		for pause := 5 * time.Second; ; pause = time.Minute {
-			select {
-			case <-ctx.Done():
-				return
-			case <-time.After(pause):
-				l.say("SPIRE: building (once; about 10 minutes on two cores)")
-			}
+		for pause := 5 * time.Second; retry.Sleep(ctx, pause); pause = time.Minute {
+			l.say("SPIRE: building (once; about 10 minutes on two cores)")
 		}
 	}()
 	return run(ctx, script)

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 // run runs a program on the machine and returns its standard output.
@@ -43,18 +45,15 @@ func WaitFor(ctx context.Context, timeout time.Duration, check func(context.Cont
 	defer cancel()
 	var last error
 	// Checks start programs, so a long wait must not take the CPU from what it waits for.
-	for pause := 50 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+	err := retry.Poll(ctx, retry.Backoff{First: 50 * time.Millisecond, Max: time.Second}, func() error {
 		err := check(ctx)
-		if err == nil {
-			return nil
-		}
-		if last == nil || ctx.Err() == nil {
+		if last == nil || ctx.Err() == nil { // a check that the deadline cut short hides the cause
 			last = err
 		}
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("%w (limit %s): %w", ctx.Err(), timeout, last)
-		case <-time.After(pause):
-		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("%w (limit %s): %w", ctx.Err(), timeout, last)
 	}
+	return nil
 }

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/rest"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 // keeper holds the current credential. Its one goroutine is all that calls the
@@ -79,16 +81,16 @@ func (k *keeper) start(ctx context.Context) error {
 
 func (k *keeper) run(ctx context.Context) {
 	defer func() { k.current.Load().pool.drain() }()
-	var backoff time.Duration
+	pauses := retry.Backoff{First: firstBackoff, Max: longestBackoff, Jitter: 0.2}
+	var pause time.Duration
 	for {
 		r, last := k.current.Load(), time.Now()
 		if k.await(ctx, r, nextFetch(r.validity, r.followed, last.Round(0), k.renewAt, rand.Float64())) {
-			select {
-			case <-time.After(time.Until(last.Add(backoff))):
-			case <-ctx.Done():
+			retry.Sleep(ctx, time.Until(last.Add(pause)))
+			if time.Since(last) > resetBackoffAfter {
+				pauses.Reset()
 			}
-			backoff = nextBackoff(backoff, time.Since(last))
-			backoff -= rand.N(backoff / 5)
+			pause = pauses.NextBackOff()
 		}
 		if ctx.Err() != nil {
 			return

@@ -12,6 +12,8 @@ const (
 	// up after ten seconds by default, so the longest pause must be well below that.
 	firstBackoff   = 100 * time.Millisecond
 	longestBackoff = 2 * time.Second
+	// resetBackoffAfter is the time without a fetch after which the pause is the shortest again.
+	resetBackoffAfter = 5 * longestBackoff
 
 	// mostJitter is the share of the time to a renewal that chance takes off it.
 	mostJitter = 0.05
@@ -33,13 +35,4 @@ func nextFetch(v validity, followed bool, now time.Time, renewAt, chance float64
 		return poll
 	}
 	return now.Add(max(due.Sub(now), shortestRetry))
-}
-
-// nextBackoff returns the pause after a fetch that a request asked for, given
-// the last such pause and how long ago the fetch before this one was.
-func nextBackoff(last, quiet time.Duration) time.Duration {
-	if quiet > 5*longestBackoff {
-		return firstBackoff
-	}
-	return min(max(2*last, firstBackoff), longestBackoff)
 }

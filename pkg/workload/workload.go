@@ -5,7 +5,6 @@ package workload
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
@@ -14,6 +13,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/status"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 // The agent is on this machine, so asking often is cheap, and a join or a boot
@@ -53,10 +54,8 @@ func Watch(ctx context.Context, address string, domain spiffeid.TrustDomain, han
 	for {
 		// go-spiffe gives up for good on some codes. It has reported them by then.
 		_ = client.WatchX509Context(ctx, watcher{ctx, domain, handle})
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, lastRetry) {
 			return nil
-		case <-time.After(lastRetry):
 		}
 	}
 }
@@ -96,13 +95,10 @@ func (w watcher) OnX509ContextWatchError(err error) {
 
 type retryStrategy struct{}
 
-func (retryStrategy) NewBackoff() workloadapi.Backoff { return new(retry) }
-
-type retry struct{ delay time.Duration }
-
-func (r *retry) Next() time.Duration {
-	r.delay = min(max(r.delay*6/5, firstRetry), lastRetry)
-	return r.delay - rand.N(r.delay/5)
+func (retryStrategy) NewBackoff() workloadapi.Backoff {
+	return &streamBackoff{retry.Backoff{First: firstRetry, Max: lastRetry, Factor: 1.2, Jitter: 0.2}}
 }
 
-func (r *retry) Reset() { r.delay = 0 }
+type streamBackoff struct{ retry.Backoff }
+
+func (b *streamBackoff) Next() time.Duration { return b.NextBackOff() }
