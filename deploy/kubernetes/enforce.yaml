@@ -1,5 +1,5 @@
-# Closes the old way in: no token, and no copy of an old certificate, yields a
-# kubelet's client certificate. `spirelet-server enforce` applies it.
+# Denies kubeadm's way of joining: neither a token nor a copy of an old certificate can get a
+# kubelet client certificate. `spirelet-server enforce` applies it.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

@@ -5,8 +5,8 @@ metadata:
   name: spirelet-api-server-restart
   namespace: kube-system
 ---
-# RBAC cannot tell a worker from a control plane. With this, no node can free
-# another's turn, and one that keeps the turn does so under its own name.
+# RBAC cannot tell a worker from a control-plane host. With this policy, no node can release a
+# restart lock that another node holds, and a node can take the lock only under its own name.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

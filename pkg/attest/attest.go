@@ -66,8 +66,8 @@ type Stream interface {
 // *Refusal; any other error is a fault that may pass. Only the prover gets
 // ctx, so the stream needs a deadline of its own.
 //
-// SPIRE has the last word, such as a ban. So act on a grant only once the
-// AttestAgent call has ended with a result, which Run does not read.
+// SPIRE can still refuse the machine afterwards, for example if it is banned. So act on a grant
+// only once the AttestAgent call has ended with a result, which Run does not read.
 func Run(ctx context.Context, stream Stream, prover Prover, request Request) (Grant, error) {
 	ctx, cancel := context.WithTimeout(ctx, wire.Deadline)
 	defer cancel()

@@ -68,8 +68,8 @@ func (r Role) check() error {
 	return nil
 }
 
-// providerID has room for the brackets and letters of an Azure resource group,
-// and none for what a unit file or a shell would interpret.
+// providerID allows the brackets and letters of an Azure resource group, and nothing that a unit
+// file or a shell would interpret.
 var providerID = regexp.MustCompile(`^[a-z]+://[\pL\pN/._:()-]+$`)
 
 // maxProviderID is not in the pattern, which would then take a millisecond to compile at each start.

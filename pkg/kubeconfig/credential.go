@@ -22,7 +22,7 @@ type Credential struct {
 	// expiry. A token with no known expiry is fetched again every minute.
 	Expires time.Time
 
-	// followed says that the source only reads, so it may be asked at any time.
+	// followed says that the source only reads and mints nothing, so it may be polled.
 	followed bool
 	_        [0]func() // not comparable, so that it can gain a field of any type
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
-// keeper holds the current credential. Its one goroutine is all that calls the
-// source, under no caller's context, so a caller who gives up harms no other.
+// keeper holds the current credential. Only its own goroutine calls the source, and not under a
+// request's context, so one cancelled request does not fail the others.
 type keeper struct {
 	base    *rest.Config
 	source  Source
@@ -109,7 +109,7 @@ func (k *keeper) run(ctx context.Context) {
 
 // await waits until due, and says whether a request asked for a fetch before that.
 func (k *keeper) await(ctx context.Context, r *round, due time.Time) (asked bool) {
-	// Timers know nothing of a suspend or a corrected clock, so look at it often.
+	// Timers ignore a suspend and a corrected clock, so read the clock often.
 	for time.Now().Before(due) {
 		select {
 		case <-r.asked:
@@ -158,7 +158,8 @@ func (k *keeper) renew(ctx context.Context, old *session) (*session, error) {
 func choose(old, spare *session, offered *dated, now time.Time) (*dated, error) {
 	nothingNew := offered == nil || offered.equal(old.Credential)
 	switch {
-	// A source that mints always has something new, which is as bad if its last never worked.
+	// Go back to the spare if the source has nothing new. Do so too if the refused credential never
+	// worked: a source that mints always offers a new one, which is likely to be refused as well.
 	case old.refused.Load() && spare != nil && spare.works(now) && (nothingNew || !old.accepted.Load() && spare.accepted.Load()):
 		return spare.dated, nil
 	case offered == nil:

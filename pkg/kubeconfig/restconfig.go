@@ -17,8 +17,8 @@ type Options struct {
 	// RenewAt is the fraction of a credential's lifetime by which the source is
 	// asked for the next one: above 0, below 1, and 0.8 by default.
 	RenewAt float64
-	// OnError hears of every failed renewal, and every credential that the API
-	// server refused. It must not block. The default logs a warning with log/slog.
+	// OnError is called for every failed renewal, and every credential that the API server refused. It
+	// must not block. The default logs a warning with log/slog.
 	OnError func(error)
 }
 

@@ -8,19 +8,19 @@ const (
 	// shortestRetry is the least time between planned fetches.
 	shortestRetry = 250 * time.Millisecond
 
-	// Fetches that requests ask for back off between these. Leader election gives
-	// up after ten seconds by default, so the longest pause must be well below that.
+	// These bound the pause between fetches that failed requests ask for. Leader election gives up
+	// after ten seconds by default, so the longest pause must be well below that.
 	firstBackoff   = 100 * time.Millisecond
 	longestBackoff = 2 * time.Second
 	// resetBackoffAfter is the time without a fetch after which the pause is the shortest again.
 	resetBackoffAfter = 5 * longestBackoff
 
-	// mostJitter is the share of the time to a renewal that chance takes off it.
+	// mostJitter is the largest share of the time to a renewal that is taken off at random.
 	mostJitter = 0.05
 )
 
-// nextFetch says when to ask the source, which was last asked at now, if no
-// request is refused before then. Chance lies in [0, 1).
+// nextFetch says when to ask the source again, after a fetch at now, unless a request is refused
+// before then. The argument chance is a random number in [0, 1).
 func nextFetch(v validity, followed bool, now time.Time, renewAt, chance float64) time.Time {
 	poll := now.Add(pollInterval)
 	if v.end.IsZero() {

@@ -133,7 +133,7 @@ func testPluginDeath(t *testing.T, host lab.Host, unit string, node lab.Host) {
 }
 
 // misspell appends an unknown key to a YAML file, and returns what an error must
-// say about it. The file is mended when the test ends.
+// say about it. The file is restored when the test ends.
 func misspell(t *testing.T, h lab.Host, file string) (complaint []string) {
 	t.Helper()
 	line := sh(t, h, fmt.Sprintf("cp %s /root/good.yaml; echo 'colour: red' >>%[1]s; wc -l <%[1]s", file))
@@ -163,7 +163,7 @@ func testWrongPolicy(t *testing.T, node lab.Host) {
 
 func testWrongConfiguration(t *testing.T, node lab.Host) {
 	const fingerprint = "stat --format '%n %i %y' " + layout.KubeletDir + "/* " + layout.KubeProxyDir + "/* " + layout.KubeletKubeconfig
-	// Cleanups run last first, so this follows the mending of the file.
+	// Cleanups run last first, so this follows the restoring of the file.
 	t.Cleanup(func() {
 		_, err := node.Run(context.Background(), "systemctl", "restart", layout.DaemonUnit)
 		must(t, err)

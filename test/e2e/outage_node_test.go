@@ -53,9 +53,9 @@ func testUnwritableDisk(t *testing.T, node lab.Host, fault func(context.Context)
 	expectSame(t, "the files", before, sh(t, node, credentialHashes))
 
 	defer hangAgent(t, node)() // so that there is no new push
-	mended := time.Now()
+	repaired := time.Now()
 	must(t, node.MendVolume())
-	awaitRotations(t, node, identity.KubeletClient, mended, 1)
+	awaitRotations(t, node, identity.KubeletClient, repaired, 1)
 	if left := sh(t, node, "find "+layout.StateDir+" -name '.*'"); left != "" {
 		t.Errorf("temporary files are left: %s", left)
 	}

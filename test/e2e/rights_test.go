@@ -30,12 +30,12 @@ func kubectlAs(file string) string {
 		lab.APIServer, layout.KubeletCAFile, file)
 }
 
-func testUnknownTPM(t *testing.T, stranger lab.Host) {
-	hash, err := stranger.EKHash(t.Context())
+func testUnknownTPM(t *testing.T, unenrolled lab.Host) {
+	hash, err := unenrolled.EKHash(t.Context())
 	must(t, err)
-	shFails(t, stranger, sh(t, cp, "spirelet-server join-command"), "not-enrolled", hash)
-	sh(t, stranger, "test ! -e "+layout.KubeletClientFile)
-	shFails(t, cp, "kubectl get node "+stranger.String(), "NotFound")
+	shFails(t, unenrolled, sh(t, cp, "spirelet-server join-command"), "not-enrolled", hash)
+	sh(t, unenrolled, "test ! -e "+layout.KubeletClientFile)
+	shFails(t, cp, "kubectl get node "+unenrolled.String(), "NotFound")
 }
 
 func testOtherProcess(t *testing.T, node lab.Host) {

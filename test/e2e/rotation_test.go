@@ -18,13 +18,13 @@ import (
 // TestRotation runs attested nodes on certificates that last a minute. Faults
 // cause 401s of their own, so they come after the subtests that count those.
 func TestRotation(t *testing.T) {
-	node1, node2, node3, node4, stranger := lab.Node(1), lab.Node(2), lab.Node(3), lab.Node(4), lab.Node(5)
+	node1, node2, node3, node4, unenrolled := lab.Node(1), lab.Node(2), lab.Node(3), lab.Node(4), lab.Node(5)
 	nodes := []lab.Host{node1, node2, node3, node4}
 
 	ctx, l := t.Context(), newLab(t)
 	must(t, l.Up(ctx, lab.Cluster{Nodes: len(nodes), TTL: time.Minute, ServingTTL: time.Minute, NoJoin: true}))
-	must(t, l.Boot(ctx, stranger))
-	must(t, l.InstallProduct(ctx, stranger))
+	must(t, l.Boot(ctx, unenrolled))
+	must(t, l.InstallProduct(ctx, unenrolled))
 	pinPCR7(t, node3)
 	must(t, l.Join(ctx, nodes...))
 	joined := time.Now()
@@ -41,7 +41,7 @@ func TestRotation(t *testing.T) {
 			testLogsAndExec(t, credential(t, first, identity.KubeletServing))
 		},
 		"five rotations go unnoticed, and each was attested": func(t *testing.T) { testRotations(t, nodes, joined) },
-		"an unknown TPM is refused":                          func(t *testing.T) { testUnknownTPM(t, stranger) },
+		"an unknown TPM is refused":                          func(t *testing.T) { testUnknownTPM(t, unenrolled) },
 		"a wrong policy is reported and changes nothing":     func(t *testing.T) { testWrongPolicy(t, node2) },
 	})
 	together(t, map[string]func(*testing.T){

@@ -44,7 +44,7 @@ func (f fault) begin(ctx context.Context) error {
 	return fmt.Errorf("%q is no fault", f.kind)
 }
 
-// end takes the cause away, and mends nothing else.
+// end takes the cause away, and repairs nothing else.
 func (f fault) end(ctx context.Context) error {
 	switch {
 	case f.length == 0:

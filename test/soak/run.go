@@ -41,9 +41,9 @@ func (r *run) play(ctx context.Context, faults []fault, total time.Duration) err
 	var watchers sync.WaitGroup
 	r.watch(watching, &watchers)
 
-	lanes, ctx := errgroup.WithContext(ctx)
+	workers, ctx := errgroup.WithContext(ctx)
 	for _, host := range append([]lab.Host{server}, nodes...) {
-		lanes.Go(func() error {
+		workers.Go(func() error {
 			for _, f := range faults {
 				if f.host != host {
 					continue
@@ -55,7 +55,7 @@ func (r *run) play(ctx context.Context, faults []fault, total time.Duration) err
 			return sleep(ctx, max(calmEnd, time.Until(r.began.Add(total))))
 		})
 	}
-	err := lanes.Wait()
+	err := workers.Wait()
 	stopWatching()
 	watchers.Wait()
 	r.ended = time.Now()

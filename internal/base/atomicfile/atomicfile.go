@@ -31,8 +31,8 @@ func Write(path string, data []byte, mode fs.FileMode) error {
 	return syncDir(dir)
 }
 
-// Ensure makes path hold data, creating its folder with dirMode, and reports
-// whether it had to write. Leaving an equal file alone spares its watchers.
+// Ensure makes path hold data, creating its folder with dirMode, and reports whether it had to
+// write. An equal file is left alone, so programs that watch it do not reload.
 func Ensure(path string, data []byte, mode, dirMode fs.FileMode) (changed bool, err error) {
 	if holds(path, data, mode) {
 		return false, nil

@@ -1,5 +1,5 @@
-// Package cli holds the manners that all our commands share: how they print
-// errors, JSON and other people's text, and how they ask before destroying.
+// Package cli is what all our commands share: how they print errors, JSON and untrusted text, and
+// how they ask before a destructive step.
 package cli
 
 import (

@@ -3,8 +3,8 @@ package identity
 import "strings"
 
 const (
-	// Zone holds DNS names that mean something to spirelet. No node has one, and
-	// the composer takes them out of every SVID.
+	// Zone is the DNS zone of names that are markers for spirelet. No node may have a name in it, and
+	// the composer removes them from every SVID.
 	Zone = "spirelet.invalid"
 	// EtcdClientName is the exception: the composer gives it to an identity that
 	// the policy marks, and etcd lets in no client without it.

@@ -1,5 +1,5 @@
-// Package identity is the one home of spirelet's names: the SPIFFE IDs, and the
-// Kubernetes subjects that they become.
+// Package identity defines spirelet's names: the SPIFFE IDs, and the Kubernetes subjects that they
+// become.
 package identity
 
 import (
@@ -124,7 +124,8 @@ type Machine struct {
 	HostKey string
 }
 
-// Instance returns the machine whatever its host key, as it is revoked, pinned and approved.
+// Instance returns the machine without its host key. Revocations, pins and approvals are stored
+// under it.
 func (m Machine) Instance() Machine { return Machine{Kind: m.Kind, ID: m.ID} }
 
 // HostKeyHash returns the hash of the host key as operators see it, or "".
@@ -150,7 +151,8 @@ func (m Machine) AgentID(domain spiffeid.TrustDomain) (spiffeid.ID, error) {
 	return spiffeid.FromPath(domain, m.agentPath())
 }
 
-// RotationID is the ID that a rotation check yields. It parents no entry.
+// RotationID is the ID that a rotation check yields. It is the parent of no entry, so it has no
+// rights.
 func (m Machine) RotationID(domain spiffeid.TrustDomain) (spiffeid.ID, error) {
 	return spiffeid.FromPath(domain, m.agentPath()+rotationPath)
 }

@@ -16,8 +16,8 @@ const (
 
 var (
 	roleName = regexp.MustCompile(`^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$`)
-	// accountName has room for a node's name after a prefix, and for no space,
-	// quote or letter that looks like another.
+	// accountName is long enough for a prefix and a node's name. It allows no space, quote or
+	// look-alike letter.
 	accountName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9:@._/+=-]*$`)
 )
 
@@ -49,7 +49,8 @@ func CheckAccount(user string, groups []string) error {
 	return nil
 }
 
-// NamedSubject returns the subject of a named identity: its user and groups, and our two.
+// NamedSubject returns the subject of a named identity: its user and groups, NodesGroup and the
+// node's own group.
 func (n Node) NamedSubject(user string, groups []string) pkix.Name {
 	return pkix.Name{CommonName: user, Organization: slices.Concat(groups, []string{NodesGroup, NodeGroup(n.Name)})}
 }

@@ -87,7 +87,7 @@ func Code(err error) int {
 	return 0
 }
 
-// MergePatch is the ContentType of a patch that is a part of the object.
+// MergePatch is the ContentType of a JSON merge patch.
 const MergePatch = "application/merge-patch+json"
 
 // Request is one call. ContentType defaults to JSON.
@@ -132,7 +132,7 @@ func (c *Client) Do(ctx context.Context, r Request, out any) error {
 		status := struct {
 			Message string `json:"message"`
 		}{http.StatusText(response.StatusCode)}
-		_ = json.Unmarshal(body, &status) // a load balancer's page is no Status
+		_ = json.Unmarshal(body, &status) // a load balancer's error page is not a Status object
 		return &StatusError{response.StatusCode, status.Message}
 	}
 	if out == nil {

@@ -11,8 +11,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// ErrRefused means that the API server answered, and does not take the
-// certificate for the user that it names.
+// ErrRefused means that the API server answered, and did not authenticate the certificate as the
+// user that it names.
 var ErrRefused = errors.New("the API server refuses the certificate")
 
 // WhoAmI returns the user that the API server takes the client for.
@@ -32,8 +32,8 @@ func (c *Client) WhoAmI(ctx context.Context) (string, error) {
 	return review.Status.UserInfo.Username, err
 }
 
-// Confirm checks that the API server takes the client for user. An error that
-// is not ErrRefused leaves the question open.
+// Confirm checks that the API server authenticates the client as user. Only ErrRefused means that
+// it does not; after any other error, nothing is known.
 func (c *Client) Confirm(ctx context.Context, user string) error {
 	got, err := c.WhoAmI(ctx)
 	switch {

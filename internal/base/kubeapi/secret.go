@@ -7,7 +7,7 @@ import (
 	"net/http"
 )
 
-// Secret is a Kubernetes Secret. What it does not show is written back as it was read.
+// Secret is a Kubernetes Secret. Fields that this type lacks are written back as they were read.
 type Secret struct {
 	Type        string
 	Immutable   bool
@@ -63,7 +63,7 @@ func (c *Client) PutSecret(ctx context.Context, s *Secret) error {
 	return c.Do(ctx, request, nil)
 }
 
-// encode takes only what always encodes.
+// encode is only given values that cannot fail to encode.
 func encode[T string | map[string]string | map[string][]byte | map[string]json.RawMessage](value T) json.RawMessage {
 	data, _ := json.Marshal(value)
 	return data
@@ -72,7 +72,7 @@ func encode[T string | map[string]string | map[string][]byte | map[string]json.R
 // MayUseSecret asks whether the client may use a verb on a Secret.
 func (c *Client) MayUseSecret(ctx context.Context, verb, namespace, name string) (bool, error) {
 	if verb == "create" {
-		name = "" // that request's path has none
+		name = "" // the path of a create request has no name
 	}
 	attributes := encode(map[string]string{"verb": verb, "resource": "secrets", "namespace": namespace, "name": name})
 	var review struct{ Status struct{ Allowed bool } }

@@ -29,10 +29,9 @@ type execStatus struct {
 	Key         string    `json:"clientKeyData"`
 }
 
-// ExecCredential returns an exec plugin's answer for the content of a
-// credential file. The answer expires well before the certificate, so the
-// client comes back for the next one in time; while the certificate is the
-// same, that costs it no connection.
+// ExecCredential returns an exec plugin's answer for the content of a credential file. The answer
+// expires well before the certificate, so the client asks again in time. While the certificate
+// stays the same, the client keeps its connections.
 //
 // An expired certificate is handed out too: this machine's clock may be the
 // one that is wrong.

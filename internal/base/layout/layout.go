@@ -1,5 +1,4 @@
-// Package layout is the one home of the paths, unit names and labels that
-// spirelet uses on a host.
+// Package layout defines the paths, unit names and labels that spirelet uses on a host.
 package layout
 
 import (
@@ -26,7 +25,7 @@ const (
 	StateFile = StateDir + "/state.json"
 	// JournalFile exists while a join is unfinished.
 	JournalFile = StateDir + "/join.json"
-	// BundleFile holds the SPIRE roots by which the node knows its server.
+	// BundleFile holds the SPIRE roots against which the node verifies its server.
 	BundleFile = StateDir + "/spire-bundle.pem"
 	// KnownCAsFile names the roots and cluster CAs that the node has been told of.
 	KnownCAsFile = StateDir + "/known-cas.json"
@@ -42,7 +41,7 @@ const (
 	KubeletClientFile  = KubeletDir + "/client.pem"
 	KubeletServingFile = KubeletDir + "/serving.pem"
 	KubeletCAFile      = KubeletDir + "/ca.crt"
-	// KubeletClientCAFile is how the kubelet knows its own clients.
+	// KubeletClientCAFile holds the CAs against which the kubelet verifies its clients.
 	KubeletClientCAFile = KubeletDir + "/client-ca.crt"
 
 	KubeProxyDir        = StateDir + "/kube-proxy"
@@ -62,7 +61,8 @@ const (
 	RunDir   = "/run/spirelet"
 	TPMDir   = RunDir + "/tpm"
 	AgentDir = RunDir + "/spire"
-	// AgentExpectedFile has as its time the moment until which the agent is worth waiting for.
+	// AgentExpectedFile's modification time says until when the daemon waits for the agent's
+	// attestation.
 	AgentExpectedFile = AgentDir + "/expected"
 	// AgentRefusedFile exists from a refusal of the agent until its next start.
 	AgentRefusedFile = RunDir + "/agent-refused"
@@ -141,7 +141,7 @@ const (
 // ReloadUnit returns the transient unit that runs an output's reload command.
 func ReloadUnit(output string) string { return "spirelet-reload-" + output + ".service" }
 
-// ReloadRecord returns the file that says what an output's program was last told of.
+// ReloadRecord returns the file that records an output's content at its last reload.
 func ReloadRecord(output string) string { return StateDir + "/outputs/" + output + ".json" }
 
 // Objects in the cluster that nodes know of.

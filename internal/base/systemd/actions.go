@@ -42,7 +42,7 @@ func (c *Conn) Signal(ctx context.Context, unit string, signal syscall.Signal) e
 // Run runs a command as root in a transient service, and waits for it. At the
 // timeout systemd ends all its processes, even if the caller has died.
 func (c *Conn) Run(ctx context.Context, unit string, command []string, timeout time.Duration) error {
-	// The arguments are text, and systemd would look for variables in them.
+	// systemd would otherwise expand variables in the arguments.
 	words := []string{command[0]}
 	for _, word := range command[1:] {
 		words = append(words, strings.ReplaceAll(word, "$", "$$"))
@@ -54,7 +54,8 @@ func (c *Conn) Run(ctx context.Context, unit string, command []string, timeout t
 		{Name: "TimeoutStartUSec", Value: godbus.MakeVariant(uint64(timeout.Microseconds()))}, // positive
 		{Name: "TimeoutStopUSec", Value: godbus.MakeVariant(uint64(KillGrace.Microseconds()))},
 	}
-	// A failed unit keeps its name. There is usually none, which is an error.
+	// A unit that failed earlier keeps its name until it is reset. Usually there is none, so the error
+	// is ignored.
 	_ = c.bus.ResetFailedUnitContext(ctx, unit)
 	err := await(ctx, "running", unit, func(ctx context.Context, unit, mode string, done chan<- string) (int, error) {
 		return c.bus.StartTransientUnitContext(ctx, unit, mode, properties, done)

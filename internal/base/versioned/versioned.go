@@ -1,4 +1,5 @@
-// Package versioned reads our stored JSON, and tells a later release's from damage.
+// Package versioned reads our stored JSON. It distinguishes a file that a later release wrote from
+// a damaged one.
 package versioned
 
 import (
@@ -9,8 +10,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
-// ErrNewer marks what a later release stored. Unlike what is damaged, it must
-// not be written over.
+// ErrNewer marks a file that a later release wrote. Unlike a damaged file, it must not be
+// overwritten.
 var ErrNewer = errors.New("written by a newer spirelet")
 
 // Newer returns the error for something of a version above the known one.

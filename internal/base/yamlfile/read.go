@@ -41,7 +41,7 @@ func (v Value) Errorf(format string, args ...any) error {
 	return v.Wrap(fmt.Errorf(format, args...))
 }
 
-// Wrap places err at v's line, unless it is nil or has a place already.
+// Wrap adds v's line to err, unless err is nil or has a line already.
 func (v Value) Wrap(err error) error {
 	if _, placed := errors.AsType[*Error](err); placed || err == nil {
 		return err

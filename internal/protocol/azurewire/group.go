@@ -11,8 +11,8 @@ func ScaleSetGroup(group, set string) string { return "scale-set/" + group + "/"
 // ResourceGroup names a resource group as a pool's memberOf does.
 func ResourceGroup(group string) string { return "resource-group/" + group }
 
-// MayBeIn is all that can be told without a request: a VM in a flexible scale
-// set does not have the set in its path.
+// MayBeIn reports whether the VM can be in the group, judging by its path alone. A VM in a
+// flexible scale set does not have the set in its path.
 func (r Resource) MayBeIn(subscription, memberOf string) bool {
 	memberOf = strings.ToLower(memberOf)
 	set, inGroup := strings.CutPrefix(memberOf, ScaleSetGroup(r.Group, ""))

@@ -9,14 +9,15 @@ import (
 	"unicode/utf8"
 )
 
-// Resource is a VM's place in Resource Manager. Azure ignores case, so all of it is in lower case.
+// Resource is a VM's path in Resource Manager. Azure ignores case, so all of it is in lower case.
 type Resource struct {
 	Subscription, Group string
 	// ScaleSet is set only in a uniform scale set, where Name is the instance's number.
 	ScaleSet, Name string
 }
 
-// VM is one machine for ever: a place can pass to another machine, a UUID cannot.
+// VM identifies one machine permanently: a resource path can be reused by another machine, but a
+// UUID cannot.
 type VM struct {
 	Resource
 	UUID string

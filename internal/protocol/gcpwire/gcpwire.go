@@ -24,7 +24,8 @@ type Proof struct {
 // Audience returns the audience of the token for binding. No other service accepts it.
 func Audience(binding [32]byte) string { return "spirelet:" + hex.EncodeToString(binding[:]) }
 
-// Instance names one VM for ever. A VM's name does not: groups reuse names.
+// Instance identifies one VM permanently. A VM's name does not, because instance groups reuse
+// names.
 type Instance struct {
 	Project, Zone, Number string
 }

@@ -7,9 +7,9 @@ import "time"
 // it honours an availability target.
 const shortestGrace = 12 * time.Hour
 
-// AvailabilityTarget returns the agent's availability_target for a client
-// lifetime: three quarters of it are always in hand. It is 0 for lifetimes so
-// short that SPIRE renews them at half life whatever it is told.
+// AvailabilityTarget returns the agent's availability_target for a client lifetime, so that three
+// quarters of the lifetime always remain. It is 0 for lifetimes so short that SPIRE renews them at
+// half life regardless.
 func AvailabilityTarget(client time.Duration) time.Duration {
 	if client/4 <= shortestGrace {
 		return 0

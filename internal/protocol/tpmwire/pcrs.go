@@ -36,8 +36,8 @@ func (b Bank) Algorithm() (id tpm2.TPMAlgID, size int) {
 	return tpm2.TPMAlgNull, 0
 }
 
-// BootPCRs are the registers that every machine quotes. PCR 10 (IMA) never
-// holds still, and those above 15 can be reset without a reboot.
+// BootPCRs are the registers that every machine quotes. PCR 10 (IMA) changes all the time, and
+// those above 15 can be reset without a reboot.
 func BootPCRs() []int { return []int{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15} }
 
 const pcrCount = 24
