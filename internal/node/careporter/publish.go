@@ -12,6 +12,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/state"
@@ -41,12 +42,8 @@ func (p *Publisher) Run(ctx context.Context) {
 	var settled, published string
 	var watched []string
 	var refreshAt time.Time
-	for wait := lookEvery; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(wait):
-		}
+	waits := retry.Backoff{First: lookEvery, Max: longestRetry, Factor: 1.25}
+	for wait := waits.NextBackOff(); retry.Sleep(ctx, wait); {
 		if !time.Now().Before(refreshAt) {
 			settled, published, refreshAt = "", "", time.Now().Add(refreshEvery)
 		}
@@ -62,10 +59,11 @@ func (p *Publisher) Run(ctx context.Context) {
 		}
 		if err != nil {
 			p.Log.Debug("the Node's annotation is not up to date", "error", err)
-			published, wait = "", min(wait+wait/4, longestRetry)
+			published, wait = "", waits.NextBackOff()
 			continue
 		}
-		settled, published, wait = "", string(text), lookEvery
+		waits.Reset()
+		settled, published, wait = "", string(text), waits.NextBackOff()
 		if len(held.Pending) == 0 && (held.ControlPlane == nil || len(held.ControlPlane.Older) == 0) {
 			settled = times
 		}

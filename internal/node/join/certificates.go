@@ -31,7 +31,7 @@ func (j *joining) awaitCertificates(ctx context.Context, read func(context.Conte
 		if _, waiting := errors.AsType[unjudged](err); waiting {
 			lastUnjudged = time.Now()
 		} else if err != nil && time.Since(lastUnjudged) > busyPatience { // the agent may be behind the daemon
-			return final{err}
+			return permanent{err}
 		}
 		return err
 	})
@@ -48,7 +48,7 @@ func credentialsError(s status.Status) error {
 	for _, problem := range problems {
 		switch problem.Code {
 		case status.CodeAPIRefused:
-			return final{problem.Err()}
+			return permanent{problem.Err()}
 		case status.CodeAttestationPending, status.CodeAttestationFailed:
 			return unjudged{problem.Err(), problem.Code == status.CodeAttestationPending}
 		}

@@ -27,7 +27,7 @@ func TestAVMRidesOutWhatMayPass(t *testing.T) {
 		{refusal(wire.CodeNoPool), 0, outage},
 		{refusal(wire.CodeNeedsApproval), 0, 0},
 		{refusal(wire.CodeInstanceGone), 0, 0},
-		{final{errors.New("the API server refuses")}, 0, 0},
+		{permanent{errors.New("the API server refuses")}, 0, 0},
 		{fmt.Errorf("the host key: %w", fs.ErrPermission), 0, 0},
 	} {
 		for wait, want := range map[bool]time.Duration{false: c.plain, true: c.wait} {

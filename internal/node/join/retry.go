@@ -4,53 +4,75 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
-	"math/rand/v2"
 	"strings"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 const (
-	firstRetry = time.Second
-	lastRetry  = 15 * time.Second
+	lastRetry = 15 * time.Second
 	// busyPatience is how long a busy server is waited for, even without --wait.
 	busyPatience = 5 * time.Minute
 )
+
+// permanent marks an error that waiting does not fix. Unlike retry.Permanent, the
+// mark stays on the error that poll returns, so it also ends a retry around the poll.
+type permanent struct{ error }
+
+func (p permanent) Unwrap() error { return p.error }
+
+func isPermanent(err error) bool {
+	_, ok := errors.AsType[permanent](err)
+	return ok
+}
+
+// poll calls try until it succeeds, fails permanently or times out. It asks often
+// at first, so that a quick join is not delayed, and less often the longer it waits.
+func poll(ctx context.Context, timeout time.Duration, try func(context.Context) error) error {
+	start, waits := time.Now(), retry.Backoff{First: 10 * time.Millisecond, Max: time.Second, Factor: 1.01}
+	for {
+		switch err := try(ctx); {
+		case err == nil || isPermanent(err):
+			return err
+		case time.Since(start) >= timeout:
+			return fmt.Errorf("after %s: %w", timeout, err)
+		case !retry.Sleep(ctx, waits.NextBackOff()):
+			return context.Cause(ctx)
+		}
+	}
+}
 
 // retry calls try for as long as its error is worth waiting for. It shows each new reason once.
 func (j *joining) retry(ctx context.Context, try func() error) error {
 	var shown string
 	start, patience, nameWasTaken := time.Now(), j.patience, false
-	for delay := firstRetry; ; delay = min(delay*3/2, lastRetry) {
+	return retry.Poll(ctx, retry.Backoff{First: time.Second, Max: lastRetry, Factor: 1.5, Jitter: 0.5}, func() error {
 		err := try()
-		if refusal, ok := errors.AsType[*attest.Refusal](err); ok && refusal.Code == wire.CodeNameTaken && !nameWasTaken {
-			start, nameWasTaken = time.Now(), true // however long an outage before it took
-		}
 		if err == nil || ctx.Err() != nil {
 			return err
+		}
+		if refusal, ok := errors.AsType[*attest.Refusal](err); ok && refusal.Code == wire.CodeNameTaken && !nameWasTaken {
+			start, nameWasTaken = time.Now(), true // an earlier outage does not shorten the wait for the name
 		}
 		if isBusy(err) {
 			patience = max(patience, busyPatience)
 		}
 		if !worthWaiting(err, j.Wait, time.Since(start) < patience) {
-			return err
+			return retry.Permanent(err)
 		}
 		if err.Error() != shown {
 			shown = err.Error()
 			j.step("wait", "%s; %s", shown, cmp.Or(hint.Of(err), "trying again"))
 		}
-		select {
-		case <-ctx.Done():
-			return err
-		// Machines that started together must not all come back together.
-		case <-time.After(delay - rand.N(delay/2)):
-		}
-	}
+		return err
+	})
 }
 
 func isBusy(err error) bool {
@@ -62,8 +84,7 @@ func isBusy(err error) bool {
 func worthWaiting(err error, wait, patient bool) bool {
 	refusal, refused := errors.AsType[*attest.Refusal](err)
 	if !refused {
-		_, lasting := errors.AsType[final](err)
-		return (wait || patient) && !lasting && !errors.Is(err, serverconn.ErrWrongPin) && !errors.Is(err, fs.ErrPermission)
+		return (wait || patient) && !isPermanent(err) && !errors.Is(err, serverconn.ErrWrongPin) && !errors.Is(err, fs.ErrPermission)
 	}
 	switch refusal.Code {
 	case wire.CodeNotEnrolled, wire.CodeNoAddress, wire.CodeNoPool:

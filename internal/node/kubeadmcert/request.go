@@ -9,6 +9,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const (
@@ -61,11 +62,9 @@ func Request(ctx context.Context, api *kubeapi.Client, node string, sent func(na
 				return nil, fmt.Errorf("the CSR %s: %s: %s", name, condition.Type, condition.Message)
 			}
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, pollInterval) {
 			return nil, hint.Wrap(fmt.Errorf("the CSR %s was not signed: %w", name, context.Cause(ctx)),
 				"check that the controller-manager runs; if this cluster does not approve kubelets by itself, run this again and use `kubectl certificate approve`")
-		case <-time.After(pollInterval):
 		}
 		// Any other fault may pass.
 		if err := api.Get(ctx, kubeapi.CSRPath+"/"+name, &csr); kubeapi.Code(err)/100 == 4 {

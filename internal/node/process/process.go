@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const (
@@ -181,10 +182,8 @@ func (p Process) End(ctx context.Context, grace time.Duration) error {
 			return fmt.Errorf("signalling process %d: %w", p.PID, err)
 		}
 		for deadline := time.Now().Add(grace); time.Now().Before(deadline); {
-			select {
-			case <-ctx.Done():
+			if !retry.Sleep(ctx, pollEvery) {
 				return context.Cause(ctx)
-			case <-time.After(pollEvery):
 			}
 			if !p.Alive() {
 				return nil

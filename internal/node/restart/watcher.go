@@ -10,15 +10,14 @@ import (
 	"log/slog"
 	"sync"
 	"time"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const (
 	probeEvery = 5 * time.Second
 	// reloadGrace lets a component that can reload do so.
 	reloadGrace = time.Second
-	// Restarts that do not help come ever more seldom.
-	firstHoldOff = 15 * time.Second
-	lastHoldOff  = time.Hour
 )
 
 // ErrNotNow marks a restart that was not begun, and may be tried again at once.
@@ -75,14 +74,16 @@ func (w *Watcher) Restarts() int {
 
 // Run watches until ctx ends.
 func (w *Watcher) Run(ctx context.Context) {
-	holdOff, notBefore, obstacle := firstHoldOff, time.Time{}, ""
-	for sleep(ctx, probeEvery) {
+	holdOff := retry.Backoff{First: 15 * time.Second, Max: time.Hour} // between restarts that do not help
+	notBefore, obstacle := time.Time{}, ""
+	for retry.Sleep(ctx, probeEvery) {
 		need := w.Probe(ctx)
-		if w.due(need) && sleep(ctx, reloadGrace) {
+		if w.due(need) && retry.Sleep(ctx, reloadGrace) {
 			need = w.Probe(ctx)
 		}
 		if need == (Need{}) {
-			holdOff, obstacle = firstHoldOff, ""
+			holdOff.Reset()
+			obstacle = ""
 		}
 		if !w.due(need) {
 			w.note("", 0)
@@ -97,7 +98,7 @@ func (w *Watcher) Run(ctx context.Context) {
 		}
 		err := w.Restart(ctx)
 		if !errors.Is(err, ErrNotNow) {
-			notBefore, holdOff = time.Now().Add(holdOff), min(2*holdOff, lastHoldOff)
+			notBefore = time.Now().Add(holdOff.NextBackOff())
 		}
 		if err == nil {
 			if obstacle != "" {
@@ -124,13 +125,4 @@ func (w *Watcher) note(stale string, restarts int) {
 	defer w.mu.Unlock()
 	w.stale = stale
 	w.restarts += restarts
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }

@@ -8,13 +8,13 @@ import (
 	"crypto/x509"
 	"errors"
 	"io"
-	"time"
 
 	agentv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/agent/v1"
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -31,15 +31,10 @@ func (s Server) Check(ctx context.Context, prover attest.Prover, keys string) (a
 	}
 	request.Keys = keys
 	grant, err := s.checkOnce(ctx, prover, request)
-	if _, cut := errors.AsType[cutOff](err); !cut {
-		return grant, err
-	}
-	select {
-	case <-ctx.Done():
-		return grant, err
-	case <-time.After(dyingTime):
+	if _, cut := errors.AsType[cutOff](err); cut && retry.Sleep(ctx, dyingTime) {
 		return s.checkOnce(ctx, prover, request) // another server may have the same name
 	}
+	return grant, err
 }
 
 // cutOff is the error of an exchange whose server died. Its own faults, such
