@@ -49,13 +49,16 @@ func checkAdmission(ctx context.Context, n *node) (string, error) {
 	return judgeAdmission(api.Do(ctx, renewal, nil))
 }
 
+// ourDenial is a protocol marker: only the text of the API server's denial names the admission policy.
+const ourDenial = "ValidatingAdmissionPolicy 'spirelet-"
+
 func judgeAdmission(answer error) (string, error) {
-	switch {
+	switch status, answered := errors.AsType[*kubeapi.StatusError](answer); {
 	case answer == nil:
 		return "", errors.New("the cluster would take a CSR from this node, so its certificate can be traded for one that lasts a year")
-	case kubeapi.Code(answer) != 0 && strings.Contains(answer.Error(), "ValidatingAdmissionPolicy 'spirelet-"):
+	case answered && strings.Contains(status.Message, ourDenial):
 		return "the cluster refuses CSRs from this node", nil
-	case kubeapi.Code(answer) == http.StatusForbidden:
+	case answered && status.Code == http.StatusForbidden:
 		return "", warning(fmt.Errorf("CSRs from this node are refused, but not by our policy: %w", answer))
 	default:
 		return "", skipped(answer)

@@ -9,28 +9,25 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
 )
 
 const credentialsTimeout = 90 * time.Second
 
-// unjudged marks the error of a daemon that has no verdict from the server yet.
-type unjudged struct {
-	error
-	// inLine is set if no attestation has failed, either.
-	inLine bool
-}
+// unanswered marks the error of a daemon that the server has neither admitted nor refused yet.
+type unanswered struct{ error }
 
-func (u unjudged) Unwrap() error { return u.error }
+func (u unanswered) Unwrap() error { return u.error }
 
 // awaitCertificates outlasts an outage or a crowd that begins between our attestation
 // and the agent's. A refusal or a fault of this machine ends it, even with --wait.
 func (j *joining) awaitCertificates(ctx context.Context, read func(context.Context) status.Status) error {
-	lastUnjudged := time.Now()
+	lastUnanswered := time.Now()
 	return j.retry(ctx, func() error {
 		err := poll(ctx, credentialsTimeout, func(ctx context.Context) error { return credentialsError(read(ctx)) })
-		if _, waiting := errors.AsType[unjudged](err); waiting {
-			lastUnjudged = time.Now()
-		} else if err != nil && time.Since(lastUnjudged) > busyPatience { // the agent may be behind the daemon
+		if _, waiting := errors.AsType[unanswered](err); waiting {
+			lastUnanswered = time.Now()
+		} else if err != nil && time.Since(lastUnanswered) > busyPatience { // the agent may be behind the daemon
 			return permanent{err}
 		}
 		return err
@@ -49,13 +46,15 @@ func credentialsError(s status.Status) error {
 		switch problem.Code {
 		case status.CodeAPIRefused:
 			return permanent{problem.Err()}
-		case status.CodeAttestationPending, status.CodeAttestationFailed:
-			return unjudged{problem.Err(), problem.Code == status.CodeAttestationPending}
+		case status.CodeAttestationPending: // the attestation waits in the server's queue
+			return unanswered{wire.BusyError{Err: problem.Err()}}
+		case status.CodeAttestationFailed:
+			return unanswered{wire.ParseBusy(problem.Err())}
 		}
 	}
 	for _, problem := range problems {
 		if problem.Code != status.CodeCredentialMissing {
-			return problem.Err()
+			return wire.ParseBusy(problem.Err())
 		}
 	}
 	return hint.Wrap(errors.New("the node has got no new certificates"), seeLogs)

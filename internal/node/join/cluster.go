@@ -114,7 +114,8 @@ func (n node) ready() bool {
 	return ready
 }
 
-// lacksOnlyCNI relies on the kubelet putting several reasons in brackets.
+// lacksOnlyCNI matches the kubelet's message, since every cause has the same reason code.
+// With several causes the message begins with a bracket, and so does not match.
 func (n node) lacksOnlyCNI() bool {
 	ready, why := n.Status.Conditions.ready()
 	return !ready && strings.HasPrefix(why, "container runtime network not ready")

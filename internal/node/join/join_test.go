@@ -160,7 +160,7 @@ func TestJoinOutlastsACrowdAndWithWaitAnOutageAndAMissingEnrolment(t *testing.T)
 	}{
 		{errors.New("connection refused"), false, 1},
 		{errors.New("connection refused"), true, 4},
-		{errors.New("nodeattestor(spirelet): the server is busy with more machines"), false, 4},
+		{wire.ParseBusy(errors.New("nodeattestor(spirelet): the server is busy with more machines")), false, 4},
 		{&attest.Refusal{Code: wire.CodeNotEnrolled}, true, 4},
 		{&attest.Refusal{Code: wire.CodeRevoked}, true, 1},
 		{fmt.Errorf("spire: %w", serverconn.ErrWrongPin), true, 1},

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"strings"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
@@ -61,7 +60,7 @@ func (j *joining) retry(ctx context.Context, try func() error) error {
 		if refusal, ok := errors.AsType[*attest.Refusal](err); ok && refusal.Code == wire.CodeNameTaken && !nameWasTaken {
 			start, nameWasTaken = time.Now(), true // an earlier outage does not shorten the wait for the name
 		}
-		if isBusy(err) {
+		if _, busy := errors.AsType[wire.BusyError](err); busy {
 			patience = max(patience, busyPatience)
 		}
 		if !worthWaiting(err, j.Wait, time.Since(start) < patience) {
@@ -73,11 +72,6 @@ func (j *joining) retry(ctx context.Context, try func() error) error {
 		}
 		return err
 	})
-}
-
-func isBusy(err error) bool {
-	daemon, _ := errors.AsType[unjudged](err)
-	return daemon.inLine || strings.Contains(err.Error(), wire.Busy)
 }
 
 // worthWaiting reports whether time may mend err or, with wait, an operator on the server.

@@ -45,7 +45,7 @@ func (c cutOff) Unwrap() error { return c.error }
 
 func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request attest.Request) (attest.Grant, error) {
 	config := s.tlsConfig()
-	explain := s.watchClock(config)
+	explain := s.watchHandshake(config)
 	conn, err := dial(s.Address, config)
 	if err != nil {
 		return attest.Grant{}, err

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
@@ -62,7 +61,7 @@ func Discover(ctx context.Context, address string, domain spiffeid.TrustDomain, 
 	// A pin covers the key and not the certificate around it, so ask again
 	// once the server is authenticated.
 	config := claimed.tlsConfig()
-	explain := claimed.watchClock(config)
+	explain := claimed.watchHandshake(config)
 	server, err := fetchPinned(config)
 	return server, explain(err)
 }
@@ -119,14 +118,11 @@ func fetchRoots(ctx context.Context, address string, config *tls.Config) ([]*x50
 	return roots, nil
 }
 
+// serverError describes a failed call. gRPC's status has only text, so err is not wrapped.
 func serverError(address string, err error) error {
-	// gRPC passes on only the text of a failed handshake.
-	message, remedy := status.Convert(err).Message(), "check that spirelet-server.service runs there, that its port is open to this machine, the trust domain, and this machine's clock"
-	if strings.Contains(message, wire.Busy) {
-		remedy = "try again: many machines are attesting at once"
+	err = wire.ParseBusy(fmt.Errorf("the SPIRE server at %s: %s", address, status.Convert(err).Message()))
+	if _, busy := errors.AsType[wire.BusyError](err); busy {
+		return hint.Wrap(err, "try again: many machines are attesting at once")
 	}
-	if strings.Contains(message, x509.UnknownAuthorityError{}.Error()) {
-		remedy = "if the root was replaced while this machine was away, run the line that `spirelet-server join-command` prints now; if not, something else answers at that address"
-	}
-	return hint.Wrap(fmt.Errorf("the SPIRE server at %s: %s", address, message), "%s", remedy)
+	return hint.Wrap(err, "check that spirelet-server.service runs there, that its port is open to this machine, the trust domain, and this machine's clock")
 }

@@ -35,6 +35,8 @@ type poser struct {
 	hellos  atomic.Int32
 	// script is what it answers to each message, before it fails the call.
 	script []*agentv1.AttestAgentResponse
+	// busy makes it fail the call as an overloaded server does.
+	busy atomic.Bool
 }
 
 func pose(t *testing.T, svid *workload.Credential, script []*agentv1.AttestAgentResponse, roots ...*x509.Certificate) *poser {
@@ -71,6 +73,9 @@ func (p *poser) AttestAgent(call agentv1.Agent_AttestAgentServer) error {
 			return err
 		}
 	}
+	if p.busy.Load() {
+		return errors.New("nodeattestor(spirelet): the server is busy with more machines")
+	}
 	return errors.New("that is all")
 }
 
@@ -102,6 +107,18 @@ func TestAGrantCountsOnlyIfSPIREConcludesTheAttestation(t *testing.T) {
 		_, err := serverconn.Server{Address: p.address, Bundle: ca.Bundle()}.Check(t.Context(), emptyProver{}, "")
 		if (err == nil) != (name == "concluded") {
 			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
+func TestOnlyAFaultWithTheBusyMarkerIsABusyError(t *testing.T) {
+	ca := svidtest.NewCA(t)
+	p := pose(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil)
+	for _, want := range []bool{false, true} {
+		p.busy.Store(want)
+		_, err := serverconn.Server{Address: p.address, Bundle: ca.Bundle()}.Check(t.Context(), emptyProver{}, "")
+		if _, busy := errors.AsType[wire.BusyError](err); busy != want {
+			t.Errorf("got %v, want busy %t", err, want)
 		}
 	}
 }

@@ -1,5 +1,7 @@
 package wire
 
+import "strings"
+
 // The codes of refusals. They are stable, and docs/reference/errors.md explains each.
 const (
 	CodeBadMessage         = "bad-message"
@@ -18,5 +20,21 @@ const (
 	CodeInstanceGone       = "instance-gone"
 )
 
-// Busy begins the text of each fault that passes once a crowd has. SPIRE carries no code for a fault.
+// Busy begins the text of each fault that the server returns under overload. It is
+// a protocol marker, and must never change: SPIRE carries no code for a fault.
 const Busy = "the server is busy"
+
+// BusyError is a fault that ends when the server's load does.
+type BusyError struct{ Err error }
+
+func (e BusyError) Error() string { return e.Err.Error() }
+func (e BusyError) Unwrap() error { return e.Err }
+
+// ParseBusy returns err as a BusyError if its text has the Busy marker, and otherwise
+// unchanged. Call it where a fault arrives as text: from SPIRE, or in the daemon's status.
+func ParseBusy(err error) error {
+	if strings.Contains(err.Error(), Busy) {
+		return BusyError{err}
+	}
+	return err
+}

@@ -45,3 +45,15 @@ func TestAWrongClockIsNamedWithItsOffsetByTheRealServerOnly(t *testing.T) {
 		})
 	}
 }
+
+func TestAServerUnderAnotherRootGetsTheHintToJoinAgain(t *testing.T) {
+	ours, other := svidtest.NewCA(t), svidtest.NewCA(t)
+	p := pose(t, other.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, ours.Root)
+	_, discoverErr := serverconn.Discover(t.Context(), p.address, svidtest.Domain, []identity.Digest{identity.CertDigest(ours.Root)})
+	_, checkErr := serverconn.Server{Address: p.address, Bundle: ours.Bundle()}.Check(t.Context(), emptyProver{}, "")
+	for _, err := range []error{discoverErr, checkErr} {
+		if !strings.Contains(hint.Of(err), "if the root was replaced") {
+			t.Errorf("got %v (hint: %s)", err, hint.Of(err))
+		}
+	}
+}

@@ -1,8 +1,10 @@
 package serverconn
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -13,24 +15,30 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 )
 
-// watchClock makes config notice a handshake that fails only by this machine's
-// clock. gRPC turns such errors into text, so the returned function puts the
-// clock's in place of the call's.
-func (s Server) watchClock(config *tls.Config) (explain func(error) error) {
-	var blame atomic.Pointer[error]
+// rejection is why we did not accept the certificate that a server showed.
+type rejection struct{ cause, clock error }
+
+// watchHandshake makes config record why it rejects a server, because gRPC passes
+// on only the text. The returned function explains a call's error with that record.
+func (s Server) watchHandshake(config *tls.Config) (explain func(error) error) {
+	var last atomic.Pointer[rejection]
 	verify := config.VerifyPeerCertificate
 	config.VerifyPeerCertificate = func(chain [][]byte, verified [][]*x509.Certificate) error {
 		err := verify(chain, verified)
 		if err != nil {
-			blame.Store(new(s.clockError(chain, time.Now())))
+			last.Store(&rejection{err, s.clockError(chain, time.Now())})
 		}
 		return err
 	}
 	return func(err error) error {
-		if clock := blame.Load(); err != nil && clock != nil && *clock != nil {
-			return *clock
+		rejected := last.Load()
+		if err == nil || rejected == nil {
+			return err
 		}
-		return err
+		if _, unknown := errors.AsType[x509.UnknownAuthorityError](rejected.cause); unknown {
+			err = hint.Wrap(err, "if the root was replaced while this machine was away, run the line that `spirelet-server join-command` prints now; if not, something else answers at that address")
+		}
+		return cmp.Or(rejected.clock, err)
 	}
 }
 
