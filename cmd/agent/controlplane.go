@@ -68,7 +68,7 @@ the daemon keeps that file from then on. Elsewhere, run this again when either c
 			for _, cert := range next.Roots {
 				fmt.Fprintf(out, "  the SPIRE root %s\n", identity.CertDigest(cert))
 			}
-			if controlplane.Unused(root) {
+			if controlplane.ManifestLacksCAFile(root) {
 				fmt.Fprintln(out, "This host's API server does not use the file yet: see `spirelet-server kubeadm-config --help`.")
 			} else if changed && current.Prepared {
 				fmt.Fprintln(out, restartAPIServer)

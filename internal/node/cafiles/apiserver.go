@@ -12,7 +12,7 @@ import (
 func (k *Keeper) keepAPIServerCA(now InForce, known memory) (strangers certset.Set, err error) {
 	held, err := certset.Read(k.Root.Path(layout.APIServerCAFile))
 	switch {
-	case errors.Is(err, fs.ErrNotExist) && !controlplane.Named(k.Root):
+	case errors.Is(err, fs.ErrNotExist) && !controlplane.ManifestUsesCAFile(k.Root):
 		return nil, nil // a worker, or a host after `kubeadm reset`
 	case err == nil && !held.HasAny(known.Roots...):
 		return nil, nil // unprepared, or prepared for another server: the operator's choice

@@ -14,6 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/process"
 )
 
@@ -75,8 +76,7 @@ func (k *Keeper) keepClusterCA(now InForce, known memory) error {
 		return nil
 	}
 	held, err := certset.Read(k.Root.Path(layout.ClusterCAFile))
-	isControlPlane := k.exists(layout.ClusterCAKeyFile) || k.exists(layout.APIServerManifest) || k.exists(layout.APIServerCAFile)
-	if err == nil && !isControlPlane && held.HasAny(known.Granted...) {
+	if err == nil && !controlplane.IsHostOrPrepared(k.Root) && held.HasAny(known.Granted...) {
 		if err := k.put(layout.ClusterCAFile, held, certset.Union(now.ClusterCA, held.Without(known.ClusterCAs...))); err != nil {
 			return err
 		}
@@ -103,9 +103,4 @@ func folderMode(path string) os.FileMode {
 		return 0o700
 	}
 	return 0o755
-}
-
-func (k *Keeper) exists(path string) bool {
-	_, err := os.Stat(k.Root.Path(path))
-	return err == nil
 }

@@ -63,8 +63,8 @@ func gather(root layout.Root, granted state.State) *gathering {
 }
 
 func (g *gathering) controlPlane(granted state.State) {
-	apiServer := controlplane.RunningAPIServer(g.root)
-	if apiServer.PID == 0 && !controlplane.Named(g.root) {
+	apiServer, ok := controlplane.APIServerOnCAFile(g.root)
+	if !ok {
 		return
 	}
 	g.trust(layout.APIServerCAFile)

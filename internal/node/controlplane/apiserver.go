@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"os"
 	"sync"
 	"time"
 
@@ -19,31 +18,6 @@ import (
 // drainTime is how long an API server may finish requests once it has stopped
 // listening. Left alone, it would wait a minute for its watches to end.
 const drainTime = 10 * time.Second
-
-// The API server's flags that name our file. It reloads only the first.
-const (
-	clientCAFlag  = "client-ca-file"
-	kubeletCAFlag = "kubelet-certificate-authority"
-)
-
-// RunningAPIServer returns the host's API server if it knows its clients by our
-// file, or the zero Process.
-func RunningAPIServer(root layout.Root) process.Process { return naming(root, clientCAFlag) }
-
-// naming returns the host's API server if it has our file for one of these flags.
-func naming(root layout.Root, flags ...string) process.Process {
-	if _, err := os.Stat(root.Path(layout.APIServerCAFile)); err != nil {
-		return process.Process{} // spares workers the search
-	}
-	return restart.Oldest(process.Find(root, "kube-apiserver"), func(p process.Process) bool {
-		for _, flag := range flags {
-			if value, _ := process.Flag(p.Args, flag); value == layout.APIServerCAFile {
-				return true
-			}
-		}
-		return false
-	})
-}
 
 // APIServer restarts this host's API server when the CAs by which it knows
 // kubelets have changed, and no other API server is restarting.
@@ -67,7 +41,7 @@ func NewAPIServer(root layout.Root, host restart.Host, settle time.Duration, con
 	return &APIServer{host: host, connect: connect, settle: settle, inputs: restart.Inputs{Root: root, CAFile: layout.APIServerCAFile}}
 }
 
-func (a *APIServer) find() process.Process { return naming(a.inputs.Root, kubeletCAFlag) }
+func (a *APIServer) find() process.Process { return findAPIServer(a.inputs.Root, kubeletCAFlag) }
 
 // Probe is for a restart.Watcher. It also hands on the turn, once the API
 // server is back. One that never comes back keeps all the others running.
@@ -76,7 +50,7 @@ func (a *APIServer) Probe(ctx context.Context) restart.Need {
 	defer a.mu.Unlock()
 	need := a.inputs.Need(ctx, func() (time.Time, error) { return a.find().Started, nil })
 	if need.Reason == "" && !a.unlocked {
-		if p := naming(a.inputs.Root, kubeletCAFlag, clientCAFlag); p.PID != 0 {
+		if p := findAPIServer(a.inputs.Root, kubeletCAFlag, clientCAFlag); p.PID != 0 {
 			a.unlocked = a.unlockIfReady(ctx, p, a.settle)
 		}
 	}

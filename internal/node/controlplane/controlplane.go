@@ -1,82 +1,68 @@
-// Package controlplane keeps the file by which a host's API server trusts the
-// SPIRE root. The root never goes into pki/ca.crt: the controller-manager would
-// exit, and every pod would take an SVID for the API server.
+// Package controlplane handles what only a control-plane host has: the CA file by
+// which its API server trusts SPIRE, that server's restarts, the credential files
+// of its static pods, and the client certificates of etcd.
 package controlplane
 
 import (
 	"bytes"
-	"errors"
-	"fmt"
-	"io/fs"
 	"os"
+	"slices"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
-	"github.com/spirelet/spirelet/internal/base/certset"
-	"github.com/spirelet/spirelet/internal/base/hint"
-	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/node/restart"
 )
 
-// Trust is the content of layout.APIServerCAFile.
-type Trust struct {
-	ClusterCA certset.Set
-	// Roots are the SPIRE roots.
-	Roots certset.Set
-	// Prepared says that the file exists.
-	Prepared bool
+// The API server's flags that name our CA file. It reloads only the first.
+const (
+	clientCAFlag  = "client-ca-file"
+	kubeletCAFlag = "kubelet-certificate-authority"
+)
+
+// IsHost reports whether this is a control-plane host: it has an API server's
+// manifest or the cluster CA's key.
+func IsHost(root layout.Root) bool {
+	return exists(root, layout.APIServerManifest) || exists(root, layout.ClusterCAKeyFile)
 }
 
-// Read returns the cluster CA, and the other roots that the host trusts now.
-func Read(root layout.Root, clusterCAFile string) (Trust, error) {
-	clusterCA, err := certset.Read(root.Path(clusterCAFile))
-	if err != nil {
-		return Trust{}, hint.Wrap(fmt.Errorf("reading the cluster CA: %w", err),
-			"on a cluster's first host, run `kubeadm init phase certs ca` first; on a further one, copy the cluster's certificates here first")
-	}
-	// While the cluster CA is being replaced, the daemon has added the other one.
-	granted, _ := certset.Read(root.Path(layout.KubeletCAFile))
-	if granted.HasAny(clusterCA.Digests()...) {
-		clusterCA = certset.Union(clusterCA, granted)
-	}
-	text, err := os.ReadFile(root.Path(layout.APIServerCAFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return Trust{ClusterCA: clusterCA}, nil
-	} else if err != nil {
-		return Trust{}, err
-	}
-	trusted, err := certset.Parse(text)
-	if err != nil {
-		return Trust{}, hint.Wrap(fmt.Errorf("%s: %w", layout.APIServerCAFile, err), "if the file is damaged, delete it and run `spirelet control-plane prepare` again")
-	}
-	return Trust{ClusterCA: clusterCA, Roots: trusted.Without(clusterCA.Digests()...), Prepared: true}, nil
+// IsHostOrPrepared is also true once `control-plane prepare` has run here, which
+// may be before kubeadm has, or for an API server that is no static pod.
+func IsHostOrPrepared(root layout.Root) bool {
+	return IsHost(root) || exists(root, layout.APIServerCAFile)
 }
 
-// Pin returns the trust in exactly the pinned roots, and the roots that it
-// drops. A pinned root that the server no longer offers stays, because
-// certificates under it may still be in use.
-func (t Trust) Pin(offered certset.Set, pins []identity.Digest) (next Trust, dropped certset.Set) {
-	dropped = t.Roots.Without(pins...)
-	kept := t.Roots.Without(certset.Union(dropped, offered).Digests()...)
-	return Trust{ClusterCA: t.ClusterCA, Roots: certset.Union(offered, kept)}, dropped
-}
-
-// Write replaces the file, which API servers watch, unless it holds the same set.
-func (t Trust) Write(root layout.Root) (changed bool, err error) {
-	path, want := root.Path(layout.APIServerCAFile), certset.Union(t.ClusterCA, t.Roots)
-	if held, _ := certset.Read(path); held.Equal(want) {
-		return false, nil
-	}
-	return atomicfile.Ensure(path, want.PEM(), 0o644, 0o755)
-}
-
-// Named reports whether the host has an API server that names the file.
-func Named(root layout.Root) bool {
+// ManifestUsesCAFile reports whether the API server's manifest has our file as its client CA.
+func ManifestUsesCAFile(root layout.Root) bool {
 	manifest, err := os.ReadFile(root.Path(layout.APIServerManifest))
-	return err == nil && bytes.Contains(manifest, []byte("--client-ca-file="+layout.APIServerCAFile))
+	return err == nil && bytes.Contains(manifest, []byte("--"+clientCAFlag+"="+layout.APIServerCAFile))
 }
 
-// Unused reports whether the host has an API server that does not name the file.
-func Unused(root layout.Root) bool {
-	_, err := os.Stat(root.Path(layout.APIServerManifest))
-	return err == nil && !Named(root)
+// ManifestLacksCAFile reports whether there is such a manifest, and it does not use our file.
+func ManifestLacksCAFile(root layout.Root) bool {
+	return exists(root, layout.APIServerManifest) && !ManifestUsesCAFile(root)
+}
+
+// APIServerOnCAFile reports whether the host has an API server with our file as its
+// client CA, running or only in a manifest. If none runs, the Process is zero.
+func APIServerOnCAFile(root layout.Root) (process.Process, bool) {
+	running := findAPIServer(root, clientCAFlag)
+	return running, running.PID != 0 || ManifestUsesCAFile(root)
+}
+
+// findAPIServer returns the running API server if one of these flags names our file.
+func findAPIServer(root layout.Root, flags ...string) process.Process {
+	if !exists(root, layout.APIServerCAFile) {
+		return process.Process{} // spares workers the search
+	}
+	return restart.Oldest(process.Find(root, "kube-apiserver"), func(p process.Process) bool {
+		return slices.ContainsFunc(flags, func(flag string) bool {
+			value, _ := process.Flag(p.Args, flag)
+			return value == layout.APIServerCAFile
+		})
+	})
+}
+
+func exists(root layout.Root, path string) bool {
+	_, err := os.Stat(root.Path(path))
+	return err == nil
 }

@@ -67,14 +67,14 @@ func TestAMissingOrEmptyClusterCAIsRefused(t *testing.T) {
 	}
 }
 
-func TestUnusedGoesByTheManifest(t *testing.T) {
+func TestOnlyAManifestThatNamesAnotherFileLacksOurs(t *testing.T) {
 	root := layout.Root(t.TempDir())
-	if Unused(root) {
+	if ManifestLacksCAFile(root) {
 		t.Error("with no API server yet")
 	}
 	for file, want := range map[string]bool{layout.ClusterCAFile: true, layout.APIServerCAFile: false} {
 		put(t, root, layout.APIServerManifest, "    - --client-ca-file="+file+"\n")
-		if Unused(root) != want {
+		if ManifestLacksCAFile(root) != want {
 			t.Errorf("with %s: want %v", file, want)
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/diskowner"
 	"github.com/spirelet/spirelet/internal/node/prover"
 	"github.com/spirelet/spirelet/internal/protocol/hostkey"
@@ -41,7 +42,7 @@ func (j *joining) noteCopy(ctx context.Context, prover attest.Prover) error {
 // dropCopy makes a copy of another node's disk a machine that is no node. It
 // says nothing to the cluster: it could do so only as that node.
 func (j *joining) dropCopy(ctx context.Context) error {
-	if j.hasControlPlane() {
+	if controlplane.IsHost(j.root) {
 		return hint.Wrap(fmt.Errorf("this disk is a copy of that of %s, a control-plane host", j.copyOf), "make the image from a machine that has no control plane")
 	}
 	if j.DryRun {

@@ -57,10 +57,6 @@ func (h *host) exists(path string) bool {
 
 func (h *host) remove(path string) error { return atomicfile.Remove(h.root.Path(path)) }
 
-func (h *host) hasControlPlane() bool {
-	return h.exists(layout.APIServerManifest) || h.exists(layout.ClusterCAKeyFile)
-}
-
 // acquire shuts out every other join and leave, and connects to systemd.
 func (h *host) acquire(ctx context.Context) (release func(), err error) {
 	// A lost terminal or pipe must not end the work halfway.

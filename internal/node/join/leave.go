@@ -14,6 +14,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
 
@@ -79,7 +80,7 @@ func (h *host) checkLeave() (situation, error) {
 	case found.owner == kubeadm:
 		return found, hint.Wrap(errors.New("this node runs on kubeadm's certificates, and spirelet does not reset it"),
 			"run `spirelet leave --to-kubeadm` to remove what is left of spirelet")
-	case h.hasControlPlane():
+	case controlplane.IsHost(h.root):
 		return found, hint.Wrap(errors.New("this is a control-plane host: a reset would delete its etcd member and the cluster CA's key"),
 			"to keep the control plane, run `spirelet leave --to-kubeadm`; to destroy it, run `kubeadm reset` yourself, then `spirelet leave`")
 	}
