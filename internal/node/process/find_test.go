@@ -38,3 +38,11 @@ func TestAProgramIsKnownByMoreThanTheKernelKeepsOfItsName(t *testing.T) {
 		t.Errorf("found %+v", found)
 	}
 }
+
+func TestAnEmptyLastArgumentIsKept(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	processtest.Start(t, root, processtest.Process{Args: []string{"kubelet", "--bootstrap-kubeconfig", ""}})
+	if found := process.Find(root, "kubelet"); len(found) != 1 || len(found[0].Args) != 3 {
+		t.Errorf("found %+v", found)
+	}
+}

@@ -13,6 +13,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
 )
@@ -34,18 +36,23 @@ type Process struct {
 	// Contained is set for the first process of a container.
 	Contained bool
 
+	proc procfs.Proc
+	// dir is its folder in /proc, for the files that procfs cannot read for us.
 	dir string
 	// startTick tells it from a later process with the same PID.
-	startTick int64
+	startTick uint64
 }
 
-// Find returns root's processes of a program on the host's network. Anyone can
-// start a process under any name and with any flags, and any pod can be root.
+// Find returns root's processes of a program on the host's network. The name alone
+// proves nothing: anyone can choose a name and flags, and any pod can be root.
 func Find(root layout.Root, program string) (found []Process) {
-	proc := root.Path("/proc")
-	for _, p := range list(proc) {
+	dir := root.Path("/proc")
+	for _, proc := range list(dir) {
 		// The kernel's short name goes first: a process that hangs can block a read of its arguments.
-		if p.read("comm") == program[:min(len(program), maxName)]+"\n" && p.sharesNetwork(proc) && p.describe(proc) && p.runs(program) {
+		if name, _ := proc.Comm(); name != program[:min(len(program), maxName)] {
+			continue
+		}
+		if p := newProcess(dir, proc); p.sharesNetwork(dir) && p.describe(dir) && p.runs(program) {
 			found = append(found, p)
 		}
 	}
@@ -55,8 +62,10 @@ func Find(root layout.Root, program string) (found []Process) {
 // Named returns whatever calls itself program, of any user and in any pod. It
 // sets only PID and Args.
 func Named(root layout.Root, program string) (found []Process) {
-	for _, p := range list(root.Path("/proc")) {
-		if p.Args = split(p.read("cmdline")); p.runs(program) {
+	dir := root.Path("/proc")
+	for _, proc := range list(dir) {
+		p := newProcess(dir, proc)
+		if p.Args, _ = readArgs(p.dir); p.runs(program) {
 			found = append(found, p)
 		}
 	}
@@ -64,79 +73,60 @@ func Named(root layout.Root, program string) (found []Process) {
 }
 
 // CommandLine returns the arguments of a running process.
-func CommandLine(pid int) ([]string, error) {
-	data, err := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
-	if err != nil {
-		return nil, err
-	}
-	return split(string(data)), nil
+func CommandLine(pid int) ([]string, error) { return readArgs(fmt.Sprint("/proc/", pid)) }
+
+// readArgs returns at least one word. procfs drops empty arguments at the end, and
+// Flag would then read `--flag ""` as "true".
+func readArgs(dir string) ([]string, error) {
+	data, err := os.ReadFile(filepath.Join(dir, "cmdline"))
+	return strings.Split(strings.TrimSuffix(string(data), "\x00"), "\x00"), err
 }
 
-func list(proc string) (all []Process) {
-	entries, _ := os.ReadDir(proc) // without /proc, nothing can be seen to run
-	for _, entry := range entries {
-		if pid, err := strconv.Atoi(entry.Name()); err == nil {
-			all = append(all, Process{PID: pid, dir: filepath.Join(proc, entry.Name())})
-		}
+func list(dir string) (all procfs.Procs) {
+	if fs, err := procfs.NewFS(dir); err == nil {
+		all, _ = fs.AllProcs() // without /proc, nothing can be seen to run
 	}
 	return all
 }
 
-func split(cmdline string) []string {
-	return strings.Split(strings.TrimSuffix(cmdline, "\x00"), "\x00")
+func newProcess(dir string, proc procfs.Proc) Process {
+	return Process{PID: proc.PID, proc: proc, dir: filepath.Join(dir, strconv.Itoa(proc.PID))}
 }
 
 func (p Process) runs(program string) bool { return filepath.Base(p.Args[0]) == program }
 
-// sharesNetwork goes by a file of which each network namespace has its own.
-// Reading ns/net would take CAP_SYS_PTRACE.
-func (p Process) sharesNetwork(proc string) bool {
-	ours, _ := os.Stat(filepath.Join(proc, "self/net/dev"))
+// sharesNetwork compares a file of which each network namespace has its own.
+// Reading ns/net, as procfs does, would take CAP_SYS_PTRACE.
+func (p Process) sharesNetwork(dir string) bool {
+	ours, _ := os.Stat(filepath.Join(dir, "self/net/dev"))
 	its, err := os.Stat(filepath.Join(p.dir, "net/dev"))
 	return err == nil && os.SameFile(ours, its)
 }
 
-// describe fills in p, and reports whether it is a live process of root's.
-func (p *Process) describe(proc string) bool {
+// describe fills in p, and reports whether it is a live process of root's, either
+// on the host or first in its container.
+func (p *Process) describe(dir string) bool {
+	// procfs adds the start to the boot time, which the kernel gives in whole seconds.
+	// That is too coarse to tell whether a file changed before or after the start.
 	now := time.Now()
-	uptime, _ := os.ReadFile(filepath.Join(proc, "uptime"))
+	uptime, _ := os.ReadFile(filepath.Join(dir, "uptime"))
 	seconds, _, _ := strings.Cut(string(uptime), " ")
 	up, err := time.ParseDuration(seconds + "s")
 	var live bool
 	if p.startTick, live = p.stat(); !live || err != nil {
 		return false
 	}
-	p.Started = now.Add(time.Duration(p.startTick-1)*tick - up)
-	p.Args = split(p.read("cmdline"))
-	var ofRoot, nested bool
-	for line := range strings.Lines(p.read("status")) {
-		switch fields := strings.Fields(line); {
-		case len(fields) < 2:
-		case fields[0] == "Uid:":
-			ofRoot = fields[1] == "0"
-		case fields[0] == "NSpid:":
-			nested = len(fields) > 2
-			p.Contained = nested && fields[len(fields)-1] == "1"
-		}
-	}
-	return ofRoot && (p.Contained || !nested)
+	p.Started = now.Add((time.Duration(p.startTick)-1)*tick - up)
+	p.Args, _ = readArgs(p.dir)
+	status, err := p.proc.NewStatus()
+	nested := len(status.NSpids) > 1
+	p.Contained = nested && status.NSpids[len(status.NSpids)-1] == 1
+	return err == nil && status.UIDs[0] == 0 && (p.Contained || !nested)
 }
 
-// read returns "" for a process that has ended.
-func (p Process) read(file string) string {
-	data, _ := os.ReadFile(filepath.Join(p.dir, file))
-	return string(data)
-}
-
-func (p Process) stat() (startTick int64, live bool) {
-	const stateField, startField = 0, 19 // counted from after the name, which may hold anything
-	text := p.read("stat")
-	fields := strings.Fields(text[strings.LastIndexByte(text, ')')+1:])
-	if len(fields) <= startField || fields[stateField] == "Z" {
-		return 0, false
-	}
-	startTick, err := strconv.ParseInt(fields[startField], 10, 64)
-	return startTick, err == nil
+func (p Process) stat() (startTick uint64, live bool) {
+	stat, err := p.proc.Stat()
+	return stat.Starttime, err == nil && stat.State != "Z"
 }
 
 // Alive reports whether the process still runs.
@@ -148,10 +138,12 @@ func (p Process) Alive() bool {
 	return live && startTick == p.startTick
 }
 
-// Mounts reports whether the process has something mounted at path.
+// Mounts reports whether the process has something mounted at path. procfs would
+// reject the whole table for one mount that has a space in its options.
 func (p Process) Mounts(path string) bool {
 	const mountPointField = 4
-	for line := range strings.Lines(p.read("mountinfo")) {
+	table, _ := os.ReadFile(filepath.Join(p.dir, "mountinfo"))
+	for line := range strings.Lines(string(table)) {
 		if fields := strings.Fields(line); len(fields) > mountPointField && fields[mountPointField] == path {
 			return true
 		}
@@ -161,8 +153,9 @@ func (p Process) Mounts(path string) bool {
 
 // Service returns the systemd service in whose cgroup the process runs, or "".
 func (p Process) Service() string {
-	for line := range strings.Lines(p.read("cgroup")) {
-		if name := filepath.Base(strings.TrimSpace(line)); strings.HasSuffix(name, ".service") {
+	cgroups, _ := p.proc.Cgroups()
+	for _, cgroup := range cgroups {
+		if name := filepath.Base(cgroup.Path); strings.HasSuffix(name, ".service") {
 			return name
 		}
 	}

@@ -2,13 +2,14 @@ package process
 
 import (
 	"bufio"
-	"fmt"
 	"os"
 	"os/exec"
 	"slices"
 	"syscall"
 	"testing"
 	"time"
+
+	"github.com/prometheus/procfs"
 )
 
 func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
@@ -23,7 +24,11 @@ func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
 	if _, err := bufio.NewReader(stdout).ReadString('\n'); err != nil {
 		t.Fatal(err)
 	}
-	p := Process{PID: cmd.Process.Pid, dir: fmt.Sprint("/proc/", cmd.Process.Pid)}
+	proc, err := procfs.NewProc(cmd.Process.Pid)
+	if err != nil {
+		t.Fatal(err)
+	}
+	p := newProcess("/proc", proc)
 	p.describe("/proc")
 	if p.Started.Before(before.Add(-time.Minute)) || p.Started.After(time.Now()) || p.Args[2] != script || p.Contained || !p.Mounts("/") || !p.sharesNetwork("/proc") {
 		t.Errorf("started at %v: got %+v", before, p)

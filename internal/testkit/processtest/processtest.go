@@ -52,7 +52,7 @@ func Start(t testing.TB, root layout.Root, p Process) (end func()) {
 		"net/dev":   "",
 		"comm":      fmt.Sprintf("%.15s\n", name),
 		"cmdline":   strings.Join(p.Args, "\x00") + "\x00",
-		"stat":      fmt.Sprintf("%d (%s) S%s %d 0\n", pid, name, strings.Repeat(" 0", 18), (uptime-p.Age).Milliseconds()/10),
+		"stat":      fmt.Sprintf("%d (%s) S%s %d%s\n", pid, name, strings.Repeat(" 0", 18), (uptime-p.Age).Milliseconds()/10, strings.Repeat(" 0", 30)),
 		"status":    fmt.Sprintf("Name:\t%s\nUid:\t%d\t0\t0\t0\nNSpid:\t%s\n", name, p.UID, pids),
 		"mountinfo": fmt.Sprintf("40 30 8:1 /x %s ro - ext4 /dev/sda1 rw\n", p.Mount),
 		"cgroup":    "0::" + p.Cgroup + "\n",
