@@ -1,9 +1,11 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,9 +15,11 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/diskowner"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/prover"
 	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 )
 
@@ -78,12 +82,7 @@ func judgeClock(offsets []clockOffset) (string, error) {
 	if len(offsets) == 0 {
 		return "", skipped(errors.New("no server told its time"))
 	}
-	worst := offsets[0]
-	for _, offset := range offsets {
-		if offset.ahead.Abs() > worst.ahead.Abs() {
-			worst = offset
-		}
-	}
+	worst := slices.MaxFunc(offsets, func(a, b clockOffset) int { return cmp.Compare(a.ahead.Abs(), b.ahead.Abs()) })
 	if worst.ahead.Abs() < clockWarning {
 		return fmt.Sprintf("within %s of %s", clockWarning, worst.peer), nil
 	}
@@ -165,4 +164,27 @@ func checkLifetimes(_ context.Context, n *node) (string, error) {
 		return "", warning(errors.New(seen))
 	}
 	return seen, nil
+}
+
+func checkCloud(ctx context.Context, n *node) (string, error) {
+	cfg, err := n.settings()
+	if err != nil {
+		return "", err
+	}
+	if !prover.IsCloud(cfg, n.root) {
+		return "", skipped(errors.New("this machine's evidence is its TPM"))
+	}
+	prover, err := prover.Prover(cfg, n.root)
+	if err != nil {
+		return "", err
+	}
+	record, err := diskowner.Load(n.root)
+	if err != nil {
+		return "", err
+	}
+	machine, err := hostkey.Machine(ctx, prover)
+	if err == nil && record.IsOther(machine) {
+		err = hint.Wrap(fmt.Errorf("this is %s, and its disk is a copy of that of %s", machine, record.Machine), rejoin)
+	}
+	return "the metadata service says that this is " + machine, err
 }

@@ -1,6 +1,7 @@
 package join
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,10 +42,7 @@ func (j *joining) adopt(ctx context.Context) error {
 }
 
 func (j *joining) kubeletServer() string {
-	if j.found.conf.Server != "" {
-		return j.found.conf.Server
-	}
-	return j.grant.APIServer
+	return cmp.Or(j.found.conf.Server, j.grant.APIServer)
 }
 
 func (j *joining) tryAdoption(ctx context.Context, c *cluster) (node, error) {

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"time"
 
@@ -113,7 +114,7 @@ func (h *host) certDir(ctx context.Context) string {
 
 // stopUnits stops our units until something starts them again.
 func (h *host) stopUnits(ctx context.Context) error {
-	for _, unit := range []string{layout.DaemonUnit, layout.AgentUnit} {
+	for _, unit := range slices.Backward(ourUnits) {
 		state, err := h.units.ActiveState(ctx, unit)
 		if err == nil && state != "inactive" {
 			err = h.units.Stop(ctx, unit)
@@ -150,7 +151,7 @@ func (h *host) uninstall(ctx context.Context) error {
 	if err := errors.Join(kubelet.RemoveDropIn(h.root), h.releaseOutputs()); err != nil {
 		return err
 	}
-	for _, unit := range []string{layout.DaemonUnit, layout.AgentUnit} {
+	for _, unit := range slices.Backward(ourUnits) {
 		if err := h.units.Disable(ctx, unit); err != nil {
 			return err
 		}

@@ -11,7 +11,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -63,15 +62,7 @@ func NodeName(data []byte) (string, error) {
 // Sign makes a certificate with the cluster CA's key, as `kubeadm init` does for
 // the first node.
 func Sign(root layout.Root, node string, now time.Time) (PEM, error) {
-	caPEM, err := os.ReadFile(root.Path(layout.ClusterCAFile))
-	if err != nil {
-		return nil, err
-	}
-	caKey, err := os.ReadFile(root.Path(layout.ClusterCAKeyFile))
-	if err != nil {
-		return nil, err
-	}
-	ca, err := tls.X509KeyPair(caPEM, caKey)
+	ca, err := tls.LoadX509KeyPair(root.Path(layout.ClusterCAFile), root.Path(layout.ClusterCAKeyFile))
 	if err != nil {
 		return nil, fmt.Errorf("reading %s and its key: %w", layout.ClusterCAFile, err)
 	}

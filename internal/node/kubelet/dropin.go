@@ -1,3 +1,5 @@
+// Package kubelet sets up and inspects this node's kubelet: its systemd drop-in and
+// kubeconfig, how it treats clients, what it serves, and when it needs a restart.
 package kubelet
 
 import (

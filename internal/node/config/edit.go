@@ -32,11 +32,7 @@ func Save(path string, m Membership) error {
 			changed = true
 		}
 		if !slices.Equal(old.CAHashes, m.CAHashes) {
-			var hashes []string
-			for _, hash := range m.CAHashes {
-				hashes = append(hashes, hash.String())
-			}
-			root.Set("caHashes", yamlfile.Strings(hashes...))
+			root.Set("caHashes", yamlfile.Strings(hashTexts(m.CAHashes)...))
 			changed = true
 		}
 		if m.Evidence != "" && old.Evidence != m.Evidence {
@@ -92,4 +88,27 @@ func edit(path string, change func(old Config, root yamlfile.Value) (changed boo
 		_, err = parse(path, data)
 		return data, err
 	})
+}
+
+// Repin makes caHashes name exactly these roots, if the file at path has any.
+func Repin(path string, roots []identity.Digest) error {
+	want := hashTexts(roots)
+	slices.Sort(want)
+	stale := func(c Config) bool {
+		return len(c.CAHashes) > 0 && !slices.Equal(slices.Sorted(slices.Values(hashTexts(c.CAHashes))), want)
+	}
+	if current, err := LoadPartial(path); err != nil || !stale(current) {
+		return err
+	}
+	return edit(path, func(old Config, root yamlfile.Value) bool {
+		root.Set("caHashes", yamlfile.Strings(want...))
+		return stale(old)
+	})
+}
+
+func hashTexts(digests []identity.Digest) (hashes []string) {
+	for _, digest := range digests {
+		hashes = append(hashes, digest.String())
+	}
+	return hashes
 }
