@@ -27,7 +27,7 @@ func prepareCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "prepare HOST:PORT --trust-domain NAME --ca-hash HASH",
-		Short: "Write the CA file by which the API server trusts nodes",
+		Short: "Write the CA file with which the API server verifies nodes",
 		Long: `  spirelet control-plane prepare spire.example:8081 --trust-domain prod.example --ca-hash sha256:41d0...
 
 "spirelet-server join-command --control-plane" prints this line. Run it on every

@@ -40,7 +40,7 @@ func identityCommand() *cobra.Command {
 
 Show the hash of the TPM's endorsement key, and the PCRs of this boot. On a cloud
 VM, show the instance and the hash of its host key, which is made if need be.
-Nothing here is secret, but the hash must reach the server by a way that you trust.`,
+Nothing here is secret, but the hash must reach the server over a channel that you trust.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			root := layout.RootFromEnv()

@@ -56,7 +56,7 @@ func TestScripts(t *testing.T) {
 	})
 }
 
-// joined lays out the files of a node whose servers are both away.
+// joined lays out the files of a node whose SPIRE server and API server are both down.
 func joined(t *testing.T, ts *testscript.TestScript) {
 	root, ca := layout.Root(ts.MkAbs(".")), svidtest.NewCA(t)
 	grant := attest.Grant{Node: "node1", APIServer: "https://127.0.0.1:1", ClusterCA: ca.PEM()}

@@ -1,5 +1,5 @@
-// Package cafiles keeps the files by which a node's servers, the kubelet and an
-// API server, know their clients. It is a step of the rotation loop.
+// Package cafiles maintains the CA files with which the kubelet and this host's
+// API server verify their clients. It is a step of the rotation loop.
 package cafiles
 
 import (
@@ -31,7 +31,7 @@ type InForce struct {
 	Own []*x509.Certificate
 }
 
-// Keeper keeps one node's files.
+// Keeper maintains one node's CA files.
 type Keeper struct {
 	Root layout.Root
 	Log  *slog.Logger
@@ -40,25 +40,25 @@ type Keeper struct {
 	pinned  certset.Set
 }
 
-// Keep brings the files in line. It also returns the CAs that this host's API
+// Keep brings the files up to date. It also returns the CAs that this host's API
 // server trusts although the server has not named them.
-func (k *Keeper) Keep(now InForce) (strangers certset.Set, err error) {
-	known, err := recall(k.Root)
+func (k *Keeper) Keep(now InForce) (unknown certset.Set, err error) {
+	known, err := loadKnown(k.Root)
 	if err != nil {
 		return nil, err
 	}
-	// First, so that no file ever holds a CA that a crash would make the site's.
+	// Save first, or after a crash a new CA in a file looks operator-added.
 	known = known.learn(now)
 	if err := known.save(k.Root); err != nil {
 		return nil, err
 	}
 	k.keepPins(now)
-	strangers, err = k.keepAPIServerCA(now, known)
-	return strangers, errors.Join(err, k.keepClusterCA(now, known), k.keepClientCA(now, known))
+	unknown, err = k.keepAPIServerCA(now, known)
+	return unknown, errors.Join(err, k.keepClusterCA(now, known), k.keepClientCA(now, known))
 }
 
-// keepPins keeps a revoked root from vouching for the server to a node that has
-// lost its roots. A configuration that cannot be written stops nothing.
+// keepPins updates caHashes, so that a node that has lost its bundle does not fall
+// back on a revoked root. A failure to write the configuration is only logged.
 func (k *Keeper) keepPins(now InForce) {
 	if !now.Whole || now.Roots.Equal(k.pinned) {
 		return
@@ -70,14 +70,14 @@ func (k *Keeper) keepPins(now InForce) {
 }
 
 // keepClusterCA passes a change on to a worker's pki/ca.crt, which the kubelet
-// uses again after `leave --to-kubeadm`. A control plane's is the operator's.
-func (k *Keeper) keepClusterCA(now InForce, known memory) error {
+// uses again after `leave --to-kubeadm`. On a control plane, the operator edits that file.
+func (k *Keeper) keepClusterCA(now InForce, known knownCAs) error {
 	if slices.Equal(known.Granted, now.ClusterCA.Digests()) {
 		return nil
 	}
-	held, err := certset.Read(k.Root.Path(layout.ClusterCAFile))
-	if err == nil && !controlplane.IsHostOrPrepared(k.Root) && held.HasAny(known.Granted...) {
-		if err := k.put(layout.ClusterCAFile, held, certset.Union(now.ClusterCA, held.Without(known.ClusterCAs...))); err != nil {
+	current, err := certset.Read(k.Root.Path(layout.ClusterCAFile))
+	if err == nil && !controlplane.IsHostOrPrepared(k.Root) && current.HasAny(known.Granted...) {
+		if err := k.writeIfChanged(layout.ClusterCAFile, current, certset.Union(now.ClusterCA, current.Without(known.ClusterCAs...))); err != nil {
 			return err
 		}
 	}
@@ -85,16 +85,16 @@ func (k *Keeper) keepClusterCA(now InForce, known memory) error {
 	return known.save(k.Root)
 }
 
-// put leaves a file that holds the same set alone: a write costs a restart.
-func (k *Keeper) put(path string, held, want certset.Set) error {
-	if want.Equal(held) {
+// writeIfChanged leaves a file with the same CAs alone, since a write causes a restart.
+func (k *Keeper) writeIfChanged(path string, current, want certset.Set) error {
+	if want.Equal(current) {
 		return nil
 	}
 	_ = atomicfile.RemoveLeftovers(k.Root.Path(path)) // they do no harm
 	if _, err := atomicfile.Ensure(k.Root.Path(path), want.PEM(), 0o644, folderMode(path)); err != nil {
 		return fmt.Errorf("writing %s: %w", path, err)
 	}
-	k.Log.Info("CA file changed", "path", path, "added", want.Without(held.Digests()...).Digests(), "dropped", held.Without(want.Digests()...).Digests())
+	k.Log.Info("CA file changed", "path", path, "added", want.Without(current.Digests()...).Digests(), "dropped", current.Without(want.Digests()...).Digests())
 	return nil
 }
 

@@ -19,7 +19,7 @@ import (
 
 const kubeadmsConfig = "authentication: {x509: {clientCAFile: " + layout.ClusterCAFile + "}}\n"
 
-// host is a node. Its CAs are named by letters: C and D are cluster CAs, R and S roots, and X is the site's.
+// host is a node. Its CAs are named by letters: C and D are cluster CAs, R and S roots, and X is operator-added.
 type host struct {
 	t    *testing.T
 	root layout.Root
@@ -65,19 +65,19 @@ func (h *host) keep(clusterCA, roots string, edits ...func(*cafiles.InForce)) ce
 	for _, edit := range edits {
 		edit(&now)
 	}
-	strangers, err := (&cafiles.Keeper{Root: h.root, Log: slog.New(slog.DiscardHandler)}).Keep(now)
+	unknown, err := (&cafiles.Keeper{Root: h.root, Log: slog.New(slog.DiscardHandler)}).Keep(now)
 	if err != nil {
 		h.t.Fatal(err)
 	}
-	return strangers
+	return unknown
 }
 
 func (h *host) expect(path, want string) {
 	h.t.Helper()
-	held, err := certset.Read(h.root.Path(path))
+	current, err := certset.Read(h.root.Path(path))
 	got := ""
 	for _, name := range "CDRSX" {
-		if held.HasAny(h.set(string(name)).Digests()...) {
+		if current.HasAny(h.set(string(name)).Digests()...) {
 			got += string(name)
 		}
 	}
@@ -86,7 +86,7 @@ func (h *host) expect(path, want string) {
 	}
 }
 
-func TestTheKubeletsClientCAFollowsBothReplacementsAndKeepsTheSitesOwn(t *testing.T) {
+func TestTheKubeletsClientCAFollowsBothReplacementsAndKeepsTheOperators(t *testing.T) {
 	for path, config := range map[string]string{
 		layout.ClusterCAFile:       kubeadmsConfig,
 		"/var/lib/kubelet/own.crt": "authentication: {x509: {clientCAFile: own.crt}}\n",
@@ -104,7 +104,7 @@ func TestTheKubeletsClientCAFollowsBothReplacementsAndKeepsTheSitesOwn(t *testin
 	}
 }
 
-func TestAKubeletThatDoesNotAuthorizeGetsNothingBeyondWhatTheSiteGaveIt(t *testing.T) {
+func TestAKubeletThatDoesNotAuthorizeGetsNothingBeyondWhatTheOperatorGaveIt(t *testing.T) {
 	const open, own = "authorization: {mode: AlwaysAllow}\n", "authentication: {x509: {clientCAFile: /own.crt}}\n"
 	for name, tc := range map[string]struct {
 		config string
@@ -115,7 +115,7 @@ func TestAKubeletThatDoesNotAuthorizeGetsNothingBeyondWhatTheSiteGaveIt(t *testi
 		"by a flag":             {kubeadmsConfig, []string{"--authorization-mode=AlwaysAllow"}, "C"},
 		"by a drop-in":          {kubeadmsConfig, []string{"--config-dir=/conf.d"}, "C"},
 		"by having no file":     {kubeadmsConfig, []string{"--config=", "--client-ca-file=" + layout.ClusterCAFile}, "C"},
-		"with the site's CA":    {own + open, nil, "X"},
+		"with an operator's CA": {own + open, nil, "X"},
 		"with no client CA":     {open, nil, ""},
 		"unless a flag says so": {kubeadmsConfig + open, []string{"--authorization-mode", "Webhook"}, "CR"},
 	} {
@@ -213,8 +213,8 @@ func TestJoiningAControlPlaneToAnotherServerDropsNoRoot(t *testing.T) {
 	h.keep("C", "S")
 	h.expect(layout.APIServerCAFile, "CR") // nor does that server get in unasked
 	h.put(layout.APIServerCAFile, "CRS")
-	if strangers := h.keep("C", "S"); !strangers.Equal(h.set("R")) {
-		t.Errorf("%d strangers are reported, want the former root", len(strangers))
+	if unknown := h.keep("C", "S"); !unknown.Equal(h.set("R")) {
+		t.Errorf("%d unknown CAs are reported, want the former root", len(unknown))
 	}
 	h.expect(layout.APIServerCAFile, "CRS")
 }
@@ -228,7 +228,7 @@ func TestTheAPIServerDropsAClusterCAOnlyWhenTheGrantAndTheHostBothHave(t *testin
 	}
 }
 
-func TestTheAPIServersFileIsMendedButNotAfterUnprepareOrAReset(t *testing.T) {
+func TestTheAPIServersFileIsRestoredButNotAfterUnprepareOrAReset(t *testing.T) {
 	h := newControlPlane(t)
 	remove := func(path string) {
 		if err := os.Remove(h.root.Path(path)); err != nil {

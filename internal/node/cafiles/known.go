@@ -17,21 +17,21 @@ const (
 	maxRemembered = 64
 )
 
-// memory names the CAs that the server has told this node of, past and present.
-// Only those are ever taken out of a file: any other is the site's.
-type memory struct {
+// knownCAs lists the CAs that the server has ever named to this node. Only those
+// are ever taken out of a file: the operator added any other.
+type knownCAs struct {
 	Version    int               `json:"version"`
 	ClusterCAs []identity.Digest `json:"clusterCAs"`
 	Roots      []identity.Digest `json:"roots"`
-	// Granted is the cluster CA that the files were last brought up to.
+	// Granted is the cluster CA with which the files were last updated.
 	Granted []identity.Digest `json:"granted"`
 }
 
-// recall starts afresh after damage, which errs towards keeping CAs.
-func recall(root layout.Root) (memory, error) {
+// loadKnown treats a damaged file as empty, which errs towards keeping CAs.
+func loadKnown(root layout.Root) (knownCAs, error) {
 	path := root.Path(layout.KnownCAsFile)
 	data, _ := os.ReadFile(path)
-	m, err := versioned.Decode[memory](path, data, formatVersion)
+	m, err := versioned.Decode[knownCAs](path, data, formatVersion)
 	if errors.Is(err, versioned.ErrNewer) {
 		return m, err
 	}
@@ -39,7 +39,7 @@ func recall(root layout.Root) (memory, error) {
 	return m, nil
 }
 
-func (m memory) save(root layout.Root) error {
+func (m knownCAs) save(root layout.Root) error {
 	data, err := json.MarshalIndent(m, "", "  ")
 	if err == nil {
 		_, err = atomicfile.Ensure(root.Path(layout.KnownCAsFile), append(data, '\n'), 0o600, 0o700)
@@ -47,19 +47,19 @@ func (m memory) save(root layout.Root) error {
 	return err
 }
 
-// learn adds what is in force. Roots with none in common with the known ones are
-// another server's, which has no say over the former one's.
-func (m memory) learn(now InForce) memory {
+// learn adds the CAs trusted now. If no root is known, the node has joined another
+// server. The former server's roots are then forgotten, so that they are not removed.
+func (m knownCAs) learn(now InForce) knownCAs {
 	if !now.Roots.HasAny(m.Roots...) {
 		m.Roots = nil
 	}
-	m.Roots, m.ClusterCAs = remember(m.Roots, now.Roots.Digests()), remember(m.ClusterCAs, now.ClusterCA.Digests())
+	m.Roots, m.ClusterCAs = appendNew(m.Roots, now.Roots.Digests()), appendNew(m.ClusterCAs, now.ClusterCA.Digests())
 	return m
 }
 
-func (m memory) all() []identity.Digest { return slices.Concat(m.ClusterCAs, m.Roots) }
+func (m knownCAs) all() []identity.Digest { return slices.Concat(m.ClusterCAs, m.Roots) }
 
-func remember(known, more []identity.Digest) []identity.Digest {
+func appendNew(known, more []identity.Digest) []identity.Digest {
 	known = slices.Clone(known)
 	for _, digest := range more {
 		if !slices.Contains(known, digest) {

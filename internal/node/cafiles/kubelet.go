@@ -15,7 +15,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
 
-const nobody = "spirelet: no client CA"
+const keylessName = "spirelet: no client CA"
 
 // EnsureClientCA gives the kubelet a client CA file that admits no one, unless
 // it has a usable one. The kubelet exits on a file that it cannot load.
@@ -31,78 +31,78 @@ func EnsureClientCA(root layout.Root) error {
 	return err
 }
 
-func (k *Keeper) keepClientCA(now InForce, known memory) error {
-	held, _ := certset.Read(k.Root.Path(layout.KubeletClientCAFile)) // a damaged file is written again
+func (k *Keeper) keepClientCA(now InForce, known knownCAs) error {
+	current, _ := certset.Read(k.Root.Path(layout.KubeletClientCAFile)) // a damaged file is written again
 	if !k.kubelet.Alive() {
 		k.kubelet, _ = kubelet.Running(k.Root)
 	}
-	want := clientCAs(slices.DeleteFunc(slices.Clone(held), isKeyless), k.readSite(), now, known)
+	want := clientCAs(slices.DeleteFunc(slices.Clone(current), isKeyless), k.readKubeletAuth(), now, known)
 	if len(want) == 0 {
 		var err error
-		if want, err = keylessCA(held); err != nil {
+		if want, err = keylessCA(current); err != nil {
 			return err
 		}
 	}
-	return k.put(layout.KubeletClientCAFile, held, want)
+	return k.writeIfChanged(layout.KubeletClientCAFile, current, want)
 }
 
-// site is what can be told of the kubelet's own settings.
-type site struct {
+// kubeletAuth is what is known of how the operator has configured the kubelet.
+type kubeletAuth struct {
 	// cas are those that it would trust without us, if casKnown.
 	cas      certset.Set
 	casKnown bool
-	// open says that it may let every client do everything. guarded says that the
-	// running kubelet does not. While that cannot be told, neither is set.
-	open, guarded bool
+	// mayAllowAll: it may let every client do everything. authorizes: the running
+	// kubelet asks the API server. While neither is known, neither is set.
+	mayAllowAll, authorizes bool
 }
 
-func (k *Keeper) readSite() (s site) {
+func (k *Keeper) readKubeletAuth() (s kubeletAuth) {
 	args, running := k.kubelet.Args, k.kubelet.PID != 0
 	if !running {
 		args = []string{"--config=" + layout.KubeletConfigFile}
 	}
 	auth, err := kubelet.ReadAuth(k.Root, args)
 	if err != nil {
-		return site{}
+		return kubeletAuth{}
 	}
-	s.open, s.guarded = !auth.Webhook, auth.Webhook && running && auth.Changed.Before(k.kubelet.Started)
+	s.mayAllowAll, s.authorizes = !auth.Webhook, auth.Webhook && running && auth.Changed.Before(k.kubelet.Started)
 	if auth.ClientCAFile != "" {
 		s.cas, err = certset.Read(k.Root.Path(auth.ClientCAFile))
 	}
-	s.casKnown = err == nil && (running || s.open)
+	s.casKnown = err == nil && (running || s.mayAllowAll)
 	return s
 }
 
 // clientCAs decides whom the kubelet authenticates. Every node's certificates
 // chain to the SPIRE roots, so a kubelet that does not authorize its clients
-// gets nothing beyond what the site gave it. In doubt, it gets nothing new.
-func clientCAs(held certset.Set, s site, now InForce, known memory) certset.Set {
+// gets only the CAs that the operator gave it. In doubt, it gets no new CA.
+func clientCAs(current certset.Set, s kubeletAuth, now InForce, known knownCAs) certset.Set {
 	given := s.cas
 	if !s.casKnown {
-		given = certset.Union(s.cas, held)
+		given = certset.Union(s.cas, current)
 	}
 	want := given.Without(known.all()...)
-	if s.guarded || given.HasAny(known.ClusterCAs...) || !s.open && len(given) == 0 {
+	if s.authorizes || given.HasAny(known.ClusterCAs...) || !s.mayAllowAll && len(given) == 0 {
 		want = certset.Union(now.ClusterCA, want)
 	}
-	if s.guarded || s.cas.HasAny(known.Roots...) || !s.open && held.HasAny(known.Roots...) {
+	if s.authorizes || s.cas.HasAny(known.Roots...) || !s.mayAllowAll && current.HasAny(known.Roots...) {
 		want = certset.Union(want, now.Roots)
 	}
 	return want
 }
 
-func isKeyless(cert *x509.Certificate) bool { return cert.Subject.CommonName == nobody }
+func isKeyless(cert *x509.Certificate) bool { return cert.Subject.CommonName == keylessName }
 
-// keylessCA returns a CA whose key was thrown away: the one in held, or a new one.
-func keylessCA(held certset.Set) (certset.Set, error) {
-	if i := slices.IndexFunc(held, isKeyless); i >= 0 {
-		return held[i : i+1], nil
+// keylessCA returns a CA whose key was thrown away: the one in current, or a new one.
+func keylessCA(current certset.Set) (certset.Set, error) {
+	if i := slices.IndexFunc(current, isKeyless); i >= 0 {
+		return current[i : i+1], nil
 	}
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
 	}
-	template := &x509.Certificate{Subject: pkix.Name{CommonName: nobody}, NotBefore: time.Now(), NotAfter: time.Now().AddDate(1, 0, 0)}
+	template := &x509.Certificate{Subject: pkix.Name{CommonName: keylessName}, NotBefore: time.Now(), NotAfter: time.Now().AddDate(1, 0, 0)}
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	if err != nil {
 		return nil, err

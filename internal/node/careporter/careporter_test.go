@@ -88,22 +88,22 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 	if len(reports) == 0 {
 		t.Fatal("nothing was published")
 	}
-	held, err := careport.Parse(<-reports)
+	report, err := careport.Parse(<-reports)
 	if err != nil {
 		t.Fatal(err)
 	}
 
 	var files []string
-	for _, trust := range held.Trusts {
+	for _, trust := range report.Trusts {
 		files = append(files, trust.File)
 	}
 	if !slices.Equal(files, []string{layout.BundleFile, layout.KubeletCAFile, "/own-client-ca.crt", layout.APIServerCAFile, "/etcd-trust.crt"}) {
 		t.Errorf("it names the CA files %v", files)
 	}
-	if !slices.Equal(held.Uses, []careport.Use{{File: "/to-kubelets.pem", CA: identity.CertDigest(old.Root)}, {File: layout.KubeletClientFile, CA: identity.CertDigest(next.Root)}}) {
-		t.Errorf("it uses %v", held.Uses)
+	if !slices.Equal(report.Uses, []careport.Use{{File: "/to-kubelets.pem", CA: identity.CertDigest(old.Root)}, {File: layout.KubeletClientFile, CA: identity.CertDigest(next.Root)}}) {
+		t.Errorf("it uses %v", report.Uses)
 	}
-	if plane := held.ControlPlane; !slices.Equal(held.Pending, []string{"etcd", "the kubelet"}) || !slices.Equal(plane.Older, []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"}) || !slices.Equal(plane.Addresses, []string{"10.0.0.1"}) {
-		t.Errorf("pending are %v, and the control plane is %+v", held.Pending, plane)
+	if plane := report.ControlPlane; !slices.Equal(report.Pending, []string{"etcd", "the kubelet"}) || !slices.Equal(plane.Older, []string{"kube-apiserver", "kube-controller-manager", "kube-scheduler"}) || !slices.Equal(plane.Addresses, []string{"10.0.0.1"}) {
+		t.Errorf("pending are %v, and the control plane is %+v", report.Pending, plane)
 	}
 }

@@ -23,8 +23,8 @@ const (
 // kubeadm's own clients of the API server.
 var kubeconfigs = []string{"/etc/kubernetes/admin.conf", "/etc/kubernetes/super-admin.conf", controllerManagerConf, schedulerConf}
 
-// components names the file of each one's client certificate. The time of ca.crt
-// alone says too little: a copy may keep it, and the renewal comes later.
+// components names each one's client certificate. The time of ca.crt alone is not
+// enough: a copy may keep an old time, and the certificates are renewed after it.
 var components = []struct{ program, certFile string }{
 	{"kube-apiserver", "/etc/kubernetes/pki/apiserver-kubelet-client.crt"},
 	{"kube-controller-manager", controllerManagerConf},
@@ -35,11 +35,11 @@ type gathering struct {
 	careport.Report
 	root layout.Root
 	cas  certset.Set
-	// read lists the files that the holdings rest on.
+	// read lists the files that the report was made from.
 	read []string
 }
 
-// gather reads the node's files. Whether they are loaded is for the caller to add.
+// gather reads the node's files. The caller adds which components have yet to load them.
 func gather(root layout.Root, granted state.State) *gathering {
 	g := &gathering{Report: careport.Report{Version: careport.Version}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest}}
 	g.trust(layout.BundleFile)
@@ -96,7 +96,7 @@ func (g *gathering) controlPlane(granted state.State) {
 	}
 }
 
-// etcd reports a member that takes SVIDs. It reads its CA file only at its start.
+// etcd reports a member that trusts a SPIRE root. It reads its CA file only at its start.
 func (g *gathering) etcd() {
 	roots, _ := certset.Read(g.root.Path(layout.BundleFile))
 	for _, member := range process.Find(g.root, "etcd") {
@@ -123,7 +123,7 @@ func (g *gathering) trust(path string) {
 }
 
 func (g *gathering) useFile(path string) {
-	text, _ := os.ReadFile(g.root.Path(path)) // a missing one depends on nothing
+	text, _ := os.ReadFile(g.root.Path(path)) // a missing certificate depends on no CA
 	g.use(path, parseChain(text))
 }
 

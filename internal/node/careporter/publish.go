@@ -19,17 +19,17 @@ import (
 )
 
 const (
-	lookEvery    = 5 * time.Second
+	checkEvery   = 5 * time.Second
 	longestRetry = time.Minute
-	// refreshEvery mends an annotation that someone removed.
+	// refreshEvery restores an annotation that someone removed.
 	refreshEvery = time.Hour
 )
 
-// Publisher keeps the annotation of this node's Node true.
+// Publisher keeps the CA report in the Node's annotation up to date.
 type Publisher struct {
 	Root layout.Root
 	Log  *slog.Logger
-	// Granted returns the grant in force.
+	// Granted returns the current grant.
 	Granted func() state.State
 	// Connect returns a client of the API server, and the node's name.
 	Connect func() (*kubeapi.Client, string, error)
@@ -39,21 +39,21 @@ type Publisher struct {
 
 // Run publishes until ctx ends. While nothing changes, it only looks at files' times.
 func (p *Publisher) Run(ctx context.Context) {
-	var settled, published string
+	var reportedTimes, published string
 	var watched []string
 	var refreshAt time.Time
-	waits := retry.Backoff{First: lookEvery, Max: longestRetry, Factor: 1.25}
+	waits := retry.Backoff{First: checkEvery, Max: longestRetry, Factor: 1.25}
 	for wait := waits.NextBackOff(); retry.Sleep(ctx, wait); {
 		if !time.Now().Before(refreshAt) {
-			settled, published, refreshAt = "", "", time.Now().Add(refreshEvery)
+			reportedTimes, published, refreshAt = "", "", time.Now().Add(refreshEvery)
 		}
 		times := p.times(watched)
-		if times == settled || !kubelet.Managed(p.Root) {
+		if times == reportedTimes || !kubelet.Managed(p.Root) {
 			continue
 		}
-		held := p.look(ctx)
-		watched = held.read
-		text, err := json.Marshal(held.Report)
+		g := p.collect(ctx)
+		watched = g.read
+		text, err := json.Marshal(g.Report)
 		if err == nil && string(text) != published {
 			err = p.publish(ctx, string(text))
 		}
@@ -63,9 +63,9 @@ func (p *Publisher) Run(ctx context.Context) {
 			continue
 		}
 		waits.Reset()
-		settled, published, wait = "", string(text), waits.NextBackOff()
-		if len(held.Pending) == 0 && (held.ControlPlane == nil || len(held.ControlPlane.Older) == 0) {
-			settled = times
+		reportedTimes, published, wait = "", string(text), waits.NextBackOff()
+		if len(g.Pending) == 0 && (g.ControlPlane == nil || len(g.ControlPlane.Older) == 0) {
+			reportedTimes = times
 		}
 	}
 }
@@ -80,8 +80,9 @@ func (p *Publisher) times(paths []string) string {
 	return fmt.Sprint(times)
 }
 
-// look reads the files first, so that none is said to be loaded before it is.
-func (p *Publisher) look(ctx context.Context) *gathering {
+// collect reads the files before it asks the components, so that a file that
+// changes in between is never reported as loaded.
+func (p *Publisher) collect(ctx context.Context) *gathering {
 	g := gather(p.Root, p.Granted())
 	for _, component := range p.Components {
 		if component.Probe(ctx) != (restart.Need{}) {

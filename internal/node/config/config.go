@@ -90,7 +90,7 @@ type Kubelet struct {
 
 // APIServer is what the daemon may do to an API server on this host.
 type APIServer struct {
-	// Restart allows a restart when the CAs by which it knows kubelets have changed.
+	// Restart allows a restart when the CAs with which it verifies kubelets have changed.
 	Restart bool
 }
 

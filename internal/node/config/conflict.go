@@ -74,29 +74,29 @@ func (o Output) check() error {
 	switch r := o.Reload; {
 	case r == nil:
 	case r.Process != "" && o.Secret != nil:
-		return errors.New("a process is known by the files that it names, and a Secret is no file")
+		return errors.New("reload.process finds a process by the output's files on its command line, and a Secret output has no files")
 	case r.OnlyCA && !slices.ContainsFunc(o.Items, func(item Item) bool { return item.CA != nil }):
-		return errors.New("it is to reload only for a new CA, and holds no CA")
+		return errors.New("it has reload.when: ca, but holds no CA")
 	}
 	return nil
 }
 
-// conflicts returns an error, or nil, for each output. Of two that want one
-// place neither is written: either might replace a working credential.
+// conflicts returns an error, or nil, for each output. Of two with the same
+// target neither is written: either might replace a working credential.
 func conflicts(outputs []Output) []error {
 	errs := make([]error, len(outputs))
 	for i, output := range outputs {
 		for j, other := range outputs {
-			if place := output.shares(other); i != j && place != "" {
-				errs[i] = fmt.Errorf("output %s writes %s too", other.Name, place)
+			if target := output.sharedTarget(other); i != j && target != "" {
+				errs[i] = fmt.Errorf("output %s writes %s too", other.Name, target)
 			}
 		}
 	}
 	return errs
 }
 
-// shares returns a place that both outputs need, or "".
-func (o Output) shares(other Output) string {
+// sharedTarget returns a file or Secret key that both outputs write, or "".
+func (o Output) sharedTarget(other Output) string {
 	for _, mine := range o.Paths() {
 		for _, theirs := range other.Paths() {
 			if Within(mine, theirs) || Within(theirs, mine) {

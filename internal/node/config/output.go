@@ -138,7 +138,7 @@ func (c Config) OutputErrors() (err error) {
 func readOutputs(dst *[]Output) yamlfile.Reader {
 	return func(section yamlfile.Value) error {
 		var outputs []Output
-		var places []yamlfile.Value
+		var keys []yamlfile.Value
 		err := section.AllPairs(func(key, value yamlfile.Value) error {
 			if len(outputs) == maxOutputs {
 				return fmt.Errorf("there may be at most %d", maxOutputs)
@@ -146,14 +146,14 @@ func readOutputs(dst *[]Output) yamlfile.Reader {
 			name, _ := key.Text() // Pairs has read it
 			output, err := readOutput(name, value)
 			if err != nil {
-				output = Output{Name: name, Err: blame(name, key, err)}
+				output = Output{Name: name, Err: outputError(name, key, err)}
 			}
-			outputs, places = append(outputs, output), append(places, key)
+			outputs, keys = append(outputs, output), append(keys, key)
 			return nil
 		})
 		for i, conflict := range conflicts(outputs) {
 			if conflict != nil {
-				outputs[i].Err = blame(outputs[i].Name, places[i], conflict)
+				outputs[i].Err = outputError(outputs[i].Name, keys[i], conflict)
 			}
 		}
 		if err != nil {
@@ -165,8 +165,8 @@ func readOutputs(dst *[]Output) yamlfile.Reader {
 	}
 }
 
-// blame names the output in err, and keeps the line that err has.
-func blame(name string, key yamlfile.Value, err error) error {
+// outputError names the output in err, and keeps the line that err has.
+func outputError(name string, key yamlfile.Value, err error) error {
 	placed, _ := errors.AsType[*yamlfile.Error](key.Wrap(err))
 	if own, ok := errors.AsType[*yamlfile.Error](err); ok {
 		err = own.Err
@@ -309,7 +309,7 @@ func parseIdentity(s string) (identity.Role, error) {
 	return identity.ParseNamed(s)
 }
 
-// parsePath accepts what can stand in a unit file, a log and a table as it is.
+// parsePath accepts only what is safe to put in a unit file, a log or a table.
 func parsePath(s string) (string, error) {
 	if len(s) > maxPathLength || strings.ContainsFunc(s, func(r rune) bool { return !unicode.IsPrint(r) }) {
 		return "", fmt.Errorf("%.80q is not a path of up to %d printable characters", s, maxPathLength)

@@ -100,7 +100,7 @@ func TestAMistakeInAnOutputNamesItAndSparesTheOthers(t *testing.T) {
 	}
 }
 
-func TestNeitherOfTwoOutputsGetsAPlaceThatBothWant(t *testing.T) {
+func TestNeitherOfTwoOutputsIsWrittenIfTheyShareATarget(t *testing.T) {
 	for _, pair := range [][2]string{
 		{"pem: /srv/a/b", "pem: /srv/a//b"},
 		{"pem: /srv/a/b.pem", "kubeconfig: /srv/a/b"},

@@ -32,7 +32,7 @@ type Reload struct {
 	Timeout time.Duration
 	// Spread is the longest random wait before the action.
 	Spread time.Duration
-	// OnlyCA spares a program that notices a new certificate by itself.
+	// OnlyCA reloads only for a new CA, for a program that notices a new certificate by itself.
 	OnlyCA bool
 }
 

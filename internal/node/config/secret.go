@@ -48,7 +48,7 @@ func (o *Output) readSecret(v yamlfile.Value, base Item) error {
 	return nil
 }
 
-// readMember reads one credential of a set. What it does not say, the output does.
+// readMember reads one credential of a set. Settings that it lacks come from the output.
 func (o *Output) readMember(v yamlfile.Value, base Item) error {
 	contents := []Content{PEM, Certificate, Key, CAFile, Kubeconfig}
 	names := make([]string, len(contents))

@@ -19,7 +19,7 @@ import (
 // listening. Left alone, it would wait a minute for its watches to end.
 const drainTime = 10 * time.Second
 
-// APIServer restarts this host's API server when the CAs by which it knows
+// APIServer restarts this host's API server when the CAs with which it verifies
 // kubelets have changed, and no other API server is restarting.
 type APIServer struct {
 	host restart.Host
@@ -29,22 +29,22 @@ type APIServer struct {
 	settle  time.Duration
 
 	mu sync.Mutex
-	// unlocked is set once this node is known not to hold the lock. It may have, before a crash.
+	// unlocked is set once this node is known not to hold the restart lock. A daemon that crashed may have left it taken.
 	unlocked bool
 	// readySince is when the API server was first seen to be ready, or zero.
 	readySince time.Time
 }
 
 // NewAPIServer takes a function that returns a client of the cluster's endpoint, and the node's name.
-// It keeps the turn until its API server has been ready for settle: a load balancer takes it back late.
+// The restart lock is kept until the API server has been ready for settle, so that a load balancer can notice.
 func NewAPIServer(root layout.Root, host restart.Host, settle time.Duration, connect func() (*kubeapi.Client, string, error)) *APIServer {
 	return &APIServer{host: host, connect: connect, settle: settle, inputs: restart.Inputs{Root: root, CAFile: layout.APIServerCAFile}}
 }
 
 func (a *APIServer) find() process.Process { return findAPIServer(a.inputs.Root, kubeletCAFlag) }
 
-// Probe is for a restart.Watcher. It also hands on the turn, once the API
-// server is back. One that never comes back keeps all the others running.
+// Probe is for a restart.Watcher. It also releases the restart lock once the API server
+// is ready again. If that never happens, the lock keeps the other API servers running.
 func (a *APIServer) Probe(ctx context.Context) restart.Need {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -69,7 +69,7 @@ func (a *APIServer) unlockIfReady(ctx context.Context, p process.Process, settle
 		a.readySince = time.Time{}
 		return false
 	}
-	if a.readySince.Before(p.Started) { // one that crashed meanwhile begins anew
+	if a.readySince.Before(p.Started) { // it has restarted since, so the count starts again
 		a.readySince = time.Now()
 	}
 	return time.Since(a.readySince) >= settle && unlock(ctx, api, node) == nil
@@ -88,14 +88,14 @@ func (a *APIServer) Restart(ctx context.Context) error {
 		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
 	}
 	defer api.Close()
-	a.unlocked, a.readySince = false, time.Time{} // even an attempt that fails may have taken it
+	a.unlocked, a.readySince = false, time.Time{} // even an attempt that fails may have taken the lock
 	if err := lock(ctx, api, node); err != nil {
 		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
 	}
 	delay, _ := process.Flag(p.Args, "shutdown-delay-duration")
 	grace, _ := time.ParseDuration(delay)
 	if err = a.host.Restart(ctx, p, grace+drainTime); err != nil && ctx.Err() == nil && p.Alive() {
-		a.unlockIfReady(ctx, p, 0) // it serves on, so the others need not wait
+		a.unlockIfReady(ctx, p, 0) // it still serves, so the others need not wait
 	}
 	return err
 }

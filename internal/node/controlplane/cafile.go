@@ -49,7 +49,7 @@ func Read(root layout.Root, clusterCAFile string) (Trust, error) {
 	return Trust{ClusterCA: clusterCA, Roots: trusted.Without(clusterCA.Digests()...), Prepared: true}, nil
 }
 
-// Pin returns the trust in exactly the pinned roots, and the roots that it
+// Pin returns a Trust with exactly the pinned roots, and the roots that this
 // drops. A pinned root that the server no longer offers stays, because
 // certificates under it may still be in use.
 func (t Trust) Pin(offered certset.Set, pins []identity.Digest) (next Trust, dropped certset.Set) {
@@ -61,7 +61,7 @@ func (t Trust) Pin(offered certset.Set, pins []identity.Digest) (next Trust, dro
 // Write replaces the file, which API servers watch, unless it holds the same set.
 func (t Trust) Write(root layout.Root) (changed bool, err error) {
 	path, want := root.Path(layout.APIServerCAFile), certset.Union(t.ClusterCA, t.Roots)
-	if held, _ := certset.Read(path); held.Equal(want) {
+	if current, _ := certset.Read(path); current.Equal(want) {
 		return false, nil
 	}
 	return atomicfile.Ensure(path, want.PEM(), 0o644, 0o755)

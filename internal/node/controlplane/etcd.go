@@ -16,7 +16,7 @@ import (
 
 // AddEtcdClientName signs the first certificate of a file again, with the name added. Its
 // key, subject, usages and expiry stay, and so does the rest of the file.
-// Once etcd asks for that name, it asks every client, whatever the client's CA.
+// Once etcd requires identity.EtcdClientName, it does so of every client, whatever the client's CA.
 func AddEtcdClientName(ca tls.Certificate, path string) (changed bool, err error) {
 	info, err := os.Stat(path)
 	if err != nil {

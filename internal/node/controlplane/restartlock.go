@@ -10,8 +10,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// The lock is a ConfigMap because a node may write no Lease but its own. It has
-// no expiry: time does not bring back an API server that failed to start.
+// The restart lock is a ConfigMap because a node may write no Lease but its own. It
+// never expires: while one API server fails to start, no other may be restarted.
 const lockPath = "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock
 
 type lockObject struct {
@@ -35,7 +35,7 @@ func lock(ctx context.Context, api *kubeapi.Client, node string) error {
 	case holder != "":
 		return fmt.Errorf("the API server on %.253q is restarting; if that host is gone, delete the ConfigMap kube-system/%s and run `spirelet-server cluster apply`", holder, layout.RestartLock)
 	}
-	return current.pass(ctx, api, node)
+	return current.setHolder(ctx, api, node)
 }
 
 func unlock(ctx context.Context, api *kubeapi.Client, node string) error {
@@ -46,10 +46,10 @@ func unlock(ctx context.Context, api *kubeapi.Client, node string) error {
 	if current.Data.Holder != node {
 		return nil
 	}
-	return current.pass(ctx, api, "")
+	return current.setHolder(ctx, api, "")
 }
 
-func (o lockObject) pass(ctx context.Context, api *kubeapi.Client, holder string) error {
+func (o lockObject) setHolder(ctx context.Context, api *kubeapi.Client, holder string) error {
 	o.Data.Holder = holder
 	body, err := json.Marshal(o)
 	if err != nil {

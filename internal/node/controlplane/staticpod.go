@@ -18,7 +18,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/yamlfile"
 )
 
-// PodFile is a file that a pod needs in order to trust or to be trusted.
+// PodFile is a certificate, key, CA or other credential file that a static pod needs.
 type PodFile struct {
 	// Manifest and Flag say who names it, perhaps by way of a kubeconfig.
 	Manifest, Flag string

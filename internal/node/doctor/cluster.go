@@ -36,7 +36,7 @@ func checkAPIServer(ctx context.Context, n *node) (string, error) {
 	return granted.APIServer + " knows us as " + user, api.Confirm(ctx, user)
 }
 
-// checkAdmission asks, as a dry run, for what a thief of this certificate would ask for.
+// checkAdmission sends, as a dry run, the CSR with which a thief could trade this certificate for a long-lived one.
 func checkAdmission(ctx context.Context, n *node) (string, error) {
 	granted, api, err := n.cluster()
 	if err != nil {

@@ -18,9 +18,9 @@ import (
 type credentialSet struct {
 	byPath  map[string]config.Item
 	secrets []config.Output
-	// keepsPods is set if a Secret holds some of the static pods' credentials.
+	// holdsPodFiles is set if a Secret holds some of the static pods' credentials.
 	// It is then meant to hold them all.
-	keepsPods bool
+	holdsPodFiles bool
 }
 
 func newCredentialSet(outputs []config.Output, files []controlplane.PodFile) credentialSet {
@@ -36,8 +36,8 @@ func newCredentialSet(outputs []config.Output, files []controlplane.PodFile) cre
 			s.byPath[path] = output.Items[i]
 		}
 	}
-	// Every Secret for TLS has a ca.crt.
-	s.keepsPods = slices.ContainsFunc(files, func(f controlplane.PodFile) bool { return f.HostPath != layout.ClusterCAFile && s.published(f) })
+	// A ca.crt does not count, since every TLS Secret has one.
+	s.holdsPodFiles = slices.ContainsFunc(files, func(f controlplane.PodFile) bool { return f.HostPath != layout.ClusterCAFile && s.inSecret(f) })
 	return s
 }
 
@@ -49,8 +49,8 @@ func keyFor(path string) string {
 	return filepath.Base(path)
 }
 
-// published reports whether a Secret output has the file, or what is written to it.
-func (s credentialSet) published(file controlplane.PodFile) bool {
+// inSecret reports whether a Secret output has the file, or what is written to it.
+func (s credentialSet) inSecret(file controlplane.PodFile) bool {
 	written := s.byPath[file.HostPath]
 	return slices.ContainsFunc(s.secrets, func(output config.Output) bool {
 		return slices.ContainsFunc(output.Items, func(item config.Item) bool {
@@ -76,7 +76,7 @@ func (s credentialSet) judge(file controlplane.PodFile, certificates certset.Set
 	switch {
 	case file.Alone && rotates:
 		return hint.Wrap(errors.New("is mounted by itself, so the pod never sees a new certificate"), "mount its folder")
-	case file.Kind == controlplane.PluginFile || s.published(file):
+	case file.Kind == controlplane.PluginFile || s.inSecret(file):
 		return nil
 	case file.Secret != "":
 		err := hint.Wrap(fmt.Errorf("is not in the set: no output writes the key %s of the Secret %s", file.Key, file.Secret), remedy, file.Key)
@@ -84,7 +84,7 @@ func (s credentialSet) judge(file controlplane.PodFile, certificates certset.Set
 			return warning(err)
 		}
 		return err
-	case !s.keepsPods || file.HostPath == "":
+	case !s.holdsPodFiles || file.HostPath == "":
 		return nil
 	}
 	err := hint.Wrap(errors.New("is not in the set that is kept in Secrets"), remedy, keyFor(file.HostPath))

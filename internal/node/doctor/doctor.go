@@ -51,7 +51,7 @@ type check struct {
 const rejoin = "run the line that `spirelet-server join-command` prints; it is harmless on a node that has joined"
 
 var checks = []check{
-	{"config", checkConfig, "mend " + layout.ConfigFile},
+	{"config", checkConfig, "fix " + layout.ConfigFile},
 	{"tpm", checkTPM, "see docs/design/tpm.md"},
 	{"cloud", checkCloud, "check that the VM's metadata service is on, and that no firewall rule keeps root from it"},
 	{"clock", checkClock, "synchronise the clocks of the nodes, the SPIRE server and the control plane, with NTP"},
@@ -64,20 +64,20 @@ var checks = []check{
 	{"api-server", checkAPIServer, "check the network, and the API server's URL in the server's policy"},
 	{"admission-policy", checkAdmission, "on the server, run `spirelet-server cluster apply`"},
 	{"kube-proxy", checkKubeProxy, "on the server, run `spirelet-server cluster apply`, as after every upgrade of the control plane"},
-	{"outputs", checkOutputs, "mend the output in " + layout.ConfigFile + ", then run `spirelet config apply`"},
+	{"outputs", checkOutputs, "fix the output in " + layout.ConfigFile + ", then run `spirelet config apply`"},
 	{"manifests", checkManifests, "see `spirelet status` for an output's file; for one of kubeadm's, run `kubeadm certs renew` or `kubeadm init phase certs`"},
 }
 
-// graded is an error that is less than a failure.
-type graded struct {
+// withVerdict is an error that counts as a warning or a skipped check, not as a failure.
+type withVerdict struct {
 	error
 	verdict Verdict
 }
 
-func (g graded) Unwrap() error { return g.error }
+func (w withVerdict) Unwrap() error { return w.error }
 
-func warning(err error) error { return graded{err, Warning} }
-func skipped(err error) error { return graded{err, Skipped} }
+func warning(err error) error { return withVerdict{err, Warning} }
+func skipped(err error) error { return withVerdict{err, Skipped} }
 
 // findings are the faults of one check. Each gets a Result of its own.
 type findings []error
@@ -123,8 +123,8 @@ func (c check) result(seen string, err error) Result {
 		return Result{Code: c.code, Verdict: OK, Message: seen}
 	}
 	result := Result{c.code, Failed, err.Error(), hint.Of(err)}
-	if grade, ok := errors.AsType[graded](err); ok {
-		result.Verdict = grade.verdict
+	if lesser, ok := errors.AsType[withVerdict](err); ok {
+		result.Verdict = lesser.verdict
 	}
 	if result.Verdict == Skipped {
 		result.Remedy = ""

@@ -10,7 +10,7 @@ import (
 )
 
 func TestVerdicts(t *testing.T) {
-	result := check{remedy: "mend it"}.result
+	result := check{remedy: "fix it"}.result
 	clock := func(offsets ...time.Duration) Result {
 		var all []clockOffset
 		for _, offset := range offsets {

@@ -27,8 +27,8 @@ const (
 	// SPIRE dates certificates ten seconds back. Past that, fresh ones are not valid yet.
 	clockFailure = 10 * time.Second
 	clockWarning = 3 * time.Second
-	// shortOutage is the least that a node should ride out: a reboot of the server, with room.
-	shortOutage = time.Hour
+	// minOutage is the shortest SPIRE outage that a node should survive: a reboot of the server, with a margin.
+	minOutage = time.Hour
 )
 
 func checkConfig(_ context.Context, n *node) (string, error) {
@@ -53,7 +53,7 @@ func checkTPM(ctx context.Context, n *node) (string, error) {
 		return "", err
 	}
 	if prover.IsCloud(cfg, n.root) {
-		return "", skipped(errors.New("this machine's evidence is its cloud's"))
+		return "", skipped(errors.New("this machine attests with its cloud identity"))
 	}
 	id, err := prover.TPM(cfg, n.root).Describe(ctx)
 	return fmt.Sprintf("%s has the EK %s", cfg.TPM.Device, id.EKHash), err
@@ -80,7 +80,7 @@ type clockOffset struct {
 
 func judgeClock(offsets []clockOffset) (string, error) {
 	if len(offsets) == 0 {
-		return "", skipped(errors.New("no server told its time"))
+		return "", skipped(errors.New("no server reported its time"))
 	}
 	worst := slices.MaxFunc(offsets, func(a, b clockOffset) int { return cmp.Compare(a.ahead.Abs(), b.ahead.Abs()) })
 	if worst.ahead.Abs() < clockWarning {
@@ -159,8 +159,8 @@ func checkLifetimes(_ context.Context, n *node) (string, error) {
 		parts = append(parts, fmt.Sprintf("%s %s", role, granted.Lifetime(role)))
 	}
 	outage := lifetime.Outage(granted.Lifetime(identity.KubeletClient))
-	seen := fmt.Sprintf("%s; the node rides out %s without SPIRE", strings.Join(parts, ", "), outage)
-	if outage < shortOutage {
+	seen := fmt.Sprintf("%s; the node keeps working for %s without SPIRE", strings.Join(parts, ", "), outage)
+	if outage < minOutage {
 		return "", warning(errors.New(seen))
 	}
 	return seen, nil
@@ -172,7 +172,7 @@ func checkCloud(ctx context.Context, n *node) (string, error) {
 		return "", err
 	}
 	if !prover.IsCloud(cfg, n.root) {
-		return "", skipped(errors.New("this machine's evidence is its TPM"))
+		return "", skipped(errors.New("this machine attests with its TPM"))
 	}
 	prover, err := prover.Prover(cfg, n.root)
 	if err != nil {

@@ -21,7 +21,7 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 )
 
-// earliestWarning is how long before its end a long-lived certificate is reported.
+// earliestWarning is how long before its expiry a long-lived certificate is reported.
 const earliestWarning = 30 * 24 * time.Hour
 
 func checkManifests(_ context.Context, n *node) (string, error) {

@@ -45,7 +45,7 @@ func wantManifestFindings(t *testing.T, files map[string]string, want ...string)
 		}
 	}
 	var got []string
-	for _, result := range (check{remedy: "mend it"}).results(checkManifests(t.Context(), newNode(t.Context(), root))) {
+	for _, result := range (check{remedy: "fix it"}).results(checkManifests(t.Context(), newNode(t.Context(), root))) {
 		got = append(got, string(result.Verdict)+" "+result.Message)
 	}
 	if !slices.EqualFunc(got, want, strings.HasPrefix) {

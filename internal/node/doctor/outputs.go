@@ -33,7 +33,7 @@ func checkOutputs(ctx context.Context, n *node) (string, error) {
 		case err != nil:
 			faults = append(faults, err)
 		case i < 0:
-			faults = append(faults, hint.Wrap(fmt.Errorf("output %s: no running daemon keeps it", o.Name), "run `spirelet config apply`"))
+			faults = append(faults, hint.Wrap(fmt.Errorf("output %s: no running daemon writes it", o.Name), "run `spirelet config apply`"))
 		case running[i].Problem != nil:
 			faults = append(faults, running[i].Problem.Err())
 		}

@@ -37,7 +37,7 @@ func (j *joining) adopt(ctx context.Context) error {
 	if err := j.purge(ctx); err != nil {
 		return err
 	}
-	j.conclude(n, ourCertificates)
+	j.reportDone(n, ourCertificates)
 	return nil
 }
 
@@ -85,7 +85,7 @@ func (j *joining) tryAdoption(ctx context.Context, c *cluster) (node, error) {
 }
 
 // checkAPIServers tries the new certificate at each API server. One that lacks
-// the root would fail a share of the kubelet's connections, and only later.
+// the root would fail some of the kubelet's connections, long after the join.
 func (j *joining) checkAPIServers(ctx context.Context, c *cluster) error {
 	j.step("check", "Trying the new certificate at every API server")
 	user := identity.NodeUserPrefix + j.grant.Node
@@ -125,7 +125,7 @@ func (j *joining) checkAdoptable(ctx context.Context, c *cluster) error {
 		}
 	}
 	n, err := c.readNode(ctx)
-	if absent(err) { // the kubelet makes it again when it restarts
+	if notFound(err) { // the kubelet makes it again when it restarts
 		return nil
 	}
 	if err != nil {
@@ -150,7 +150,7 @@ func checkKeepsAddress(asked, reported []netip.Addr) error {
 	return nil
 }
 
-// undoAdoption goes by the disk, so it also undoes the work of a run that crashed.
+// undoAdoption works from the files on disk, so it also undoes the work of a run that crashed.
 func (j *joining) undoAdoption(ctx context.Context, c *cluster) error {
 	if kubelet.HasDropIn(j.root) {
 		j.unlabel(ctx, c)
@@ -183,12 +183,12 @@ func (j *joining) undoAdoption(ctx context.Context, c *cluster) error {
 
 // unlabel hands the node back to kubeadm's kube-proxy, if the cluster can be reached.
 func (h *host) unlabel(ctx context.Context, c *cluster) {
-	ctx, cancel := context.WithTimeout(ctx, courtesyTimeout)
+	ctx, cancel := context.WithTimeout(ctx, bestEffortTimeout)
 	defer cancel()
-	if err := c.label(ctx, false); err != nil && !absent(err) {
+	if err := c.label(ctx, false); err != nil && !notFound(err) {
 		h.warn("%v. If the Node stays, run `kubectl label node %s %s-`", err, c.node, layout.KubeProxyLabel)
 	}
-	// One that stays only makes a replacement of a CA wait for this node.
+	// A failure does little harm: a leftover CA report only makes a CA replacement wait for this node.
 	_ = c.patchNode(ctx, "", []byte(`{"metadata":{"annotations":{"`+layout.CAReportAnnotation+`":null}}}`))
 }
 

@@ -19,15 +19,15 @@ type unanswered struct{ error }
 
 func (u unanswered) Unwrap() error { return u.error }
 
-// awaitCertificates outlasts an outage or a crowd that begins between our attestation
-// and the agent's. A refusal or a fault of this machine ends it, even with --wait.
+// awaitCertificates waits through an outage or overload that begins between our attestation
+// and the agent's. A refusal or a fault of this machine ends the wait, even with --wait.
 func (j *joining) awaitCertificates(ctx context.Context, read func(context.Context) status.Status) error {
 	lastUnanswered := time.Now()
 	return j.retry(ctx, func() error {
 		err := poll(ctx, credentialsTimeout, func(ctx context.Context) error { return credentialsError(read(ctx)) })
 		if _, waiting := errors.AsType[unanswered](err); waiting {
 			lastUnanswered = time.Now()
-		} else if err != nil && time.Since(lastUnanswered) > busyPatience { // the agent may be behind the daemon
+		} else if err != nil && time.Since(lastUnanswered) > busyPatience { // the agent may be admitted later than the daemon
 			return permanent{err}
 		}
 		return err

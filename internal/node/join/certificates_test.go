@@ -48,7 +48,7 @@ func TestTheWaitForCertificatesOutlastsTheServerButNotTheMachinesOwnFault(t *tes
 		// failsBy is zero if the certificates are to be got.
 		failsBy time.Duration
 	}{
-		"a line, and an agent that is later still": {false, []phase{{status.CodeAttestationPending, "", 2 * time.Minute}, {status.CodeAgentUnavailable, "", 4 * time.Minute}}, 0},
+		"a queue, and an agent that is later still": {false, []phase{{status.CodeAttestationPending, "", 2 * time.Minute}, {status.CodeAgentUnavailable, "", 4 * time.Minute}}, 0},
 		"a busy server":            {false, []phase{{status.CodeAttestationFailed, wire.Busy, 4 * time.Minute}}, 0},
 		"a server that stays busy": {false, []phase{{status.CodeAttestationFailed, wire.Busy, long}}, 7 * time.Minute},
 		"an outage":                {false, []phase{{status.CodeAttestationFailed, "", long}}, 2 * time.Minute},

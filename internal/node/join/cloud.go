@@ -18,14 +18,14 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// cloudPatience is how long a step rides out passing faults without --wait.
-// Nobody watches a VM's first boot, and it is given up when join fails.
+// cloudPatience is how long a step retries temporary faults without --wait.
+// Nobody watches a VM's first boot, so nobody would run a failed join again.
 const cloudPatience = 5 * time.Minute
 
 func (j *joining) inCloud() bool { return prover.IsCloud(j.settings, j.root) }
 
-// noteCopy finds out whether the disk was made on another machine.
-func (j *joining) noteCopy(ctx context.Context, prover attest.Prover) error {
+// detectCopiedDisk finds out whether the disk was made on another machine.
+func (j *joining) detectCopiedDisk(ctx context.Context, prover attest.Prover) error {
 	record, err := diskowner.Load(j.root)
 	if !j.inCloud() || record.Machine == "" {
 		return err
@@ -39,14 +39,14 @@ func (j *joining) noteCopy(ctx context.Context, prover attest.Prover) error {
 	})
 }
 
-// dropCopy makes a copy of another node's disk a machine that is no node. It
-// says nothing to the cluster: it could do so only as that node.
-func (j *joining) dropCopy(ctx context.Context) error {
+// cleanCopiedDisk removes another node's identity from a copy of its disk. It
+// does not contact the cluster, since it could do so only as that node.
+func (j *joining) cleanCopiedDisk(ctx context.Context) error {
 	if controlplane.IsHost(j.root) {
-		return hint.Wrap(fmt.Errorf("this disk is a copy of that of %s, a control-plane host", j.copyOf), "make the image from a machine that has no control plane")
+		return hint.Wrap(fmt.Errorf("this disk was copied from %s, a control-plane host", j.copyOf), "make the image from a machine that has no control plane")
 	}
 	if j.DryRun {
-		j.step("dry-run", "Would delete what this disk holds of %s", j.copyOf)
+		j.step("dry-run", "Would delete the certificates and settings of %s from this disk", j.copyOf)
 		return nil
 	}
 	j.step("clean", "This disk was made on %s; deleting that node's certificates and settings", j.copyOf)
@@ -56,7 +56,7 @@ func (j *joining) dropCopy(ctx context.Context) error {
 	if err := j.stopUnits(ctx); err != nil {
 		return err
 	}
-	// The record goes after these, so that a run that is cut short is done again.
+	// The record of the disk's owner is deleted last, so that an interrupted run is repeated.
 	if err := errors.Join(j.remove(layout.KubeletKubeconfig), diskowner.Discard(j.root)); err != nil {
 		return err
 	}
@@ -70,12 +70,12 @@ func chooseCloudNodeIP(asked, granted, local []netip.Addr) ([]netip.Addr, error)
 	return asked, hint.Wrap(err, "a cloud grants the primary addresses of the VM's primary interface")
 }
 
-// awaitVacantNode waits while the Node of our name is still that of the VM
-// which had the name before, and whose end the cluster has yet to notice.
-func (j *joining) awaitVacantNode(ctx context.Context, c *cluster, local []netip.Addr) error {
+// awaitFreeNode waits while the Node of our name still belongs to the VM that had
+// the name before. The cluster takes a while to notice that a VM is gone.
+func (j *joining) awaitFreeNode(ctx context.Context, c *cluster, local []netip.Addr) error {
 	return j.retry(ctx, func() error {
 		n, err := c.readNode(ctx)
-		if absent(err) {
+		if notFound(err) {
 			return nil
 		}
 		if err != nil {

@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-func TestAVMRidesOutWhatMayPass(t *testing.T) {
+func TestAVMRetriesTemporaryFaults(t *testing.T) {
 	const outage = time.Hour
 	throttled := errors.New("the cloud's API is throttled")
 	refusal := func(code string) error { return &attest.Refusal{Code: code} }
@@ -39,7 +39,7 @@ func TestAVMRidesOutWhatMayPass(t *testing.T) {
 					}
 					return nil
 				})
-				if took := time.Since(start); took < want || took > want+lastRetry || (err == nil) != (want == outage) {
+				if took := time.Since(start); took < want || took > want+longestRetry || (err == nil) != (want == outage) {
 					t.Errorf("%v, with wait %t: got %v after %s, want an end after %s", c.err, wait, err, took, want)
 				}
 			})
@@ -110,7 +110,7 @@ func TestTheHostKeyOutlivesLeaveAndARollback(t *testing.T) {
 func TestACopyOfAControlPlaneHostIsRefused(t *testing.T) {
 	j := &joining{host: host{root: layout.Root(t.TempDir())}, copyOf: "aws/a"}
 	put(t, &j.host, layout.ClusterCAKeyFile, []byte("x"))
-	if err := j.dropCopy(t.Context()); !refuses(err, "a control-plane host") {
+	if err := j.cleanCopiedDisk(t.Context()); !refuses(err, "a control-plane host") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -73,7 +73,7 @@ func (c *cluster) patchNode(ctx context.Context, subresource string, patch []byt
 	return api.Do(ctx, kubeapi.Request{Method: http.MethodPatch, Path: "/api/v1/nodes/" + c.node + subresource, ContentType: strategicPatch, Body: patch}, nil)
 }
 
-func absent(err error) bool { return kubeapi.Code(err) == http.StatusNotFound }
+func notFound(err error) bool { return kubeapi.Code(err) == http.StatusNotFound }
 
 type metadata struct {
 	Name   string            `json:"name"`
@@ -139,13 +139,13 @@ func (c *cluster) readNode(ctx context.Context) (node, error) {
 	return n, nil
 }
 
-// markNotReady says now what the control plane would find out in a minute.
+// markNotReady does at once what the control plane would do within a minute.
 // kubeadm refuses to join under the name of a Ready Node.
 func (c *cluster) markNotReady(ctx context.Context) error {
 	return c.patchNode(ctx, "/status", []byte(`{"status":{"conditions":[{"type":"Ready","status":"False","reason":"KubeletStopped","message":"spirelet stopped the kubelet"}]}}`))
 }
 
-// label gives the Node the labels, and that of our kube-proxy or not. A kubelet
+// label sets the labels on the Node, and sets or removes that of our kube-proxy. A kubelet
 // applies its --node-labels only when it creates the Node.
 func (c *cluster) label(ctx context.Context, kubeProxy bool, labels ...joinconfig.Label) error {
 	var patch struct {
@@ -177,7 +177,7 @@ func (c *cluster) heartbeat(ctx context.Context) (time.Time, error) {
 			RenewTime time.Time `json:"renewTime"`
 		} `json:"spec"`
 	}](ctx, c, "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/"+c.node)
-	if absent(err) {
+	if notFound(err) {
 		return time.Time{}, nil
 	}
 	return lease.Spec.RenewTime, err
@@ -214,7 +214,7 @@ func (c *cluster) apiServers(ctx context.Context) ([]string, error) {
 func (c *cluster) checkKubeProxy(ctx context.Context) error {
 	_, err := get[struct{}](ctx, c, "/apis/apps/v1/namespaces/kube-system/daemonsets/"+layout.KubeProxyDaemonSet)
 	// The right to read it is made together with it.
-	if absent(err) || kubeapi.Code(err) == http.StatusForbidden {
+	if notFound(err) || kubeapi.Code(err) == http.StatusForbidden {
 		return hint.Wrap(fmt.Errorf("the cluster has no DaemonSet %s", layout.KubeProxyDaemonSet), "run `spirelet-server cluster apply`")
 	}
 	return err

@@ -19,7 +19,7 @@ import (
 
 const ourCertificates = "spirelet's certificates"
 
-// joinFresh joins a machine that is no node. Nothing runs on it yet, so a
+// joinFresh joins a machine that is not a node yet. Nothing runs on it yet, so a
 // failure is not rolled back: the next run does every step again.
 func (j *joining) joinFresh(ctx context.Context) error {
 	local, err := serverconn.LocalAddresses()
@@ -58,7 +58,7 @@ func (j *joining) joinFresh(ctx context.Context) error {
 		return err
 	}
 	j.warnOfNoKubeProxy(ctx, c)
-	j.conclude(n, ourCertificates)
+	j.reportDone(n, ourCertificates)
 	return nil
 }
 
@@ -107,12 +107,12 @@ func (j *joining) claimNode(ctx context.Context, c *cluster, local []netip.Addr)
 		return hint.Wrap(err, "install the kubelet's package, with its unit")
 	}
 	if j.inCloud() {
-		if err := j.awaitVacantNode(ctx, c, local); err != nil {
+		if err := j.awaitFreeNode(ctx, c, local); err != nil {
 			return err
 		}
 	}
 	n, err := c.readNode(ctx)
-	if absent(err) {
+	if notFound(err) {
 		return nil
 	}
 	if err != nil {
@@ -168,7 +168,7 @@ func (j *joining) kubeadmJoin(ctx context.Context, configuration []byte) (err er
 	for _, warning := range preflightWarnings(output) {
 		j.warn("%s", warning)
 	}
-	return hint.Wrap(err, "mend the cause and run the same command again; `spirelet leave` undoes the join")
+	return hint.Wrap(err, "fix the cause and run the same command again; `spirelet leave` undoes the join")
 }
 
 func (j *joining) warnOfNoKubeProxy(ctx context.Context, c *cluster) {

@@ -29,9 +29,9 @@ import (
 )
 
 const (
-	// courtesyTimeout bounds a request that the operation can do without.
-	courtesyTimeout = 5 * time.Second
-	rollbackTimeout = 2 * time.Minute
+	// bestEffortTimeout bounds a request that the operation can do without.
+	bestEffortTimeout = 5 * time.Second
+	rollbackTimeout   = 2 * time.Minute
 )
 
 // ourUnits are in the order in which they start.
@@ -58,7 +58,7 @@ func (h *host) exists(path string) bool {
 
 func (h *host) remove(path string) error { return atomicfile.Remove(h.root.Path(path)) }
 
-// acquire shuts out every other join and leave, and connects to systemd.
+// acquire takes the lock against other joins and leaves, and connects to systemd.
 func (h *host) acquire(ctx context.Context) (release func(), err error) {
 	// A lost terminal or pipe must not end the work halfway.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
@@ -197,7 +197,7 @@ func (h *host) rollBack(ctx context.Context, cause error, undo func(context.Cont
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollbackTimeout)
 	defer cancel()
 	if err := undo(ctx); err != nil {
-		return hint.Wrap(errors.Join(cause, fmt.Errorf("the rollback failed too: %w", err)), "mend that, and run the same command again")
+		return hint.Wrap(errors.Join(cause, fmt.Errorf("the rollback failed too: %w", err)), "fix that, and run the same command again")
 	}
 	h.step("rollback", "The node is as it was")
 	return cause

@@ -19,7 +19,7 @@ import (
 // kubelet does not notice.
 func (j *joining) install(ctx context.Context) error {
 	j.step("install", "Starting %s and %s", layout.AgentUnit, layout.DaemonUnit)
-	// A running daemon would write its own idea of the roots over the pinned ones.
+	// A running daemon would overwrite the pinned roots with those that it has in memory.
 	if err := j.stopUnits(ctx); err != nil {
 		return err
 	}

@@ -38,7 +38,7 @@ type Options struct {
 	Target
 	// Evidence overrides the configuration's, unless it is empty.
 	Evidence string
-	// Wait keeps trying while the server is away, or does not know the machine.
+	// Wait keeps trying while the server is down, or does not know the machine.
 	Wait   bool
 	DryRun bool
 	// Kubeadm is what kubeadm is run with on a new node.
@@ -56,7 +56,7 @@ type joining struct {
 	server   serverconn.Server
 	grant    state.State
 	found    situation
-	// patience is how long a step rides out passing faults without Wait.
+	// patience is how long a step retries temporary faults without Wait.
 	patience time.Duration
 	// copyOf is the machine on which the disk was made, if that is another.
 	copyOf string
@@ -92,7 +92,7 @@ func Join(ctx context.Context, root layout.Root, out io.Writer, options Options)
 		return err
 	}
 	if j.copyOf != "" {
-		if err := j.dropCopy(ctx); err != nil {
+		if err := j.cleanCopiedDisk(ctx); err != nil {
 			return err
 		}
 	} else if j.found, err = j.inspect(); err != nil {
@@ -101,7 +101,7 @@ func Join(ctx context.Context, root layout.Root, out io.Writer, options Options)
 	if err := j.check(); err != nil {
 		return err
 	}
-	switch j.found.course() {
+	switch j.found.joinKind() {
 	case adoption:
 		return j.adopt(ctx)
 	case refresh:
@@ -133,7 +133,7 @@ func (j *joining) attest(ctx context.Context) error {
 		return err
 	}
 	j.step("attest", "This is %s (%s), of the cluster at %s", j.grant.Node, joinAddresses(j.grant.Addresses), j.grant.APIServer)
-	return j.noteCopy(ctx, prover)
+	return j.detectCopiedDisk(ctx, prover)
 }
 
 // check finds, before anything is written, what would make the join fail or harm.
@@ -170,8 +170,8 @@ func (j *joining) check() error {
 	return nil
 }
 
-// checkRejoin takes its own server's word for the cluster CA, which may have
-// been replaced while the node was off.
+// checkRejoin accepts a new cluster CA from the server that the node joined before:
+// the CA may have been replaced while the node was off.
 func (j *joining) checkRejoin(previous state.State) error {
 	if j.settings.TrustDomain == j.TrustDomain && j.settings.Server == j.Address {
 		previous.ClusterCA = j.grant.ClusterCA

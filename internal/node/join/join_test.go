@@ -39,11 +39,11 @@ func must(t *testing.T, err error) {
 	}
 }
 
-func TestARunAfterACrashTakesUpTheSameCourse(t *testing.T) {
+func TestARunAfterACrashContinuesTheSameKindOfJoin(t *testing.T) {
 	type write struct {
 		path string
 		data []byte // nil removes the file
-		then course
+		then joinKind
 	}
 	ours := kubelet.Kubeconfig("https://cp", config.ModeExec)
 	theirs := kubeadmcert.Kubeconfig("https://cp", []byte("ca"), "/nowhere")
@@ -86,8 +86,8 @@ func TestARunAfterACrashTakesUpTheSameCourse(t *testing.T) {
 				put(t, h, w.path, w.data)
 			}
 			found, err := h.inspect()
-			if err != nil || found.course() != w.then {
-				t.Errorf("%s, after write %d (%s): got course %d, %v; want %d", name, i, w.path, found.course(), err, w.then)
+			if err != nil || found.joinKind() != w.then {
+				t.Errorf("%s, after write %d (%s): got kind %d, %v; want %d", name, i, w.path, found.joinKind(), err, w.then)
 			}
 		}
 	}
@@ -152,7 +152,7 @@ func TestOnlyAMissingCNICountsAsJoined(t *testing.T) {
 	}
 }
 
-func TestJoinOutlastsACrowdAndWithWaitAnOutageAndAMissingEnrolment(t *testing.T) {
+func TestJoinWaitsOutABusyServerAndWithWaitAnOutageAndAMissingEnrolment(t *testing.T) {
 	for _, c := range []struct {
 		err   error
 		wait  bool

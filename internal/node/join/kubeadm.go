@@ -18,8 +18,8 @@ func findKubeadm() error {
 	return hint.Wrap(err, "install kubeadm and the kubelet, as for a join with a token")
 }
 
-// runKubeadm returns what kubeadm printed, but for the lines that name one of
-// the expected checks. If it fails, the error holds that.
+// runKubeadm returns what kubeadm printed, without the lines that name one of
+// the expected checks. If it fails, the error holds the output.
 func runKubeadm(ctx context.Context, expected []string, args ...string) (string, error) {
 	cmd := exec.CommandContext(ctx, "kubeadm", args...)
 	// A kubeadm that outlived us would race with the next run. The kernel sends

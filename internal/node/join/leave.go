@@ -20,7 +20,7 @@ import (
 
 const notJoined = "This machine has not joined with spirelet; nothing was changed"
 
-// Leave makes a node a clean machine. It calls confirm before the first change.
+// Leave resets the node and removes spirelet from it. It calls confirm before the first change.
 func Leave(ctx context.Context, root layout.Root, out io.Writer, criSocket string, confirm func() error) error {
 	h := &host{root: root, out: out}
 	if found, err := h.checkLeave(); err != nil || !found.installed {
@@ -34,7 +34,7 @@ func Leave(ctx context.Context, root layout.Root, out io.Writer, criSocket strin
 		return err
 	}
 	defer release()
-	// The question may have stood for a long time.
+	// The machine may have changed while confirm waited for an answer.
 	if found, err := h.checkLeave(); err != nil || !found.installed {
 		return err
 	}
@@ -56,7 +56,7 @@ func Leave(ctx context.Context, root layout.Root, out io.Writer, criSocket strin
 		args = append(args, "--cri-socket="+criSocket)
 	}
 	if _, err := runKubeadm(ctx, nil, args...); err != nil {
-		return hint.Wrap(err, "mend the cause and run `spirelet leave` again")
+		return hint.Wrap(err, "fix the cause and run `spirelet leave` again")
 	}
 	h.step("clean", "Removing spirelet's units and certificates")
 	if err := h.uninstall(ctx); err != nil {
@@ -110,7 +110,7 @@ func (h *host) serverCAFile() string {
 // refused while it is Ready, and would get no kube-proxy while it has our label.
 func (h *host) releaseNode(ctx context.Context, c *cluster) {
 	h.unlabel(ctx, c)
-	ctx, cancel := context.WithTimeout(ctx, courtesyTimeout)
+	ctx, cancel := context.WithTimeout(ctx, bestEffortTimeout)
 	defer cancel()
 	_ = c.markNotReady(ctx) // otherwise the control plane does it within a minute
 }

@@ -93,7 +93,7 @@ func (j *joining) prepareOutputs() error {
 
 // checkNoPodNeedsOutputs keeps a control plane from losing the renewal of its credentials.
 func (h *host) checkNoPodNeedsOutputs() error {
-	// What cannot be read must not bar the way back.
+	// A file that cannot be read must not block `leave --to-kubeadm`.
 	settings, _ := config.LoadPartial(h.root.Path(layout.ConfigFile))
 	files, _ := controlplane.PodFiles(h.root)
 	for _, file := range files {
@@ -107,7 +107,7 @@ func (h *host) checkNoPodNeedsOutputs() error {
 	return nil
 }
 
-// releaseOutputs leaves their files, which programs may still be using.
+// releaseOutputs takes the outputs' folders out of the daemon's sandbox. Their files stay: programs may still use them.
 func (h *host) releaseOutputs() error {
 	settings, _ := config.LoadPartial(h.root.Path(layout.ConfigFile)) // a broken file only costs the warnings
 	for _, o := range settings.Outputs {

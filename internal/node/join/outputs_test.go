@@ -35,7 +35,7 @@ func TestJoinPreparesTheGoodOutputsAndLeaveClosesTheSandbox(t *testing.T) {
 	}
 }
 
-func TestTheWayBackIsBarredWhileAStaticPodRunsOnAnOutput(t *testing.T) {
+func TestLeaveToKubeadmIsRefusedWhileAStaticPodRunsOnAnOutput(t *testing.T) {
 	h := hostWithOutputs(t, "app: {pem: /srv/app/a.pem}")
 	must(t, h.checkNoPodNeedsOutputs())
 	_, err := atomicfile.Ensure(h.root.Path(layout.APIServerManifest), []byte(`spec:

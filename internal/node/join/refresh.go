@@ -6,8 +6,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// refresh is join on a node that has joined. It pins the roots anew, mends what
-// is missing, and restarts the kubelet only if that needs it.
+// refresh is join on a node that has joined. It pins the roots again, restores what
+// is missing, and restarts the kubelet only if it must.
 func (j *joining) refresh(ctx context.Context) error {
 	if j.DryRun {
 		j.step("dry-run", "The machine has joined already. Would store the server's address and roots, and restart spirelet's units")
@@ -28,7 +28,7 @@ func (j *joining) refresh(ctx context.Context) error {
 		return err
 	}
 	// Only a kubelet that starts makes a Node that is missing.
-	if _, err := c.readNode(ctx); changed || absent(err) || j.checkKubeletFlags(ctx) != nil {
+	if _, err := c.readNode(ctx); changed || notFound(err) || j.checkKubeletFlags(ctx) != nil {
 		j.step("kubelet", "Restarting %s; pods keep running", layout.KubeletUnit)
 		if err := j.restartKubelet(ctx, c); err != nil {
 			return err
@@ -49,6 +49,6 @@ func (j *joining) refresh(ctx context.Context) error {
 		return err
 	}
 	j.warnOfNoKubeProxy(ctx, c)
-	j.conclude(n, ourCertificates)
+	j.reportDone(n, ourCertificates)
 	return nil
 }

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	lastRetry = 15 * time.Second
+	longestRetry = 15 * time.Second
 	// busyPatience is how long a busy server is waited for, even without --wait.
 	busyPatience = 5 * time.Minute
 )
@@ -52,7 +52,7 @@ func poll(ctx context.Context, timeout time.Duration, try func(context.Context) 
 func (j *joining) retry(ctx context.Context, try func() error) error {
 	var shown string
 	start, patience, nameWasTaken := time.Now(), j.patience, false
-	return retry.Poll(ctx, retry.Backoff{First: time.Second, Max: lastRetry, Factor: 1.5, Jitter: 0.5}, func() error {
+	return retry.Poll(ctx, retry.Backoff{First: time.Second, Max: longestRetry, Factor: 1.5, Jitter: 0.5}, func() error {
 		err := try()
 		if err == nil || ctx.Err() != nil {
 			return err
@@ -74,7 +74,7 @@ func (j *joining) retry(ctx context.Context, try func() error) error {
 	})
 }
 
-// worthWaiting reports whether time may mend err or, with wait, an operator on the server.
+// worthWaiting reports whether err may end by itself or, with wait, once an operator has acted on the server.
 func worthWaiting(err error, wait, patient bool) bool {
 	refusal, refused := errors.AsType[*attest.Refusal](err)
 	if !refused {
@@ -83,7 +83,7 @@ func worthWaiting(err error, wait, patient bool) bool {
 	switch refusal.Code {
 	case wire.CodeNotEnrolled, wire.CodeNoAddress, wire.CodeNoPool:
 		return wait
-	case wire.CodeNameTaken: // the VM that had the name may be on its way out
+	case wire.CodeNameTaken: // the VM that had the name may be shutting down
 		return patient
 	}
 	return false

@@ -85,21 +85,21 @@ func (h *host) inspect() (s situation, err error) {
 	case err == nil || kubelet.HasDropIn(h.root):
 		s.owner, s.installed = spirelet, true
 	default:
-		return s, hint.Wrap(err, "mend the file, or run `kubeadm reset` to join as a new node")
+		return s, hint.Wrap(err, "fix the file, or run `kubeadm reset` to join as a new node")
 	}
 	return s, nil
 }
 
-// course is the kind of join that a situation calls for.
-type course int
+// joinKind is the kind of join that a situation calls for.
+type joinKind int
 
 const (
-	fresh course = iota
+	fresh joinKind = iota
 	adoption
 	refresh
 )
 
-func (s situation) course() course {
+func (s situation) joinKind() joinKind {
 	switch {
 	case s.owner == nobody:
 		return fresh

@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	signingTimeout  = 2 * time.Minute
-	handBackTimeout = 30 * time.Second
+	signingTimeout      = 2 * time.Minute
+	restoreProxyTimeout = 30 * time.Second
 )
 
 // Bootstrap is the credential with which a node asks the cluster for a
@@ -31,12 +31,12 @@ type Bootstrap struct {
 	API *kubeapi.Client
 }
 
-// returning is one run of leave --to-kubeadm.
-type returning struct {
+// reverting is one run of leave --to-kubeadm.
+type reverting struct {
 	host
 	found   situation
 	certDir string
-	// cluster shows the certificate that the kubelet gets.
+	// cluster uses the certificate that the kubelet will get.
 	cluster *cluster
 }
 
@@ -44,7 +44,7 @@ type returning struct {
 // It needs neither SPIRE nor a valid certificate of ours. It calls confirm before
 // the first change.
 func ToKubeadm(ctx context.Context, root layout.Root, out io.Writer, bootstrap Bootstrap, confirm func() error) (err error) {
-	r := &returning{host: host{root: root, out: out}}
+	r := &reverting{host: host{root: root, out: out}}
 	if err := r.check(bootstrap); err != nil || !r.found.installed {
 		return err
 	}
@@ -56,7 +56,7 @@ func ToKubeadm(ctx context.Context, root layout.Root, out io.Writer, bootstrap B
 		return err
 	}
 	defer release()
-	// The question may have stood for a long time.
+	// The machine may have changed while confirm waited for an answer.
 	if err := r.check(bootstrap); err != nil || !r.found.installed {
 		return err
 	}
@@ -66,7 +66,7 @@ func ToKubeadm(ctx context.Context, root layout.Root, out io.Writer, bootstrap B
 	if err != nil {
 		return err
 	}
-	undo, err := r.remember()
+	undo, err := r.prepareUndo()
 	if err != nil {
 		return err
 	}
@@ -77,18 +77,18 @@ func ToKubeadm(ctx context.Context, root layout.Root, out io.Writer, bootstrap B
 	if err != nil {
 		return err
 	}
-	r.handBackProxy(ctx, n)
+	r.restoreProxy(ctx, n)
 	r.step("clean", "Removing spirelet's units and certificates")
 	if err := r.uninstall(ctx); err != nil {
 		return err
 	}
 	r.warnOfNoRenewal(ctx)
-	r.conclude(n, "kubeadm's certificates")
+	r.reportDone(n, "kubeadm's certificates")
 	r.step("done", "Unless the kubelet has serverTLSBootstrap, it now serves a self-signed certificate: `kubectl logs` and `exec` fail for it while API servers have --kubelet-certificate-authority")
 	return nil
 }
 
-func (r *returning) check(bootstrap Bootstrap) (err error) {
+func (r *reverting) check(bootstrap Bootstrap) (err error) {
 	if r.found, err = r.inspect(); err != nil {
 		return err
 	}
@@ -96,7 +96,7 @@ func (r *returning) check(bootstrap Bootstrap) (err error) {
 	case !r.found.installed:
 		r.step("done", notJoined)
 	case !r.found.configured || r.found.owner == nobody && r.found.journal != nil:
-		return hint.Wrap(errors.New("this machine is no node: it was reset, or its join did not finish"), "run `spirelet leave`, then `kubeadm join`")
+		return hint.Wrap(errors.New("this machine is not a node: it was reset, or its join did not finish"), "run `spirelet leave`, then `kubeadm join`")
 	case r.needsCertificate() && bootstrap == Bootstrap{} && !r.exists(layout.ClusterCAKeyFile):
 		return hint.Wrap(errors.New("a node without the cluster CA's key needs a token to get a certificate"),
 			"run `kubeadm token create` on a control-plane host, and pass what it prints to --token")
@@ -108,13 +108,13 @@ func (r *returning) check(bootstrap Bootstrap) (err error) {
 
 // needsCertificate is false if an adoption or an earlier run was cut short, and
 // left kubeadm's certificate on the node.
-func (r *returning) needsCertificate() bool {
+func (r *reverting) needsCertificate() bool {
 	return r.found.owner != kubeadm && !r.found.halfAdopted()
 }
 
 // prepare returns the kubelet.conf to switch to, once its certificate has been
 // seen to work. Up to here the kubelet is untouched.
-func (r *returning) prepare(ctx context.Context, bootstrap Bootstrap) ([]byte, error) {
+func (r *reverting) prepare(ctx context.Context, bootstrap Bootstrap) ([]byte, error) {
 	if r.found.halfAdopted() {
 		if err := r.stopUnits(ctx); err != nil {
 			return nil, err
@@ -164,7 +164,7 @@ func (r *returning) prepare(ctx context.Context, bootstrap Bootstrap) ([]byte, e
 
 // lastGrant returns the node's name and cluster. In an emergency the state may
 // be damaged too, and the kubelet's files then say the same.
-func (r *returning) lastGrant() (state.State, error) {
+func (r *reverting) lastGrant() (state.State, error) {
 	grant, err := state.Load(r.root)
 	if r.found.conf.Server != "" {
 		grant.APIServer = r.found.conf.Server
@@ -182,7 +182,7 @@ func (r *returning) lastGrant() (state.State, error) {
 	return grant, nil
 }
 
-func (r *returning) obtain(ctx context.Context, bootstrap Bootstrap) (kubeadmcert.PEM, error) {
+func (r *reverting) obtain(ctx context.Context, bootstrap Bootstrap) (kubeadmcert.PEM, error) {
 	c := r.cluster
 	if bootstrap == (Bootstrap{}) {
 		r.step("certificate", "Signing a certificate for %s with %s", c.node, layout.ClusterCAKeyFile)
@@ -202,8 +202,8 @@ func (r *returning) obtain(ctx context.Context, bootstrap Bootstrap) (kubeadmcer
 	return kubeadmcert.Request(ctx, api, c.node, func(name string) { r.step("certificate", "Waiting for the CSR %s to be approved and signed", name) })
 }
 
-// remember returns the function that puts the kubelet back on our certificates.
-func (r *returning) remember() (func(context.Context) error, error) {
+// prepareUndo returns the function that puts the kubelet back on our certificates.
+func (r *reverting) prepareUndo() (func(context.Context) error, error) {
 	kubeconfig, err := os.ReadFile(r.root.Path(layout.KubeletKubeconfig))
 	if err != nil && r.found.owner == spirelet { // otherwise there is nothing to go back to
 		return nil, err
@@ -230,7 +230,7 @@ func (r *returning) remember() (func(context.Context) error, error) {
 
 // switchBack replaces kubelet.conf before it removes the drop-in: the kubelet
 // can start on kubeadm's file with our flags, but not the other way round.
-func (r *returning) switchBack(ctx context.Context, kubeconfig []byte) (node, error) {
+func (r *reverting) switchBack(ctx context.Context, kubeconfig []byte) (node, error) {
 	r.step("kubelet", "Restarting the kubelet on kubeadm's certificate; pods keep running")
 	if err := r.stopUnits(ctx); err != nil {
 		return node{}, err
@@ -257,20 +257,20 @@ func (r *returning) switchBack(ctx context.Context, kubeconfig []byte) (node, er
 	return n, err
 }
 
-// handBackProxy fails nothing: in an emergency, our kube-proxy is of no use anyway.
-func (r *returning) handBackProxy(ctx context.Context, n node) {
+// restoreProxy only warns if it fails: in an emergency, our kube-proxy does not work anyway.
+func (r *reverting) restoreProxy(ctx context.Context, n node) {
 	if n.Metadata.Labels[layout.KubeProxyLabel] == "" {
 		r.unlabel(ctx, r.cluster) // for the annotation
 		return
 	}
 	r.step("kube-proxy", "Moving kube-proxy back to kubeadm's DaemonSet")
 	r.unlabel(ctx, r.cluster)
-	if err := awaitProxy(ctx, r.cluster, handBackTimeout, kubeadmProxy, ourProxy); err != nil {
+	if err := awaitProxy(ctx, r.cluster, restoreProxyTimeout, kubeadmProxy, ourProxy); err != nil {
 		r.warn("%v. If the cluster lacks kubeadm's kube-proxy, `spirelet-server cluster remove --keep-guards` puts it back on every node", err)
 	}
 }
 
-func (r *returning) warnOfNoRenewal(ctx context.Context) {
+func (r *reverting) warnOfNoRenewal(ctx context.Context) {
 	api, err := r.cluster.api()
 	renewal, requestErr := kubeapi.DryRunCSR(r.cluster.node)
 	if err != nil || requestErr != nil {

@@ -15,7 +15,7 @@ import (
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 )
 
-func TestANodeWithoutOurKubeProxyTakesBackItsAnnotationToo(t *testing.T) {
+func TestANodeWithoutOurKubeProxyRemovesItsAnnotationToo(t *testing.T) {
 	var removed atomic.Bool
 	api := httptest.NewTLSServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
 		if patch, _ := io.ReadAll(r.Body); strings.Contains(string(patch), `"`+layout.CAReportAnnotation+`":null`) {
@@ -23,11 +23,11 @@ func TestANodeWithoutOurKubeProxyTakesBackItsAnnotationToo(t *testing.T) {
 		}
 	}))
 	defer api.Close()
-	r := returning{host: host{out: io.Discard}, cluster: &cluster{
+	r := reverting{host: host{out: io.Discard}, cluster: &cluster{
 		node: "cp", server: api.URL, ca: certset.Set{api.Certificate()}.PEM(),
 		cert: svidtest.NewCA(t).Node("cp", identity.KubeletClient, time.Hour).PEM(),
 	}}
-	if r.handBackProxy(t.Context(), node{}); !removed.Load() {
+	if r.restoreProxy(t.Context(), node{}); !removed.Load() {
 		t.Error("it stays, and would hold up every replacement of a CA")
 	}
 }

@@ -22,7 +22,7 @@ const (
 // restartKubelet returns once the new kubelet has written to the API server.
 // The Node's Ready cannot show that: it outlasts a dead kubelet by a minute.
 func (h *host) restartKubelet(ctx context.Context, c *cluster) error {
-	// One job, so that no death of ours leaves the kubelet stopped.
+	// One systemd job, so that the kubelet is not left stopped if this process dies.
 	if err := h.units.Restart(ctx, layout.KubeletUnit); err != nil {
 		return err
 	}
@@ -51,7 +51,7 @@ func awaitNode(ctx context.Context, c *cluster) (n node, err error) {
 	return n, err
 }
 
-// awaitProxy waits until the node runs the one kube-proxy, and not the other.
+// awaitProxy waits until the node runs the wanted kube-proxy, and not the other.
 func awaitProxy(ctx context.Context, c *cluster, timeout time.Duration, want, other string) error {
 	var readySince time.Time
 	return poll(ctx, timeout, func(ctx context.Context) error {
@@ -92,7 +92,7 @@ func (j *joining) verify(ctx context.Context, c *cluster) (node, error) {
 	return n, checkReported(n.internalIPs(), j.grant.Addresses)
 }
 
-func (h *host) conclude(n node, certificates string) {
+func (h *host) reportDone(n node, certificates string) {
 	if n.ready() {
 		h.step("done", "%s is Ready, on %s", n.Metadata.Name, certificates)
 		return

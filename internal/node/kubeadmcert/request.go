@@ -24,7 +24,7 @@ func Connect(path string) (*kubeapi.Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	current.Args = nil // a certificate that our own plugin hands out may send no CSR
+	current.Args = nil // our own exec plugin is of no use: its certificates may not send a CSR
 	api, err := kubeapi.FromKubeconfig(current)
 	if err != nil {
 		return nil, hint.Wrap(fmt.Errorf("%s: %w", path, err), "use admin.conf, or a token from `kubeadm token create`")
@@ -33,7 +33,7 @@ func Connect(path string) (*kubeapi.Client, error) {
 }
 
 // Request sends the CSR that a bootstrapping kubelet would, and waits for the
-// certificate until ctx ends. It tells sent the CSR's name.
+// certificate until ctx ends. It calls sent with the CSR's name.
 func Request(ctx context.Context, api *kubeapi.Client, node string, sent func(name string)) (PEM, error) {
 	key, err := newKey()
 	if err != nil {
@@ -66,7 +66,7 @@ func Request(ctx context.Context, api *kubeapi.Client, node string, sent func(na
 			return nil, hint.Wrap(fmt.Errorf("the CSR %s was not signed: %w", name, context.Cause(ctx)),
 				"check that the controller-manager runs; if this cluster does not approve kubelets by itself, run this again and use `kubectl certificate approve`")
 		}
-		// Any other fault may pass.
+		// Only a 4xx ends the wait: any other error may be temporary.
 		if err := api.Get(ctx, kubeapi.CSRPath+"/"+name, &csr); kubeapi.Code(err)/100 == 4 {
 			return nil, fmt.Errorf("reading the CSR %s: %w", name, err)
 		}

@@ -56,7 +56,7 @@ users:
 // and those in copies of kubelet.conf that lie beside it. It returns their paths.
 func Purge(root layout.Root, certDir, node string) ([]string, error) {
 	// First, while the files that they refer to can still be read.
-	doomed, err := matching(root.Path(filepath.Dir(layout.KubeletKubeconfig)), "*kubelet.conf*", func(path string) bool {
+	paths, err := matching(root.Path(filepath.Dir(layout.KubeletKubeconfig)), "*kubelet.conf*", func(path string) bool {
 		if path == root.Path(layout.KubeletKubeconfig) {
 			return false
 		}
@@ -77,14 +77,14 @@ func Purge(root layout.Root, certDir, node string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	doomed = append(doomed, stored...)
-	for _, path := range doomed {
+	paths = append(paths, stored...)
+	for _, path := range paths {
 		err = errors.Join(err, os.Remove(path))
 	}
-	return doomed, err
+	return paths, err
 }
 
-func matching(dir, pattern string, keep func(path string) bool) ([]string, error) {
+func matching(dir, pattern string, wanted func(path string) bool) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -92,7 +92,7 @@ func matching(dir, pattern string, keep func(path string) bool) ([]string, error
 	var paths []string
 	for _, entry := range entries {
 		path := filepath.Join(dir, entry.Name())
-		if ok, _ := filepath.Match(pattern, entry.Name()); ok && !entry.IsDir() && keep(path) {
+		if ok, _ := filepath.Match(pattern, entry.Name()); ok && !entry.IsDir() && wanted(path) {
 			paths = append(paths, path)
 		}
 	}

@@ -22,7 +22,7 @@ func Running(root layout.Root) (process.Process, bool) {
 	return process.Process{}, false
 }
 
-// Auth is how the site has set the kubelet to treat its clients.
+// Auth is how the operator has set the kubelet to treat its clients.
 type Auth struct {
 	// ClientCAFile is the file that it would use without our drop-in, or "".
 	ClientCAFile string

@@ -20,7 +20,7 @@ import (
 // a certificate that has not expired.
 const bootstrapFlag = "bootstrap-kubeconfig"
 
-// ClientCAFlag is in the drop-in, but a site may pass its own: that one wins.
+// ClientCAFlag is in the drop-in, but the operator may pass it too, and then wins.
 const ClientCAFlag = "client-ca-file"
 
 type flag struct{ name, value string }

@@ -94,8 +94,8 @@ func Managed(root layout.Root) bool {
 	return err == nil && conf.Ours && HasDropIn(root)
 }
 
-// MaintainKubeconfig mends a damaged kubelet.conf, and makes ours follow the
-// mode and a move of the endpoint from one URL to another. It never creates the
+// MaintainKubeconfig restores a damaged kubelet.conf, and updates ours when the mode
+// changes or the endpoint moves from one URL to another. It never creates the
 // file, which would undo a `kubeadm reset`.
 func MaintainKubeconfig(root layout.Root, mode config.CredentialMode, from, to string) error {
 	path := root.Path(layout.KubeletKubeconfig)

@@ -158,7 +158,7 @@ func TestAKubeletThatStartedBeforeItsSettingsChangedNeedsOneRestart(t *testing.T
 	}
 }
 
-func TestAKubeletOnTheFormerRootRestartsInItsTurnAndOnARevokedOneAtOnce(t *testing.T) {
+func TestAKubeletOnTheFormerRootRestartsAfterItsDelayAndOnARevokedOneAtOnce(t *testing.T) {
 	root, old, next := layout.Root(t.TempDir()), svidtest.NewCA(t), svidtest.NewCA(t)
 	write(t, root, layout.KubeletDropIn, nil)
 	write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))

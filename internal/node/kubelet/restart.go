@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
-// Sight is how the kubelet is seen from outside.
+// Sight holds the functions that observe the running kubelet.
 type Sight struct {
 	// Served returns the chain that the kubelet serves.
 	Served func(context.Context) ([]*x509.Certificate, error)

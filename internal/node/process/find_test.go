@@ -8,7 +8,7 @@ import (
 	"github.com/spirelet/spirelet/internal/testkit/processtest"
 )
 
-func TestANameAloneMakesNoComponent(t *testing.T) {
+func TestAProcessWithOnlyTheRightNameIsNotFound(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	for name, tc := range map[string]struct {
 		processtest.Process

@@ -17,8 +17,8 @@ type Host struct {
 	KubeletUp func(context.Context) error
 }
 
-// Restart restarts a unit through systemd. It ends a container, which the
-// kubelet then starts again. It never ends what nothing would start.
+// Restart restarts a unit through systemd. It stops a container, which the
+// kubelet then starts again. It never stops a process that nothing would start again.
 func (h Host) Restart(ctx context.Context, p process.Process, grace time.Duration) error {
 	if p.Contained {
 		if err := h.KubeletUp(ctx); err != nil {

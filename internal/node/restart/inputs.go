@@ -17,15 +17,15 @@ import (
 
 const formatVersion = 1
 
-// Inputs are the files that a component reads only when it starts. Whether it
-// has read them goes by their times and its own, so the answer holds across
-// restarts of the daemon, and ends whoever restarts the component.
+// Inputs are the files that a component reads only when it starts. Their times
+// are compared with its start time. So the answer survives a restart of the daemon,
+// and a restart of the component counts no matter who made it.
 type Inputs struct {
 	Root   layout.Root
 	CAFile string
 	// Kubeconfig may be empty.
 	Kubeconfig string
-	// Outgrown reports whether a component that holds this CA has stopped
+	// Outgrown reports whether a component that has loaded this CA has stopped
 	// working. If it is nil, that never happens.
 	Outgrown func(ctx context.Context, ca []byte) bool
 
@@ -34,12 +34,12 @@ type Inputs struct {
 	loaded snapshot
 }
 
-// A snapshot outlives the daemon. Its next run would otherwise take a file that
-// was once touched for a change, and an upgrade would restart the whole fleet.
+// A snapshot of the files is kept on disk. Otherwise the next daemon would mistake a
+// touched file for a changed one, and an upgrade would restart components on every node.
 type snapshot struct {
 	Version int       `json:"version"`
 	Changed time.Time `json:"changed"`
-	// Seen is when the files were last known to be so.
+	// Seen is when the files last had this content.
 	Seen       time.Time `json:"seen"`
 	CA         []byte    `json:"ca"`
 	Kubeconfig []byte    `json:"kubeconfig"`
@@ -55,7 +55,7 @@ func (i *Inputs) Need(ctx context.Context, started func() (time.Time, error)) Ne
 		return Need{}
 	}
 	if i.loaded.Seen.IsZero() {
-		i.recall()
+		i.loadSnapshot()
 	}
 	if now.Changed.Equal(i.loaded.Changed) {
 		i.loaded.Seen = now.Seen
@@ -63,7 +63,7 @@ func (i *Inputs) Need(ctx context.Context, started func() (time.Time, error)) Ne
 	}
 	ca, _ := certset.Parse(now.CA)
 	if len(ca) == 0 {
-		return Need{} // it would not start on this file, which the loop writes again
+		return Need{} // it could not start with this file, which the daemon will restore
 	}
 	start, err := started()
 	if err != nil {
@@ -73,7 +73,7 @@ func (i *Inputs) Need(ctx context.Context, started func() (time.Time, error)) Ne
 	sameKubeconfig := bytes.Equal(now.Kubeconfig, i.loaded.Kubeconfig)
 	restored := start.Before(i.loaded.Seen) && sameKubeconfig && ca.Equal(loadedCA)
 	if start.IsZero() || !start.Before(now.Changed) || restored {
-		i.remember(now)
+		i.saveSnapshot(now)
 		return Need{}
 	}
 	switch {
@@ -104,20 +104,20 @@ func (i *Inputs) read() (s snapshot, err error) {
 	return s, nil
 }
 
-func (i *Inputs) record() string {
+func (i *Inputs) snapshotFile() string {
 	return i.Root.Path(path.Join(layout.LoadedDir, url.PathEscape(i.CAFile)+".json"))
 }
 
-func (i *Inputs) recall() {
+func (i *Inputs) loadSnapshot() {
 	var stored snapshot
-	if data, err := os.ReadFile(i.record()); err == nil && json.Unmarshal(data, &stored) == nil && stored.Version == formatVersion {
+	if data, err := os.ReadFile(i.snapshotFile()); err == nil && json.Unmarshal(data, &stored) == nil && stored.Version == formatVersion {
 		i.loaded = stored
 	}
 }
 
-func (i *Inputs) remember(s snapshot) {
+func (i *Inputs) saveSnapshot(s snapshot) {
 	i.loaded = s
 	if data, err := json.Marshal(s); err == nil {
-		_, _ = atomicfile.Ensure(i.record(), data, 0o600, 0o700) // without it, the next run goes by times alone
+		_, _ = atomicfile.Ensure(i.snapshotFile(), data, 0o600, 0o700) // without it, the next run goes by times alone
 	}
 }

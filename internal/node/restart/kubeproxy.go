@@ -23,7 +23,7 @@ func NewKubeProxy(root layout.Root, host Host, outgrown func(context.Context, []
 	return &KubeProxy{host, Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, Outgrown: outgrown}}
 }
 
-// find passes over kubeadm's kube-proxy, which does not mount our folder.
+// find skips kubeadm's kube-proxy, which does not mount our folder.
 func (k *KubeProxy) find() process.Process {
 	return Oldest(process.Find(k.inputs.Root, "kube-proxy"), func(p process.Process) bool { return p.Mounts(layout.KubeProxyDir) })
 }

@@ -30,19 +30,19 @@ func write(t *testing.T, root layout.Root, path, text string) {
 	}
 }
 
-func TestOneChangeIsOneRestartInTheNodesTurnOrAtOnceIfItCannotWait(t *testing.T) {
-	const turn = 3 * time.Minute
+func TestOneChangeIsOneRestartAfterTheNodesDelayOrAtOnceIfItCannotWait(t *testing.T) {
+	const delay = 3 * time.Minute
 	first, second, third := svidtest.NewCA(t).PEM(), svidtest.NewCA(t).PEM(), svidtest.NewCA(t).PEM()
 	old, more := first+second, first+second+third
 	for name, tc := range map[string]struct {
 		path, text        string
 		outgrown, stopped bool
-		// late says that the component starts after the daemon's first look.
+		// late says that the component starts after the daemon's first probe.
 		late bool
 		// want is about how long after the change the restart comes, or -1 for never.
 		want time.Duration
 	}{
-		"a further CA":                  {path: ca, text: more, want: turn},
+		"a further CA":                  {path: ca, text: more, want: delay},
 		"a CA that is needed now":       {path: ca, text: more, outgrown: true},
 		"another endpoint":              {path: kubeconfig, text: "moved"},
 		"a file restored as it was":     {path: ca, text: old, want: -1},
@@ -67,11 +67,11 @@ func TestOneChangeIsOneRestartInTheNodesTurnOrAtOnceIfItCannotWait(t *testing.T)
 				}
 				var restarts []time.Time
 				run := func(during func()) {
-					inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig, Outgrown: func(_ context.Context, held []byte) bool {
-						return tc.outgrown && string(held) == old
+					inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig, Outgrown: func(_ context.Context, loaded []byte) bool {
+						return tc.outgrown && string(loaded) == old
 					}}
 					watcher := &restart.Watcher{
-						Log: slog.New(slog.DiscardHandler), Delay: func() time.Duration { return turn },
+						Log: slog.New(slog.DiscardHandler), Delay: func() time.Duration { return delay },
 						Probe: func(ctx context.Context) restart.Need {
 							return inputs.Need(ctx, func() (time.Time, error) {
 								if !running() {
@@ -122,7 +122,7 @@ func TestAFileThatWasLostForAWhileRestartsNothing(t *testing.T) {
 	})
 }
 
-func TestAComponentThatStartedOnAPassingContentRestartsThoughTheFileIsBack(t *testing.T) {
+func TestAComponentThatStartedOnTemporaryContentRestartsThoughTheFileIsBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		root, right := layout.Root(t.TempDir()), svidtest.NewCA(t).PEM()
 		inputs := &restart.Inputs{Root: root, CAFile: ca}
@@ -155,7 +155,7 @@ func TestATimeFromBeforeTheClockWasSetBackRestartsNothing(t *testing.T) {
 	}
 }
 
-func TestNodesTurnsAreSpreadEvenly(t *testing.T) {
+func TestNodesDelaysAreSpreadEvenly(t *testing.T) {
 	var perMinute [5]int
 	for n := range 1000 {
 		perMinute[restart.Delay(fmt.Sprint("node", n), "the kubelet", 5*time.Minute)/time.Minute]++
@@ -167,7 +167,7 @@ func TestNodesTurnsAreSpreadEvenly(t *testing.T) {
 	}
 }
 
-func TestOnlyOurKubeProxyIsLookedAfter(t *testing.T) {
+func TestOnlyOurKubeProxyIsWatched(t *testing.T) {
 	for mount, want := range map[string]bool{"/var/lib/kube-proxy": false, layout.KubeProxyDir: true} {
 		root := layout.Root(t.TempDir())
 		write(t, root, ca, svidtest.NewCA(t).PEM())

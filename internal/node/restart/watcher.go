@@ -23,14 +23,14 @@ const (
 // ErrNotNow marks a restart that was not begun, and may be tried again at once.
 var ErrNotNow = errors.New("its restart is held back")
 
-// Need is the outcome of one look at a component.
+// Need is the result of one probe of a component.
 type Need struct {
 	// Reason is empty if no restart is needed.
 	Reason string
 	// Since is set if the restart is not urgent. It is when the need arose.
 	Since time.Time
-	// Silent says that the component could not be seen. One that was stopped
-	// stays so, and one that is starting reads its files anyway.
+	// Silent says that the component could not be probed. It is not restarted: a
+	// stopped one must stay stopped, and one that is starting reads its files anyway.
 	Silent bool
 }
 
@@ -41,7 +41,7 @@ func Delay(node, component string, spread time.Duration) time.Duration {
 	return time.Duration(float64(spread) * float64(binary.BigEndian.Uint32(sum[:])) / (1 << 32))
 }
 
-// Watcher looks after one component.
+// Watcher probes one component, and restarts it when needed.
 type Watcher struct {
 	// Name fits a sentence, such as "the kubelet".
 	Name string

@@ -31,17 +31,17 @@ func (s Server) Check(ctx context.Context, prover attest.Prover, keys string) (a
 	}
 	request.Keys = keys
 	grant, err := s.checkOnce(ctx, prover, request)
-	if _, cut := errors.AsType[cutOff](err); cut && retry.Sleep(ctx, dyingTime) {
+	if _, lost := errors.AsType[connectionLost](err); lost && retry.Sleep(ctx, redialDelay) {
 		return s.checkOnce(ctx, prover, request) // another server may have the same name
 	}
 	return grant, err
 }
 
-// cutOff is the error of an exchange whose server died. Its own faults, such
-// as being busy, are not worth a second try at once.
-type cutOff struct{ error }
+// connectionLost is the error of an exchange whose server died. Only this is tried
+// again at once, and not a fault that the server returned, such as being busy.
+type connectionLost struct{ error }
 
-func (c cutOff) Unwrap() error { return c.error }
+func (c connectionLost) Unwrap() error { return c.error }
 
 func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request attest.Request) (attest.Grant, error) {
 	config := s.tlsConfig()
@@ -56,8 +56,8 @@ func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request att
 		return attest.Grant{}, explain(serverError(s.Address, err))
 	}
 	grant, err := (&attestStream{address: s.Address, call: call}).run(ctx, prover, request)
-	if _, refused := errors.AsType[*attest.Refusal](err); err != nil && !refused && broke(ctx, conn) {
-		err = cutOff{err}
+	if _, refused := errors.AsType[*attest.Refusal](err); err != nil && !refused && disconnected(ctx, conn) {
+		err = connectionLost{err}
 	}
 	return grant, err
 }
@@ -65,13 +65,13 @@ func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request att
 func (s *attestStream) run(ctx context.Context, prover attest.Prover, request attest.Request) (attest.Grant, error) {
 	grant, err := attest.Run(ctx, s, prover, request)
 	if refusal, ok := errors.AsType[*attest.Refusal](err); ok {
-		_, _ = s.call.Recv() // lets the server end the call with its own verdict, which SPIRE logs
+		_, _ = s.call.Recv() // lets the server end the call with its own error, which SPIRE logs
 		return attest.Grant{}, hint.Wrap(err, "%s", refusal.Hint)
 	}
 	if err != nil {
 		return attest.Grant{}, err
 	}
-	// SPIRE has its own say, such as a ban, after our plugin.
+	// SPIRE may still refuse after our plugin has admitted the node, as for a ban.
 	last, err := s.call.Recv()
 	if err != nil {
 		return attest.Grant{}, serverError(s.address, err)

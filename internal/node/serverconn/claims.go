@@ -28,7 +28,7 @@ func NewRequest(trustDomain string, purpose attest.Purpose) (attest.Request, err
 		TrustDomain: trustDomain,
 		Purpose:     purpose,
 		Hostname:    hostname,
-		// Interfaces come in the order of their making, so those of pods are cut first.
+		// Interfaces are listed oldest first, so the limit drops those of pods first.
 		Addresses: addresses[:min(len(addresses), wire.MaxAddresses)],
 	}, nil
 }

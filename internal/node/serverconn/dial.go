@@ -21,8 +21,8 @@ const (
 	deadAfter = 10 * time.Second
 	// breakDelay is how long gRPC may take to show that a connection has ended.
 	breakDelay = 100 * time.Millisecond
-	// dyingTime is how long a killed server's port may stay open, and take a load balancer's next connection.
-	dyingTime = 500 * time.Millisecond
+	// redialDelay outlasts a killed server's port, which may stay open and get a load balancer's next connection.
+	redialDelay = 500 * time.Millisecond
 )
 
 var dialer = net.Dialer{KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: deadAfter / 2, Interval: time.Second, Count: 5}}
@@ -38,8 +38,8 @@ func dial(address string, config *tls.Config) (*grpc.ClientConn, error) {
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: time.Hour, Timeout: deadAfter}))
 }
 
-// broke reports whether a connection that was ready is no longer.
-func broke(ctx context.Context, conn *grpc.ClientConn) bool {
+// disconnected reports whether a connection that was ready is no longer.
+func disconnected(ctx context.Context, conn *grpc.ClientConn) bool {
 	ctx, cancel := context.WithTimeout(ctx, breakDelay)
 	defer cancel()
 	return conn.WaitForStateChange(ctx, connectivity.Ready)

@@ -47,9 +47,9 @@ func resolveTo(t *testing.T, addresses ...string) {
 	}}
 }
 
-func TestANodePassesOverTheSilentServersOfAName(t *testing.T) {
+func TestANodeSkipsTheSilentServersOfAName(t *testing.T) {
 	ca := svidtest.NewCA(t)
-	working := pose(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, ca.Root)
+	working := startFake(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, ca.Root)
 	_, port, _ := net.SplitHostPort(working.address)
 	// Its kernel accepts, as that of a frozen server does.
 	silent, err := net.Listen("tcp", "127.0.0.2:"+port)

@@ -43,8 +43,8 @@ func (s Server) watchHandshake(config *tls.Config) (explain func(error) error) {
 }
 
 // clockError bounds the clock's offset by the server's certificate, which SPIRE
-// renews long before it ends. It is nil unless the chain was good in its own
-// time, so that a stranger cannot make up an offset.
+// renews long before it ends. It is nil unless the chain is valid apart from
+// its dates, so that an impostor cannot make up an offset.
 func (s Server) clockError(chain [][]byte, now time.Time) error {
 	if len(chain) == 0 {
 		return nil

@@ -31,7 +31,7 @@ func TestAWrongClockIsNamedWithItsOffsetByTheRealServerOnly(t *testing.T) {
 		"a node's SVID":  {ours.Node("node2", identity.KubeletServing, time.Hour, by(half)), `^the SPIRE server at`},
 	} {
 		t.Run(name, func(t *testing.T) {
-			p := pose(t, c.svid, nil, ours.Root)
+			p := startFake(t, c.svid, nil, ours.Root)
 			_, discoverErr := serverconn.Discover(t.Context(), p.address, svidtest.Domain, []identity.Digest{identity.CertDigest(ours.Root)})
 			_, checkErr := serverconn.Server{Address: p.address, Bundle: ours.Bundle()}.Check(t.Context(), emptyProver{}, "")
 			for _, err := range []error{discoverErr, checkErr} {
@@ -48,7 +48,7 @@ func TestAWrongClockIsNamedWithItsOffsetByTheRealServerOnly(t *testing.T) {
 
 func TestAServerUnderAnotherRootGetsTheHintToJoinAgain(t *testing.T) {
 	ours, other := svidtest.NewCA(t), svidtest.NewCA(t)
-	p := pose(t, other.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, ours.Root)
+	p := startFake(t, other.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, ours.Root)
 	_, discoverErr := serverconn.Discover(t.Context(), p.address, svidtest.Domain, []identity.Digest{identity.CertDigest(ours.Root)})
 	_, checkErr := serverconn.Server{Address: p.address, Bundle: ours.Bundle()}.Check(t.Context(), emptyProver{}, "")
 	for _, err := range []error{discoverErr, checkErr} {

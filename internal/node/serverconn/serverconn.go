@@ -26,17 +26,17 @@ import (
 
 const fetchTimeout = 15 * time.Second
 
-// ErrWrongPin means that the server has no root with the given hash. Waiting does not mend it.
+// ErrWrongPin means that the server has no root with the given hash. Waiting does not fix it.
 var ErrWrongPin = errors.New("no root matches --ca-hash")
 
-// Server is a SPIRE server, and the roots that vouch for it.
+// Server is a SPIRE server, and the roots that verify it.
 type Server struct {
 	Address string
 	Bundle  *x509bundle.Bundle
 }
 
 // Discover fetches the server's roots, keeps those that match a pin, and
-// confirms that they vouch for the server. It sends nothing about this machine
+// confirms that they verify the server. It sends nothing about this machine
 // and writes nothing.
 func Discover(ctx context.Context, address string, domain spiffeid.TrustDomain, pins []identity.Digest) (Server, error) {
 	fetchPinned := func(config *tls.Config) (Server, error) {
@@ -48,7 +48,7 @@ func Discover(ctx context.Context, address string, domain spiffeid.TrustDomain, 
 			return !slices.Contains(pins, identity.CertDigest(root))
 		})
 		if len(roots) == 0 {
-			// The offered hashes are not shown: an impostor would like them to be pasted.
+			// The offered hashes are not shown: an operator might paste an impostor's into --ca-hash.
 			return Server{}, hint.Wrap(fmt.Errorf("%s: %w", address, ErrWrongPin),
 				"on the server, run `spirelet-server join-command` and compare; if the lines are equal, something else answers at that address")
 		}

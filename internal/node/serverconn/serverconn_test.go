@@ -26,8 +26,8 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// poser answers as a SPIRE server would, with any certificate and any roots.
-type poser struct {
+// fakeServer answers as a SPIRE server would, with any certificate and any roots.
+type fakeServer struct {
 	agentv1.UnimplementedAgentServer
 	bundlev1.UnimplementedBundleServer
 	address string
@@ -39,12 +39,12 @@ type poser struct {
 	busy atomic.Bool
 }
 
-func pose(t *testing.T, svid *workload.Credential, script []*agentv1.AttestAgentResponse, roots ...*x509.Certificate) *poser {
+func startFake(t *testing.T, svid *workload.Credential, script []*agentv1.AttestAgentResponse, roots ...*x509.Certificate) *fakeServer {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := &poser{address: listener.Addr().String(), roots: roots, script: script}
+	p := &fakeServer{address: listener.Addr().String(), roots: roots, script: script}
 	server := grpc.NewServer(grpc.Creds(credentials.NewTLS(&tls.Config{Certificates: []tls.Certificate{*svid.TLS()}})))
 	agentv1.RegisterAgentServer(server, p)
 	bundlev1.RegisterBundleServer(server, p)
@@ -53,7 +53,7 @@ func pose(t *testing.T, svid *workload.Credential, script []*agentv1.AttestAgent
 	return p
 }
 
-func (p *poser) GetBundle(context.Context, *bundlev1.GetBundleRequest) (*types.Bundle, error) {
+func (p *fakeServer) GetBundle(context.Context, *bundlev1.GetBundleRequest) (*types.Bundle, error) {
 	bundle := new(types.Bundle)
 	for _, root := range p.roots {
 		bundle.X509Authorities = append(bundle.X509Authorities, &types.X509Certificate{Asn1: root.Raw})
@@ -61,7 +61,7 @@ func (p *poser) GetBundle(context.Context, *bundlev1.GetBundleRequest) (*types.B
 	return bundle, nil
 }
 
-func (p *poser) AttestAgent(call agentv1.Agent_AttestAgentServer) error {
+func (p *fakeServer) AttestAgent(call agentv1.Agent_AttestAgentServer) error {
 	if _, err := call.Recv(); err == nil {
 		p.hellos.Add(1)
 	}
@@ -103,7 +103,7 @@ func TestAGrantCountsOnlyIfSPIREConcludesTheAttestation(t *testing.T) {
 		"banned":    {challenge, granted},
 		"endless":   {challenge, granted, challenge},
 	} {
-		p := pose(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), script)
+		p := startFake(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), script)
 		_, err := serverconn.Server{Address: p.address, Bundle: ca.Bundle()}.Check(t.Context(), emptyProver{}, "")
 		if (err == nil) != (name == "concluded") {
 			t.Errorf("%s: %v", name, err)
@@ -113,7 +113,7 @@ func TestAGrantCountsOnlyIfSPIREConcludesTheAttestation(t *testing.T) {
 
 func TestOnlyAFaultWithTheBusyMarkerIsABusyError(t *testing.T) {
 	ca := svidtest.NewCA(t)
-	p := pose(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil)
+	p := startFake(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil)
 	for _, want := range []bool{false, true} {
 		p.busy.Store(want)
 		_, err := serverconn.Server{Address: p.address, Bundle: ca.Bundle()}.Check(t.Context(), emptyProver{}, "")
@@ -125,7 +125,7 @@ func TestOnlyAFaultWithTheBusyMarkerIsABusyError(t *testing.T) {
 
 func TestDiscoverKeepsOnlyThePinnedRoot(t *testing.T) {
 	ours, other := svidtest.NewCA(t), svidtest.NewCA(t)
-	p := pose(t, ours.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, other.Root, ours.Root)
+	p := startFake(t, ours.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil, other.Root, ours.Root)
 
 	server, err := serverconn.Discover(t.Context(), p.address, svidtest.Domain, []identity.Digest{identity.CertDigest(ours.Root)})
 	if err != nil || !server.Bundle.Equal(ours.Bundle()) {
@@ -143,13 +143,13 @@ func TestOnlyTheServersOwnIDUnderThePinnedRootIsToldAnything(t *testing.T) {
 		svid    *workload.Credential
 		genuine bool
 	}{
-		"the server":                  {ours.Issue(serverID, time.Hour), true},
-		"a node's serving SVID":       {ours.Node("node2", identity.KubeletServing, time.Hour), false},
-		"the right ID, another root":  {other.Issue(serverID, time.Hour), false},
-		"another trust domain's head": {ours.Issue(identity.ServerID(spiffeid.RequireTrustDomainFromString("other.example")), time.Hour), false},
+		"the server":                 {ours.Issue(serverID, time.Hour), true},
+		"a node's serving SVID":      {ours.Node("node2", identity.KubeletServing, time.Hour), false},
+		"the right ID, another root": {other.Issue(serverID, time.Hour), false},
+		"another domain's server":    {ours.Issue(identity.ServerID(spiffeid.RequireTrustDomainFromString("other.example")), time.Hour), false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			p := pose(t, tc.svid, nil, ours.Root, other.Root) // the pinned root is public
+			p := startFake(t, tc.svid, nil, ours.Root, other.Root) // the pinned root is public
 			_, err := serverconn.Discover(t.Context(), p.address, svidtest.Domain, []identity.Digest{identity.CertDigest(ours.Root)})
 			if (err == nil) != tc.genuine {
 				t.Errorf("Discover: %v", err)
