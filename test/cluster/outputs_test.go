@@ -40,7 +40,7 @@ import (
 
 // publisher is a node with one output, app, that is a Secret. It is granted the
 // identities app and etcd, and reaches the API server as app or, by the
-// kubeconfig /proxied.conf, through a proxy that lets a test get in before a write.
+// kubeconfig /proxied.conf, through a proxy that lets a test act just before a write.
 type publisher struct {
 	t         *testing.T
 	cluster   *kubetest.Cluster
@@ -57,11 +57,11 @@ type publisher struct {
 
 func newPublisher(t *testing.T, cluster *kubetest.Cluster, spire *svidtest.CA, node, settings string) *publisher {
 	p := &publisher{t: t, cluster: cluster, spire: spire, root: layout.Root(t.TempDir()), stop: func() {}}
-	h := sink.Installed{Roots: spire.Bundle(), Credentials: map[identity.Role]*workload.Credential{}}
-	h.State.Grant = attest.Grant{Node: node, APIServer: cluster.URL, ClusterCA: string(cluster.ServerCA.PEM), Roles: []attest.Role{
+	installed := sink.Installed{Roots: spire.Bundle(), Credentials: map[identity.Role]*workload.Credential{}}
+	installed.State.Grant = attest.Grant{Node: node, APIServer: cluster.URL, ClusterCA: string(cluster.ServerCA.PEM), Roles: []attest.Role{
 		{Name: "app", User: "app", LifetimeSeconds: 3600}, {Name: "etcd", User: "etcd", LifetimeSeconds: 3600},
 	}}
-	p.installed.Store(&h)
+	p.installed.Store(&installed)
 	p.rotate("app", time.Hour)
 	p.write("/proxied.conf", p.proxy())
 	p.write(layout.ConfigFile, "outputs: {app: {secret: {"+settings+"}}}")
@@ -100,7 +100,7 @@ func (p *publisher) proxy() (kubeconfigText string) {
   clusters: [{name: c, cluster: {server: %q, certificate-authority: proxy.crt}}]}`, server.URL)
 }
 
-// start starts the daemon's outputs anew, and returns the output after its first round.
+// start restarts the daemon's outputs, and returns the output after its first round.
 func (p *publisher) start() status.Output {
 	p.launch()
 	return p.await("its first round", func(o status.Output) bool { return !o.Pending })
@@ -129,15 +129,15 @@ func (p *publisher) settle() {
 }
 
 func (p *publisher) rotate(role identity.Role, lifetime time.Duration) string {
-	h := *p.installed.Load()
-	h.Credentials = maps.Clone(h.Credentials)
-	h.Credentials[role] = p.spire.Node(h.State.Node, role, lifetime, func(c *x509.Certificate) { c.Subject = h.State.Subject(role) })
-	p.write(layout.CredentialFile(role), string(h.Credentials[role].PEM()))
-	p.installed.Store(&h)
+	installed := *p.installed.Load()
+	installed.Credentials = maps.Clone(installed.Credentials)
+	installed.Credentials[role] = p.spire.Node(installed.State.Node, role, lifetime, func(c *x509.Certificate) { c.Subject = installed.State.Subject(role) })
+	p.write(layout.CredentialFile(role), string(installed.Credentials[role].PEM()))
+	p.installed.Store(&installed)
 	if p.keeper != nil {
 		p.keeper.Wake()
 	}
-	return string(h.Credentials[role].PEM())
+	return string(installed.Credentials[role].PEM())
 }
 
 type publishedSecret struct {
@@ -222,7 +222,7 @@ func TestSecretOutputs(t *testing.T) {
 		}
 	})
 
-	t.Run("a change between read and write is kept, with all else that is not ours", func(t *testing.T) {
+	t.Run("a change between read and write is kept, with everything else that others wrote", func(t *testing.T) {
 		p := node(t, "a", "name: shared, cluster: /proxied.conf")
 		p.start()
 		interfere(p, `patch secret shared --patch {"metadata":{"labels":{"l":"1"},"annotations":{"a":"2"},"finalizers":["x.example/f"]},"stringData":{"k":"3"}}`)
@@ -246,7 +246,7 @@ func TestSecretOutputs(t *testing.T) {
 		}
 	})
 
-	t.Run("of two racing nodes, the one whose set lasts longer keeps the Secret", func(t *testing.T) {
+	t.Run("of two racing nodes, the one whose set expires later keeps the Secret", func(t *testing.T) {
 		a, b := node(t, "a", "name: raced, cluster: /proxied.conf"), node(t, "b", "name: raced, cluster: /proxied.conf")
 		longer := b.rotate("app", 2*time.Hour)
 		// Both find no Secret before either creates it.
@@ -269,7 +269,7 @@ func TestSecretOutputs(t *testing.T) {
 			t.Error("the newer certificate did not take over")
 		}
 
-		// Nobody yields to a set that has been tampered with.
+		// A node overwrites a later set if somebody has changed its keys.
 		cluster.Kubectl("", `patch secret raced --patch {"stringData":{"tls.key":"junk"}}`)
 		a.stop()
 		if b.start(); b.secret().pair() != longer {

@@ -12,7 +12,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/careporter"
 	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
@@ -22,7 +21,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
-// components are the programs that cannot reload all that the loop writes.
+// components are the Kubernetes programs that need a restart to load some of the files that the loop writes.
 type components struct {
 	kubelet, kubeProxy, apiServer *restart.Watcher
 }
@@ -39,12 +38,12 @@ func (d *daemon) newComponents() components {
 	served := func(ctx context.Context) ([]*x509.Certificate, error) {
 		return kubelet.ServedChain(ctx, d.Root, d.granted())
 	}
-	host := restart.Host{RestartUnit: restartMain, KubeletUp: func(ctx context.Context) error {
+	host := restart.Host{RestartUnit: restartIfMain, KubeletUp: func(ctx context.Context) error {
 		_, err := served(ctx)
 		return err
 	}}
-	kubeletProbe := kubelet.Probe(d.Root, kubelet.Sight{Served: served, Started: kubeletStart, Outgrown: d.outgrown})
-	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.outgrown), controlplane.NewAPIServer(d.Root, host, d.Config.RestartSpread/10, d.connect)
+	kubeletProbe := kubelet.Probe(d.Root, kubelet.Sight{Served: served, Started: kubeletStart, Outgrown: d.caOutdated})
+	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.caOutdated), controlplane.NewAPIServer(d.Root, host, d.Config.RestartSpread/10, d.connect)
 	return components{
 		kubelet:   watcher("the kubelet", kubeletProbe, d.Config.Kubelet.Restart, func(ctx context.Context) error { return restartUnit(ctx, layout.KubeletUnit) }),
 		kubeProxy: watcher("kube-proxy", proxy.Probe, true, proxy.Restart),
@@ -52,8 +51,9 @@ func (d *daemon) newComponents() components {
 	}
 }
 
-// tendComponents restarts them at need, and tells the cluster what they hold, until ctx ends.
-func (d *daemon) tendComponents(ctx context.Context) {
+// superviseComponents restarts the components when they need it, and reports
+// to the cluster which CAs they have loaded, until ctx ends.
+func (d *daemon) superviseComponents(ctx context.Context) {
 	all := []*restart.Watcher{d.kubelet, d.kubeProxy, d.apiServer}
 	var tasks sync.WaitGroup
 	for _, watcher := range all {
@@ -65,28 +65,20 @@ func (d *daemon) tendComponents(ctx context.Context) {
 }
 
 func (c components) warnings() (warnings []status.Problem) {
-	if reason := c.kubelet.Stale(); reason != "" {
-		warnings = append(warnings, status.Problem{
-			Code:    status.CodeKubeletStale,
-			Message: "the kubelet needs a restart: " + reason,
-			Remedy:  "run `systemctl restart kubelet`; if that does not help, run `spirelet doctor`",
-		})
-	}
-	for _, watcher := range []*restart.Watcher{c.kubeProxy, c.apiServer} {
+	warn := func(code string, watcher *restart.Watcher) {
 		if reason := watcher.Stale(); reason != "" {
-			warnings = append(warnings, status.Problem{
-				Code:    status.CodeRestartPending,
-				Message: watcher.Name + " needs a restart: " + reason,
-				Remedy:  "mend what holds it back, or restart it yourself: see docs/how-to/replace-ca.md",
-			})
+			warnings = append(warnings, status.NewProblem(code, watcher.Name+" needs a restart: "+reason))
 		}
 	}
+	warn(status.CodeKubeletStale, c.kubelet)
+	warn(status.CodeRestartPending, c.kubeProxy)
+	warn(status.CodeRestartPending, c.apiServer)
 	return warnings
 }
 
 func (d *daemon) granted() state.State { return d.loop.Report().State }
 
-// connect returns a client that is this node, and its name.
+// connect returns an API client that authenticates as this node, and the node's name.
 func (d *daemon) connect() (*kubeapi.Client, string, error) {
 	credential, err := sink.Read(d.Root, identity.KubeletClient)
 	if err != nil {
@@ -100,8 +92,8 @@ func (d *daemon) connect() (*kubeapi.Client, string, error) {
 	return api, granted.Node, err
 }
 
-// outgrown reports whether the API server shows a certificate that ca does not verify.
-func (d *daemon) outgrown(ctx context.Context, ca []byte) bool {
+// caOutdated reports whether the API server presents a certificate that ca does not verify.
+func (d *daemon) caOutdated(ctx context.Context, ca []byte) bool {
 	api, err := kubeapi.New(d.granted().APIServer, ca, nil)
 	if err != nil {
 		return true
@@ -109,15 +101,4 @@ func (d *daemon) outgrown(ctx context.Context, ca []byte) bool {
 	defer api.Close()
 	_, refused := errors.AsType[*tls.CertificateVerificationError](api.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/livez/ping"}, nil))
 	return refused
-}
-
-func restartMain(ctx context.Context, unit string, pid int) (isMain bool, err error) {
-	err = withSystemd(ctx, func(ctx context.Context, conn *systemd.Conn) error {
-		main, err := conn.MainPID(ctx, unit)
-		if isMain = err == nil && main == pid; !isMain {
-			return err
-		}
-		return conn.TryRestart(ctx, unit)
-	})
-	return isMain, err
 }

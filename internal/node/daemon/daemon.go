@@ -32,7 +32,7 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// startGrace is the longest that the kubelet waits for us at boot. Where
+// startGrace is the longest that the kubelet waits for the daemon at boot. If
 // SPIRE answers within it, the kubelet starts on fresh certificates.
 const startGrace = 3 * time.Second
 
@@ -84,11 +84,11 @@ func Run(ctx context.Context, options Options) error {
 	context.AfterFunc(ctx, func() { _ = statusSocket.Close() })
 
 	errDone := errors.New("done")
-	loopConfig.Stepped = func() {
+	loopConfig.AfterRound = func() {
 		d.outputs.Wake()
 		current := d.status()
 		systemd.NotifyStatus(summary(current))
-		// The kubelet does not wait for the verdict on this boot.
+		// The kubelet does not wait for this boot's first attestation.
 		if current.Ready || len(current.Problems) == 1 && current.Problems[0].Code == status.CodeAttestationPending {
 			notifyReady()
 		}
@@ -98,7 +98,10 @@ func Run(ctx context.Context, options Options) error {
 	}
 	d.components = d.newComponents()
 	d.loop = rotate.New(loopConfig)
-	d.outputs = d.outputKeeper()
+	d.outputs = output.New(output.Config{
+		Root: d.Root, Outputs: d.Config.Outputs, Log: d.Log,
+		Installed: d.loop.Installed, Reload: output.RunReload, RestartDaemon: d.restartSelf,
+	})
 
 	var tasks sync.WaitGroup
 	updates := make(chan workload.Update)
@@ -106,19 +109,17 @@ func Run(ctx context.Context, options Options) error {
 	tasks.Go(func() { stop(status.Serve(statusSocket, d.status)) })
 	tasks.Go(func() { d.outputs.Run(ctx) })
 	if !d.Once {
-		tasks.Go(func() { d.tendComponents(ctx) })
+		tasks.Go(func() { d.superviseComponents(ctx) })
 		tasks.Go(func() { d.serveMetrics(ctx) })
 	}
 	d.loop.Run(ctx, updates)
 	tasks.Wait()
 
 	switch cause := context.Cause(ctx); {
-	case errors.Is(cause, errDone):
+	case errors.Is(cause, errDone), !d.Once && errors.Is(cause, context.Canceled):
 		return nil
 	case d.Once:
 		return unfinished(d.status())
-	case errors.Is(cause, context.Canceled):
-		return nil
 	default:
 		return cause
 	}
@@ -129,9 +130,9 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 	if errors.Is(err, versioned.ErrNewer) {
 		return rotate.Config{}, err
 	}
-	server, trustErr := d.server(ctx)
-	if trustErr != nil {
-		return rotate.Config{}, trustErr
+	server, serverErr := d.server(ctx)
+	if serverErr != nil {
+		return rotate.Config{}, serverErr
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		d.Log.Warn("the next attestation will write the state again", "error", err)
@@ -151,7 +152,7 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 			grant, err := serverconn.Server{Address: server.Address, Bundle: roots}.Check(ctx, prover, keys)
 			d.metrics.Attested(time.Since(start), err)
 			if err == nil {
-				_ = spireagent.EndPause(d.Root) // or it ends by itself
+				_ = spireagent.EndPause(d.Root) // if this fails, the pause ends by itself
 			}
 			return grant, err
 		},
@@ -161,8 +162,8 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 	}, nil
 }
 
-// server falls back on the join line's pins if the stored roots are lost. The
-// loop then stores them again, for the agent too.
+// server returns the SPIRE server's address and roots. If the stored roots are lost, it fetches
+// them by the hashes from the join line. The loop then stores them again, for the agent too.
 func (d *daemon) server(ctx context.Context) (serverconn.Server, error) {
 	server, err := serverconn.Load(d.Root, d.Config.Server, d.Config.TrustDomain)
 	if err == nil || len(d.Config.CAHashes) == 0 {
@@ -181,6 +182,15 @@ func confirm(ctx context.Context, cluster state.State, credential *workload.Cred
 	return client.Confirm(ctx, user)
 }
 
+// restartSelf restarts the daemon, unless a bad configuration would keep it from starting again.
+func (d *daemon) restartSelf(ctx context.Context) error {
+	if _, err := config.Load(d.Root.Path(layout.ConfigFile)); err != nil || d.Once {
+		return err
+	}
+	d.Log.Warn("restarting, to get back the folder of an output")
+	return restartUnit(ctx, layout.DaemonUnit)
+}
+
 func (d *daemon) status() status.Status {
 	current := status.Assess(d.Root, d.loop.Report(), time.Now())
 	current.AddOutputs(d.outputs.Status())
@@ -195,7 +205,7 @@ func summary(current status.Status) string {
 	return "not ready: " + cli.Printable(current.Problems[0].Message)
 }
 
-// unfinished says why a run with Once did not get done.
+// unfinished says why a run with Once did not finish.
 func unfinished(current status.Status) error {
 	for _, problem := range append(current.Problems, current.Warnings...) {
 		if problem.Code != status.CodeCredentialMissing && problem.Code != status.CodeAgentUnavailable && problem.Code != status.CodeAttestationPending {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/metrics"
 )
 
@@ -17,7 +18,7 @@ const (
 	listenRetry = time.Minute
 )
 
-// listenForStatus takes over the socket. The caller holds the lock beside it.
+// listenForStatus replaces any old status socket. The caller must hold the daemon's lock.
 func listenForStatus(root layout.Root) (net.Listener, error) {
 	path := root.Path(layout.StatusSocket)
 	if err := atomicfile.Remove(path); err != nil {
@@ -26,7 +27,7 @@ func listenForStatus(root layout.Root) (net.Listener, error) {
 	return net.Listen("unix", path)
 }
 
-// serveMetrics only logs its failures: a taken port must not stop rotation.
+// serveMetrics only logs its failures: a port that is in use must not stop rotation.
 func (d *daemon) serveMetrics(ctx context.Context) {
 	if d.Config.Listen == "" {
 		return
@@ -39,18 +40,14 @@ func (d *daemon) serveMetrics(ctx context.Context) {
 		MaxHeaderBytes: 16 << 10,
 	}
 	context.AfterFunc(ctx, func() { _ = server.Close() })
-	for {
+	_ = retry.Poll(ctx, retry.Every(listenRetry), func() error {
 		err := server.ListenAndServe()
 		if errors.Is(err, http.ErrServerClosed) {
-			return
+			return nil
 		}
 		d.Log.Error("health and metrics are not served", "error", err)
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(listenRetry):
-		}
-	}
+		return err
+	})
 }
 
 func (d *daemon) restarts() metrics.Restarts {

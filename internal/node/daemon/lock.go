@@ -11,9 +11,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// lock makes this process the only daemon on the state folder. It is a record
-// lock because the kernel then names the holder, with no write to a disk that
-// may be full.
+// lock makes this process the only daemon on the state folder. With an fcntl lock
+// the kernel names the holder, so no PID has to be written to a disk that may be full.
 func lock(root layout.Root) (unlock func(), err error) {
 	path := root.Path(layout.DaemonLock)
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/node/diskowner"
 	"github.com/spirelet/spirelet/internal/node/prover"
@@ -15,9 +16,9 @@ import (
 
 const (
 	// The daemon starts before the network does.
-	firstMetadataRetry = 100 * time.Millisecond
-	lastMetadataRetry  = 2 * time.Second
-	metadataTimeout    = 10 * time.Second
+	firstMetadataRetry   = 100 * time.Millisecond
+	slowestMetadataRetry = 2 * time.Second
+	metadataTimeout      = 10 * time.Second
 )
 
 var errCopy = errors.New("this disk is a copy of another node's")
@@ -37,7 +38,7 @@ func (d *daemon) awaitOwnDisk(ctx context.Context, startKubelet func()) error {
 		return hostkey.Machine(ctx, prover)
 	})
 	if errors.Is(err, errCopy) && !d.Once {
-		// A restart would mend nothing. join stops us.
+		// A restart would not help, so wait until `spirelet join` stops the daemon.
 		d.Log.Error("waiting for a join", "error", err, "remedy", hint.Of(err))
 		systemd.NotifyStatus("not ready: " + errCopy.Error())
 		<-ctx.Done()
@@ -46,9 +47,9 @@ func (d *daemon) awaitOwnDisk(ctx context.Context, startKubelet func()) error {
 	return err
 }
 
-// checkOwner asks which machine this is, once in each boot, and keeps the kubelet
-// from the cluster until it knows. Only the metadata service can tell: no cloud
-// promises that a DMI value both differs between VMs and lasts for one.
+// checkOwner asks which machine this is, once in each boot, and hides the kubelet's
+// certificate until it knows. Only the metadata service can tell: no cloud
+// promises a DMI value that is unique to a VM and stable for its life.
 func (d *daemon) checkOwner(ctx context.Context, startKubelet func(), ask func(context.Context) (string, error)) error {
 	record, err := diskowner.Load(d.Root)
 	if err != nil {
@@ -78,21 +79,21 @@ func (d *daemon) checkOwner(ctx context.Context, startKubelet func(), ask func(c
 }
 
 func (d *daemon) awaitMachine(ctx context.Context, ask func(context.Context) (string, error)) (string, error) {
-	var shown string
-	for delay := firstMetadataRetry; ; delay = min(2*delay, lastMetadataRetry) {
+	var logged string
+	waits := retry.Backoff{First: firstMetadataRetry, Max: slowestMetadataRetry}
+	for {
 		machine, err := ask(ctx)
 		if err == nil {
 			return machine, nil
 		}
-		if delay == lastMetadataRetry && err.Error() != shown {
-			shown = err.Error()
+		wait := waits.NextBackOff()
+		if wait == waits.Max && err.Error() != logged {
+			logged = err.Error()
 			d.Log.Warn("the kubelet gets its certificate once the metadata service says which machine this is", "error", err, "remedy", hint.Of(err))
 			systemd.NotifyStatus("not ready: waiting for the metadata service")
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, wait) {
 			return "", errors.Join(ctx.Err(), err)
-		case <-time.After(delay):
 		}
 	}
 }

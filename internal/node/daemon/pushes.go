@@ -13,15 +13,15 @@ const pushGap = 5 * time.Millisecond
 
 func (d *daemon) watch(ctx context.Context, updates chan<- workload.Update) error {
 	pushes := make(chan workload.Update)
-	go gather(ctx, pushes, updates)
+	go coalesce(ctx, pushes, updates)
 	return workload.Watch(ctx, "unix://"+d.Root.Path(layout.WorkloadSocket), d.Config.TrustDomain, func(push workload.Update) {
 		send(ctx, pushes, push)
 	})
 }
 
-// gather passes on only the last of pushes that come together; each has every
-// SVID. SPIRE pushes once for each SVID that it renews, and each would cost an attestation.
-func gather(ctx context.Context, pushes <-chan workload.Update, updates chan<- workload.Update) {
+// coalesce passes on only the last of the pushes that come together, as each has
+// every SVID. SPIRE pushes once for each SVID that it renews, and each would cost an attestation.
+func coalesce(ctx context.Context, pushes <-chan workload.Update, updates chan<- workload.Update) {
 	var last workload.Update
 	var due <-chan time.Time // nil while nothing waits
 	for {
@@ -32,7 +32,7 @@ func gather(ctx context.Context, pushes <-chan workload.Update, updates chan<- w
 			send(ctx, updates, last)
 			due = nil
 		case push := <-pushes:
-			// The loop must hear of each break of the stream, and of what came before it.
+			// The loop must see each break of the stream, and of what came before it.
 			if due != nil && (push.Err != nil || last.Err != nil) {
 				send(ctx, updates, last)
 				due = nil

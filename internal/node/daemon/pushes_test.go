@@ -13,7 +13,7 @@ import (
 func TestPushesThatComeTogetherAreOneUpdateButNoBreakIsLost(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		pushes, updates := make(chan workload.Update), make(chan workload.Update, 10)
-		go gather(t.Context(), pushes, updates)
+		go coalesce(t.Context(), pushes, updates)
 		svids := func(n int) workload.Update { return workload.Update{Credentials: make([]*workload.Credential, n)} }
 		for _, together := range [][]workload.Update{{svids(1), svids(2), svids(3)}, {svids(4), {Err: errors.New("broke")}, svids(5)}} {
 			for _, push := range together {

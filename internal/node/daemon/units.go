@@ -47,3 +47,15 @@ func kubeletStart(ctx context.Context) (started time.Time, err error) {
 	})
 	return started, err
 }
+
+// restartIfMain restarts a unit only if pid is its main process.
+func restartIfMain(ctx context.Context, unit string, pid int) (isMain bool, err error) {
+	err = withSystemd(ctx, func(ctx context.Context, conn *systemd.Conn) error {
+		main, err := conn.MainPID(ctx, unit)
+		if isMain = err == nil && main == pid; !isMain {
+			return err
+		}
+		return conn.TryRestart(ctx, unit)
+	})
+	return isMain, err
+}

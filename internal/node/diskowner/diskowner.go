@@ -15,11 +15,11 @@ import (
 
 const formatVersion = 1
 
-// heldFile is the kubelet's client certificate, out of the kubelet's sight.
+// hiddenFile is where HideCredential moves the kubelet's client certificate.
 // Without it the kubelet learns of no pod, so kube-proxy's needs no hiding.
-const heldFile = layout.KubeletClientFile + ".held"
+const hiddenFile = layout.KubeletClientFile + ".held"
 
-// Record says whose the files are. The zero Record is that of files that nobody has claimed.
+// Record says which machine the files belong to. The zero Record is that of files that nobody has claimed.
 type Record struct {
 	Version int `json:"version"`
 	// Machine is a hostkey.Machine.
@@ -47,7 +47,7 @@ func (r Record) Confirmed(root layout.Root) bool {
 	return err == nil && string(machine) == r.Machine
 }
 
-// Claim records that the files are machine's.
+// Claim records that the files belong to machine.
 func Claim(root layout.Root, machine string) error {
 	data, err := json.Marshal(Record{formatVersion, machine})
 	if err != nil {
@@ -60,11 +60,13 @@ func Claim(root layout.Root, machine string) error {
 	return err
 }
 
-// HideCredential keeps the kubelet from the cluster until RestoreCredential. Its static pods run meanwhile.
-func HideCredential(root layout.Root) error { return move(root, layout.KubeletClientFile, heldFile) }
+// HideCredential stops the kubelet from reaching the API server until RestoreCredential. Its static pods still run.
+func HideCredential(root layout.Root) error { return move(root, layout.KubeletClientFile, hiddenFile) }
 
 // RestoreCredential undoes HideCredential.
-func RestoreCredential(root layout.Root) error { return move(root, heldFile, layout.KubeletClientFile) }
+func RestoreCredential(root layout.Root) error {
+	return move(root, hiddenFile, layout.KubeletClientFile)
+}
 
 func move(root layout.Root, from, to string) error {
 	if err := os.Rename(root.Path(from), root.Path(to)); !errors.Is(err, fs.ErrNotExist) {
@@ -73,9 +75,9 @@ func move(root layout.Root, from, to string) error {
 	return nil
 }
 
-// Discard deletes the other machine's certificates and grant, and a kubelet
-// cannot start without them. The record stays, and tells join that the
-// kubelet's settings are that machine's too.
+// Discard deletes the other machine's certificates and grant, so the kubelet
+// cannot start. The record stays, and tells join that the kubelet's settings
+// belong to that machine too.
 func Discard(root layout.Root) error {
 	var err error
 	for _, path := range []string{layout.KubeletDir, layout.KubeProxyDir, layout.IdentityDir, layout.StateFile} {

@@ -96,7 +96,7 @@ func (m *Metrics) Handler(current func() status.Status, restarts func() Restarts
 		}))
 
 	mux := http.NewServeMux()
-	// A compressor would hold more memory than all the rest.
+	// A compressor would use more memory than all the rest.
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true, MaxRequestsInFlight: 8}))
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/plain; charset=utf-8")

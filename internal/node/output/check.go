@@ -25,7 +25,7 @@ func Check(ctx context.Context, root layout.Root, outputs []config.Output, grant
 		if output.Err != nil {
 			faults = errors.Join(faults, output.Err)
 		} else if err := checkOne(ctx, root, output, granted, claims); err != nil {
-			faults = errors.Join(faults, blame(output, err))
+			faults = errors.Join(faults, withName(output, err))
 		}
 	}
 	return faults
@@ -43,11 +43,11 @@ func checkOne(ctx context.Context, root layout.Root, output config.Output, grant
 	if output.Secret == nil {
 		return checkFolder(root, output, claims)
 	}
-	h := sink.Installed{State: granted, Credentials: map[identity.Role]*workload.Credential{}}
+	installed := sink.Installed{State: granted, Credentials: map[identity.Role]*workload.Credential{}}
 	if writer := output.Secret.Writer; writer != "" {
-		h.Credentials[writer], _ = sink.Read(root, writer) // held reports its absence
+		installed.Credentials[writer], _ = sink.Read(root, writer) // grantedCredential reports a missing one
 	}
-	return (&secret{root: root, output: output}).checkRights(ctx, h)
+	return (&secret{root: root, output: output}).checkRights(ctx, installed)
 }
 
 func checkSources(root layout.Root, output config.Output) (err error) {
@@ -65,7 +65,7 @@ func checkSources(root layout.Root, output config.Output) (err error) {
 	return err
 }
 
-// checkFolder passes a folder that `config apply` can make.
+// checkFolder also accepts a missing folder that `config apply` can make.
 func checkFolder(root layout.Root, output config.Output, claims *claims) error {
 	if _, err := accessOf(output); err != nil {
 		return err

@@ -148,7 +148,9 @@ func TestACAFileFollowsEverySourceAndHoldsNoKey(t *testing.T) {
 		w.wantFile("/srv/t/ca.crt", w.spire.PEM()+w.clusterCA.PEM()+extra.PEM())
 
 		w.write("/etc/etcd/ca.pem", extra.PEM())
-		w.change(func(h *sink.Installed) { h.Roots, h.State.ClusterCA = nextRoot.Bundle(), extra.PEM() })
+		w.change(func(installed *sink.Installed) {
+			installed.Roots, installed.State.ClusterCA = nextRoot.Bundle(), extra.PEM()
+		})
 		w.wantFile("/srv/t/ca.crt", nextRoot.PEM()+extra.PEM())
 	})
 }
@@ -194,7 +196,7 @@ func TestEachBadOutputIsNamedAndTheGoodOneRotates(t *testing.T) {
 func TestTheFilesOfAWithdrawnIdentityStay(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.start(`app: {pem: /srv/app/app.pem}`)
-		w.change(func(h *sink.Installed) { h.State.Roles = nil })
+		w.change(func(installed *sink.Installed) { installed.State.Roles = nil })
 		w.wantProblem("app", status.CodeOutputFailed, "not granted")
 		w.wantFile("/srv/app/app.pem", w.current())
 	})
@@ -259,15 +261,15 @@ func TestTemporaryFilesOfACrashAreRemoved(t *testing.T) {
 	})
 }
 
-func TestAnExpiredCertificateFillsAGapAndReplacesNothing(t *testing.T) {
+func TestAnExpiredCertificateIsWrittenOnlyWhereThereIsNoFile(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.start(`app: {pem: /srv/app/app.pem}, set: {identity: app, files: {folder: /srv/set}}`)
 		key := w.read("/srv/set/tls.key")
 		w.pass(time.Hour)
-		w.write("/srv/app/app.pem", "the operator's stopgap")
+		w.write("/srv/app/app.pem", "the operator's temporary fix")
 		w.must(os.RemoveAll(w.root.Path("/srv/set")))
 		w.pass(time.Minute)
-		w.wantFile("/srv/app/app.pem", "the operator's stopgap")
+		w.wantFile("/srv/app/app.pem", "the operator's temporary fix")
 		w.wantFile("/srv/set/tls.key", key)
 		w.wantProblem("app", status.CodeOutputFailed, "has expired")
 

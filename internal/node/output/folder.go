@@ -22,20 +22,20 @@ import (
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
-// reenterAfter is how long a folder must have been in use before its loss
+// restartAfter is how long a folder must have been in use before its loss
 // restarts the daemon. It bounds the restarts if something keeps deleting it.
-const reenterAfter = 30 * time.Second
+const restartAfter = 30 * time.Second
 
-// readerGrace is how long a generation of linked files outlasts its replacement.
+// readerGrace is how long a generation of linked files is kept after its replacement.
 const readerGrace = 3 * time.Second
 
 // folder is the target of an output that is files.
 type folder struct {
-	root    layout.Root
-	output  config.Output
-	claims  *claims
-	reenter func(context.Context) error
-	// workedSince is when this process first found the folder in order.
+	root          layout.Root
+	output        config.Output
+	claims        *claims
+	restartDaemon func(context.Context) error
+	// workedSince is when this process first found the folder usable.
 	workedSince time.Time
 	// switched is when the linked files last changed.
 	switched time.Time
@@ -43,9 +43,9 @@ type folder struct {
 
 func (f *folder) put(ctx context.Context, c content, _ sink.Installed) (outcome, error) {
 	changed, err := f.write(c)
-	if errors.Is(err, syscall.EROFS) && !f.workedSince.IsZero() && time.Since(f.workedSince) >= reenterAfter {
+	if errors.Is(err, syscall.EROFS) && !f.workedSince.IsZero() && time.Since(f.workedSince) >= restartAfter {
 		f.workedSince = time.Time{}
-		err = errors.Join(err, f.reenter(ctx))
+		err = errors.Join(err, f.restartDaemon(ctx))
 	}
 	switch {
 	case errors.Is(err, syscall.EROFS), errors.Is(err, fs.ErrPermission):
@@ -75,13 +75,14 @@ func (f *folder) write(c content) (changed bool, err error) {
 	if err := f.claims.take(f.output, dir.Path); err != nil {
 		return false, err
 	}
-	// What is there may be an operator's stopgap, and cannot be worse. But a program may need a file to start at all.
+	// An expired certificate replaces nothing, as the files may be the operator's temporary fix.
+	// It is written if there are no files, because a program may need them to start at all.
 	if c.expired() && slices.ContainsFunc(c.files, func(file safedir.File) bool { return dir.Has(file.Name) }) {
 		return false, hint.Wrap(errors.New("its certificate has expired, so its files are left as they are"), seeStatus)
 	}
 	if f.output.Linked {
 		if time.Since(f.switched) >= readerGrace {
-			dir.Sweep(f.output.Name)
+			dir.RemoveOldGenerations(f.output.Name)
 		}
 		if changed, err = dir.WriteLinked(f.output.Name, c.files, access); changed {
 			f.switched = time.Now()
@@ -100,7 +101,7 @@ func (f *folder) write(c content) (changed bool, err error) {
 	return changed, nil
 }
 
-// openFolder judges the output's paths again, as they are with links followed.
+// openFolder opens the output's folder, and validates its paths again with links resolved.
 func openFolder(root layout.Root, output config.Output, create bool) (*safedir.Dir, error) {
 	allowed := func(resolved string) error {
 		for _, item := range output.Items {
@@ -139,38 +140,24 @@ func (c *claims) take(output config.Output, folder string) error {
 	return nil
 }
 
-// accessOf looks the owner up each time: its package may be installed after us.
+// accessOf looks the owner up each time: the package that adds the user may be installed after the daemon starts.
 func accessOf(output config.Output) (safedir.Access, error) {
-	uid, err := number(output.Owner, os.Geteuid(), func(name string) (string, error) {
-		found, err := user.Lookup(name)
-		if err != nil {
-			return "", err
-		}
-		return found.Uid, nil
-	})
-	if err != nil {
-		return safedir.Access{}, err
-	}
-	gid, err := number(output.Group, os.Getegid(), func(name string) (string, error) {
-		found, err := user.LookupGroup(name)
-		if err != nil {
-			return "", err
-		}
-		return found.Gid, nil
-	})
-	return safedir.Access{UID: uid, GID: gid, Mode: output.Mode}, err
+	uid, uidErr := accountID(output.Owner, os.Geteuid(), user.Lookup, func(u *user.User) string { return u.Uid })
+	gid, gidErr := accountID(output.Group, os.Getegid(), user.LookupGroup, func(g *user.Group) string { return g.Gid })
+	return safedir.Access{UID: uid, GID: gid, Mode: output.Mode}, cmp.Or(uidErr, gidErr)
 }
 
-func number(account string, own int, lookUp func(string) (string, error)) (int, error) {
+// accountID returns the number of a user or group, or own if none is named.
+func accountID[T user.User | user.Group](account string, own int, lookUp func(string) (*T, error), idOf func(*T) string) (int, error) {
 	if account == "" {
 		return own, nil
 	}
 	if id, err := strconv.ParseUint(account, 10, 31); err == nil {
 		return int(id), nil
 	}
-	id, err := lookUp(account)
+	found, err := lookUp(account)
 	if err != nil {
 		return 0, hint.Wrap(err, "only /etc/passwd and /etc/group are read: add it there, or give its number")
 	}
-	return strconv.Atoi(id)
+	return strconv.Atoi(idOf(found))
 }

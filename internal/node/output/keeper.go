@@ -1,11 +1,12 @@
 // Package output sends the node's credentials to the files and Secrets that its
 // configuration names. Each output has goroutines of its own, so one that hangs
-// holds up neither another nor the rotation loop.
+// delays neither another nor the rotation loop.
 package output
 
 import (
 	"context"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -15,7 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
-// stopGrace bounds the wait at shutdown: nothing interrupts a write to a dead mount.
+// stopGrace bounds the wait at shutdown: nothing interrupts a write to a mount that hangs.
 const stopGrace = 2 * time.Second
 
 // Config connects the outputs to the world.
@@ -27,12 +28,12 @@ type Config struct {
 	Installed func() sink.Installed
 	// Reload carries out an output's reload action.
 	Reload func(context.Context, config.Output) error
-	// Reenter restarts the daemon in a new sandbox. A folder that is deleted
-	// drops out of the old one for good.
-	Reenter func(context.Context) error
+	// RestartDaemon gives the daemon a new sandbox. A deleted folder stays
+	// read-only in the old one, even after it is made again.
+	RestartDaemon func(context.Context) error
 }
 
-// Keeper keeps every output of a node.
+// Keeper keeps every output of a node up to date.
 type Keeper struct{ workers []*worker }
 
 // New returns a keeper that has written nothing yet.
@@ -44,7 +45,7 @@ func New(cfg Config) *Keeper {
 	return k
 }
 
-// Run keeps the outputs until ctx ends.
+// Run updates the outputs until ctx ends.
 func (k *Keeper) Run(ctx context.Context) {
 	var running sync.WaitGroup
 	for _, w := range k.workers {
@@ -54,32 +55,39 @@ func (k *Keeper) Run(ctx context.Context) {
 		}
 	}
 	<-ctx.Done()
-	stopped := make(chan struct{})
+	finishesWithin(stopGrace, running.Wait)
+}
+
+// finishesWithin reports whether do returned in time. If not, do goes on in the background.
+func finishesWithin(limit time.Duration, do func()) bool {
+	done := make(chan struct{})
 	go func() {
-		running.Wait()
-		close(stopped)
+		do()
+		close(done)
 	}()
 	select {
-	case <-stopped:
-	case <-time.After(stopGrace):
+	case <-done:
+		return true
+	case <-time.After(limit):
+		return false
 	}
 }
 
-// Wake makes the outputs look at the installed now. It never blocks.
+// Wake makes the outputs look at the installed credentials now. It never blocks.
 func (k *Keeper) Wake() {
 	for _, w := range k.workers {
-		nudge(w.wakeWriter)
+		wake(w.wakeWriter)
 	}
 }
 
-func nudge(wake chan<- struct{}) {
+func wake(goroutine chan<- struct{}) {
 	select {
-	case wake <- struct{}{}:
+	case goroutine <- struct{}{}:
 	default:
 	}
 }
 
-// Status returns the outputs in the file's order. It touches no file.
+// Status returns the outputs in the configuration's order. It touches no file.
 func (k *Keeper) Status() []status.Output {
 	outputs := make([]status.Output, len(k.workers))
 	for i, w := range k.workers {
@@ -88,12 +96,7 @@ func (k *Keeper) Status() []status.Output {
 	return outputs
 }
 
-// Settled reports whether every output holds the present installed, and its program has been told.
+// Settled reports whether every output holds the installed credentials, and its program has been reloaded.
 func (k *Keeper) Settled() bool {
-	for _, w := range k.workers {
-		if !w.settled() {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(k.workers, func(w *worker) bool { return !w.settled() })
 }

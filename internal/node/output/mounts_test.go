@@ -36,7 +36,7 @@ func TestTheUnitNamesNoRemoteFolderUnlessTheRootIsRemoteToo(t *testing.T) {
 	}
 }
 
-func TestAFolderThatHangsDoesNotHoldUpTheStart(t *testing.T) {
+func TestAFolderThatHangsDoesNotDelayTheStart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		mount := make(chan uint32)
 		defer close(mount)

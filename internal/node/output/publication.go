@@ -28,8 +28,8 @@ type publication struct {
 	node       string
 }
 
-// stamp is the annotation by which nodes that publish the same set agree: the
-// set that lasts longest stays. Each would otherwise undo the other's write.
+// stamp is an annotation that lets nodes which publish the same set of keys agree: the
+// set that expires last stays. Each node would otherwise undo the other's write.
 type stamp struct {
 	Version  int       `json:"version"`
 	Node     string    `json:"node"`
@@ -40,12 +40,12 @@ type stamp struct {
 
 // annotation is the same on all nodes that put the same identities under the same keys.
 func (p publication) annotation() string {
-	names := p.as(&kubeapi.Secret{})
+	names := p.storedIn(&kubeapi.Secret{})
 	return "spirelet/set-" + digest(fmt.Sprint(p.identities), names)[:12]
 }
 
-// as returns the set as the Secret has it, in the order of its keys.
-func (p publication) as(s *kubeapi.Secret) []safedir.File {
+// storedIn returns what a Secret holds under the set's keys, sorted by key.
+func (p publication) storedIn(s *kubeapi.Secret) []safedir.File {
 	files := make([]safedir.File, len(p.files))
 	for i, file := range p.files {
 		files[i] = safedir.File{Name: file.Name, Data: s.Data[file.Name]}
@@ -82,7 +82,7 @@ func (p publication) decide(s *kubeapi.Secret) (outcome, error) {
 	}
 	var theirs stamp
 	if json.Unmarshal([]byte(s.Annotations[p.annotation()]), &theirs) == nil && theirs.Version == stampVersion &&
-		theirs.Node != p.node && theirs.Digest == digest("", p.as(s)) && !p.notAfter.IsZero() && !theirs.NotAfter.Before(p.notAfter) {
+		theirs.Node != p.node && theirs.Digest == digest("", p.storedIn(s)) && !p.notAfter.IsZero() && !theirs.NotAfter.Before(p.notAfter) {
 		return yielded, nil
 	}
 	return written, nil
@@ -96,6 +96,6 @@ func (p publication) apply(s *kubeapi.Secret) {
 	for _, file := range p.files {
 		s.Data[file.Name] = file.Data
 	}
-	text, _ := json.Marshal(stamp{stampVersion, p.node, p.notAfter, digest("", p.as(s))}) // a certificate's year fits
+	text, _ := json.Marshal(stamp{stampVersion, p.node, p.notAfter, digest("", p.storedIn(s))}) // fails only for a year past 9999
 	s.Annotations[p.annotation()] = string(text)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -18,8 +19,8 @@ const (
 	recordVersion = 1
 )
 
-// record says which content a program was last told of. It is written after
-// the reload, so a daemon that dies before then finds the reload still due.
+// record says which content a program was last reloaded for. It is written after
+// the reload, so if the daemon dies before then, the next one finds the reload still due.
 type record struct {
 	Version  int    `json:"version"`
 	Reloaded string `json:"reloaded"`
@@ -28,7 +29,7 @@ type record struct {
 // keepReloaded runs the reload action once for each new content. Changes that
 // come while it runs or waits share the next run.
 func (w *worker) keepReloaded(ctx context.Context) {
-	var backoff retry
+	backoff := retry.Backoff{First: time.Second, Max: slowestReload, Jitter: 0.25}
 	var again <-chan time.Time
 	for {
 		select {
@@ -41,51 +42,50 @@ func (w *worker) keepReloaded(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		w.note(&w.reloadFault, status.CodeReloadFailed, err)
+		w.record(&w.reloadProblem, status.CodeReloadFailed, withName(w.output, err))
 		if err != nil {
-			again = time.After(backoff.next(slowestReload))
+			again = time.After(backoff.NextBackOff())
 		} else {
-			again, backoff = nil, retry{}
+			again = nil
+			backoff.Reset()
 		}
 	}
 }
 
 func (w *worker) reload(ctx context.Context, firstTry bool) error {
 	path := w.cfg.Root.Path(layout.ReloadRecord(w.output.Name))
-	var due, told string
-	w.locked(func() { due, told = w.due, w.told })
-	if told == "" {
-		told = readRecord(path)
+	var wanted, reloaded string
+	w.locked(func() { wanted, reloaded = w.wanted, w.reloaded })
+	if reloaded == "" {
+		reloaded = readRecord(path)
 	}
 	// A new CA reaches all nodes at once, and must not restart every etcd member at once.
-	if spread := w.output.Reload.Spread; spread > 0 && firstTry && told != "" && due != told {
-		select {
-		case <-ctx.Done():
+	if spread := w.output.Reload.Spread; spread > 0 && firstTry && reloaded != "" && wanted != reloaded {
+		if !retry.Sleep(ctx, rand.N(spread)) {
 			return context.Cause(ctx)
-		case <-time.After(rand.N(spread)):
 		}
-		w.locked(func() { due = w.due })
+		w.locked(func() { wanted = w.wanted })
 	}
-	if due != told {
+	if wanted != reloaded {
 		if err := w.cfg.Reload(ctx, w.output); err != nil {
 			return fmt.Errorf("reloading: %w", err)
 		}
 		w.log.Info("output reloaded")
 		w.locked(func() { w.reloads++ })
 	}
-	data, err := json.Marshal(record{recordVersion, due})
+	data, err := json.Marshal(record{recordVersion, wanted})
 	if err == nil {
 		_, err = atomicfile.Ensure(path, data, 0o600, 0o700)
 	}
 	// After the record, so that whoever sees the reload done may restart the daemon.
-	w.locked(func() { w.told = due })
+	w.locked(func() { w.reloaded = wanted })
 	if err != nil {
 		return fmt.Errorf("recording the reload: %w", err)
 	}
 	return nil
 }
 
-// readRecord takes a lost or damaged record for none, which costs one reload.
+// readRecord treats a lost or damaged record as none, which costs one reload.
 func readRecord(path string) string {
 	var r record
 	if data, err := os.ReadFile(path); err != nil || json.Unmarshal(data, &r) != nil || r.Version != recordVersion {

@@ -34,7 +34,7 @@ func TestAReloadRunsOnceForEachChangeAndAfterTheWrite(t *testing.T) {
 	})
 }
 
-func TestAReloadOutlivesADaemonThatEndsAfterTheWrite(t *testing.T) {
+func TestAReloadStillRunsIfTheDaemonEndsAfterTheWrite(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.start(reloaded)
 		succeed := w.reload
@@ -84,7 +84,7 @@ func TestAReloadForTheCAIgnoresNewCertificates(t *testing.T) {
 		w.start(`app: {files: {folder: /srv/app}, reload: {unit: etcd, when: ca}}`)
 		w.rotate(app)
 		w.wantReloads(1)
-		w.change(func(h *sink.Installed) { h.Roots = w.clusterCA.Bundle() })
+		w.change(func(installed *sink.Installed) { installed.Roots = w.clusterCA.Bundle() })
 		w.wantReloads(2)
 	})
 }
@@ -94,12 +94,12 @@ func TestAReloadForTheCAAlsoRunsForAKubeconfigsNewServer(t *testing.T) {
 		w.start(`app: {kubeconfig: /srv/app/config, reload: {unit: app, when: ca}}`)
 		w.rotate(app)
 		w.wantReloads(1)
-		w.change(func(h *sink.Installed) { h.State.APIServer = "https://moved:6443" })
+		w.change(func(installed *sink.Installed) { installed.State.APIServer = "https://moved:6443" })
 		w.wantReloads(2)
 	})
 }
 
-func TestReloadsButTheFirstAreSpreadOverTime(t *testing.T) {
+func TestReloadsExceptTheFirstAreSpreadOverTime(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.start(`app: {pem: /srv/app/app.pem, reload: {unit: etcd, spread: 10m}}`)
 		w.wantReloads(1)

@@ -31,14 +31,14 @@ type content struct {
 	notAfter time.Time
 	// digest changes exactly when the output's program needs a reload.
 	digest string
-	// doubt is a fault that does not keep the content from being written.
-	doubt error
+	// warning is a fault that does not keep the content from being written.
+	warning error
 }
 
 func (c content) expired() bool { return !c.notAfter.IsZero() && !time.Now().Before(c.notAfter) }
 
 // render returns every item of the output, or an error and none.
-func render(output config.Output, h sink.Installed, s *sources) (content, error) {
+func render(output config.Output, installed sink.Installed, s *sources) (content, error) {
 	var c content
 	var watched []safedir.File
 	s.stale = nil
@@ -46,14 +46,14 @@ func render(output config.Output, h sink.Installed, s *sources) (content, error)
 		var credential *workload.Credential
 		var err error
 		if item.Identity != "" {
-			if credential, err = held(h, item.Identity); err != nil {
+			if credential, err = grantedCredential(installed, item.Identity); err != nil {
 				return content{}, err
 			}
 			if end := credential.Leaf().NotAfter; c.notAfter.IsZero() || end.Before(c.notAfter) {
 				c.notAfter = end
 			}
 		}
-		ca, err := s.authorities(item.CA, h)
+		ca, err := s.authorities(item.CA, installed)
 		if err != nil {
 			return content{}, err
 		}
@@ -62,14 +62,14 @@ func render(output config.Output, h sink.Installed, s *sources) (content, error)
 		case config.PEM:
 			file.Data = credential.PEM()
 		case config.Certificate:
-			file.Data = certset.Set(credential.Chain()).PEM()
+			file.Data, _ = splitPEM(credential)
 		case config.Key:
-			file.Data = bytes.TrimPrefix(credential.PEM(), certset.Set(credential.Chain()).PEM())
+			_, file.Data = splitPEM(credential)
 		case config.CAFile:
 			file.Data = ca
 		case config.Kubeconfig:
-			file.Data, err = renderKubeconfig(output, item, h.State, credential, ca)
-			c.doubt = cmp.Or(c.doubt, kubelet.CheckModeFor(item.Identity, item.CredentialMode, h.State))
+			file.Data, err = renderKubeconfig(output, item, installed.State, credential, ca)
+			c.warning = cmp.Or(c.warning, kubelet.CheckModeFor(item.Identity, item.CredentialMode, installed.State))
 		case config.Copy:
 			file.Data, err = s.read(item.Source, nonEmpty)
 		}
@@ -80,13 +80,18 @@ func render(output config.Output, h sink.Installed, s *sources) (content, error)
 		if output.Reload != nil && output.Reload.OnlyCA {
 			file.Data = ca
 			if item.Content == config.Kubeconfig { // clients read the server, too, only at their start
-				file.Data = append([]byte(cmp.Or(item.Server, h.State.APIServer)), ca...)
+				file.Data = append([]byte(cmp.Or(item.Server, installed.State.APIServer)), ca...)
 			}
 		}
 		watched = append(watched, file)
 	}
-	c.digest, c.doubt = digest(output.Target(), watched), cmp.Or(s.stale, c.doubt)
+	c.digest, c.warning = digest(output.Target(), watched), cmp.Or(s.stale, c.warning)
 	return c, nil
+}
+
+func splitPEM(credential *workload.Credential) (chain, key []byte) {
+	chain = certset.Set(credential.Chain()).PEM()
+	return chain, bytes.TrimPrefix(credential.PEM(), chain)
 }
 
 func digest(target string, files []safedir.File) string {
@@ -98,15 +103,15 @@ func digest(target string, files []safedir.File) string {
 	return fmt.Sprintf("%x", sum.Sum(nil))
 }
 
-// held returns the credential of an identity that the node is granted now.
-func held(h sink.Installed, role identity.Role) (*workload.Credential, error) {
-	if err := checkGranted(h.State, role); err != nil {
+// grantedCredential returns the credential of an identity that the node is granted now.
+func grantedCredential(installed sink.Installed, role identity.Role) (*workload.Credential, error) {
+	if err := checkGranted(installed.State, role); err != nil {
 		return nil, err
 	}
-	if h.Credentials[role] == nil {
+	if installed.Credentials[role] == nil {
 		return nil, hint.Wrap(fmt.Errorf("there is no %s certificate yet", role), seeStatus)
 	}
-	return h.Credentials[role], nil
+	return installed.Credentials[role], nil
 }
 
 func checkGranted(granted state.State, role identity.Role) error {
@@ -118,14 +123,13 @@ func checkGranted(granted state.State, role identity.Role) error {
 			"take its selectors out of the server's policy, or use another identity")
 	}
 	return hint.Wrap(fmt.Errorf("the identity %s is not granted to this node, which has %v", role, append(granted.Needed(), granted.Named()...)),
-		"mend the name in %s, or grant the identity in the server's policy and run `spirelet-server policy apply`", layout.ConfigFile)
+		"fix the name in %s, or grant the identity in the server's policy and run `spirelet-server policy apply`", layout.ConfigFile)
 }
 
 func renderKubeconfig(output config.Output, item config.Item, granted state.State, credential *workload.Credential, ca []byte) ([]byte, error) {
 	c := kubeconfigfile.Config{Server: cmp.Or(item.Server, granted.APIServer), CA: ca}
 	if item.CredentialMode == config.ModeEmbedded {
-		c.Certificate = certset.Set(credential.Chain()).PEM()
-		c.Key = bytes.TrimPrefix(credential.PEM(), c.Certificate)
+		c.Certificate, c.Key = splitPEM(credential)
 		return c.Marshal(), nil
 	}
 	c.CredentialFile = filepath.Join(output.Folder, item.Name+config.CredentialSuffix)
@@ -145,5 +149,5 @@ func plugin(output config.Output, item config.Item) (string, error) {
 	if rootOnly := (output.Owner == "" || output.Owner == "root" || output.Owner == "0") && output.Group == ""; rootOnly {
 		return layout.BinaryLink, nil
 	}
-	return os.Executable() // the link lies in a folder that only root may enter
+	return os.Executable() // the link is in a folder that only root may enter
 }

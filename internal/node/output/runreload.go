@@ -24,7 +24,7 @@ const answerGrace = 2*systemd.KillGrace + 5*time.Second
 // sandbox, and would get the node's SVIDs from the agent.
 func RunReload(ctx context.Context, output config.Output) error {
 	action := *output.Reload
-	command, patience := action.Command, action.Timeout
+	command, timeout := action.Command, action.Timeout
 	if action.Process != "" {
 		pids := readers("/", action.Process, output.Paths())
 		if len(pids) == 0 {
@@ -33,9 +33,9 @@ func RunReload(ctx context.Context, output config.Output) error {
 		command = kill(action.Signal, pids)
 	}
 	if command != nil {
-		patience += answerGrace
+		timeout += answerGrace
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	conn, err := systemd.Connect(ctx)
 	if err != nil {

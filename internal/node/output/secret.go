@@ -12,6 +12,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
@@ -23,7 +24,7 @@ const (
 	// conflictTries is how often one round starts over because somebody else wrote first.
 	conflictTries = 8
 	conflictPause = 200 * time.Millisecond
-	// maxRepairs ends a fight with another program over the same keys.
+	// maxRepairs stops the daemon and another program from overwriting each other for ever.
 	maxRepairs = 3
 )
 
@@ -34,57 +35,54 @@ type secret struct {
 
 	// content is the digest of what the last round had to publish. The rest is about that content.
 	content string
-	// held is set once the Secret has had it. repairs counts the writes since, but for those after a deletion.
-	held    bool
-	repairs int
-	// next is when to ask the API server again, and last and lastErr stand until then.
+	// published is set once the Secret has held the content. repairs counts the writes since, except those after a deletion.
+	published bool
+	repairs   int
+	// next is when to ask the API server again, until when put repeats last and lastErr.
 	next    time.Time
 	last    outcome
 	lastErr error
-	backoff retry
+	backoff retry.Backoff
 }
 
-func (s *secret) put(ctx context.Context, c content, h sink.Installed) (outcome, error) {
+func (s *secret) put(ctx context.Context, c content, installed sink.Installed) (outcome, error) {
 	if current := digest("", c.files); current != s.content {
-		*s = secret{root: s.root, output: s.output, content: current}
+		*s = secret{root: s.root, output: s.output, content: current, backoff: retry.Backoff{First: time.Second, Max: secretPoll, Jitter: 0.25}}
 	}
 	if time.Now().Before(s.next) {
 		return s.last, s.lastErr
 	}
-	result, err := s.publish(ctx, c, h)
+	result, err := s.publish(ctx, c, installed)
 	s.last, s.lastErr, s.next = result, err, time.Now().Add(secretPoll)
 	if result == written {
 		s.last = unchanged
 	}
 	if err != nil {
-		s.next = time.Now().Add(s.backoff.next(secretPoll))
+		s.next = time.Now().Add(s.backoff.NextBackOff())
 	} else {
-		s.backoff = retry{}
+		s.backoff.Reset()
 	}
 	return result, err
 }
 
 // publish reads, decides and writes, and starts over if the Secret changed in between.
-func (s *secret) publish(ctx context.Context, c content, h sink.Installed) (result outcome, err error) {
+func (s *secret) publish(ctx context.Context, c content, installed sink.Installed) (result outcome, err error) {
 	if c.expired() {
 		return unchanged, hint.Wrap(errors.New("a certificate of the set has expired, so none is published"), seeStatus)
 	}
 	ctx, cancel := context.WithTimeout(ctx, secretTimeout)
 	defer cancel()
-	api, err := s.connect(h)
+	api, err := s.connect(installed)
 	if err != nil {
 		return unchanged, err
 	}
 	defer api.Close()
 	for range conflictTries {
 		var raced bool
-		if result, raced, err = s.attempt(ctx, api, c, h.State.Node); !raced {
+		if result, raced, err = s.attempt(ctx, api, c, installed.State.Node); !raced {
 			break
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(rand.N(conflictPause)):
-		}
+		retry.Sleep(ctx, rand.N(conflictPause)) // if ctx has ended, the next attempt says so
 	}
 	if err != nil {
 		err = fmt.Errorf("%s: %w", s.output.Target(), err)
@@ -103,10 +101,10 @@ func (s *secret) attempt(ctx context.Context, api *kubeapi.Client, c content, no
 	set := publication{c, s.output.Identities(), node}
 	result, err := set.decide(object)
 	if err != nil || result != written {
-		s.held = s.held || err == nil && result == unchanged
+		s.published = s.published || err == nil && result == unchanged
 		return result, false, err
 	}
-	repair := s.held && object.Exists()
+	repair := s.published && object.Exists()
 	if repair && s.repairs >= maxRepairs {
 		return unchanged, false, hint.Wrap(errors.New("another writer keeps changing its keys, so it is left alone until the next certificate"),
 			"stop the other writer, or give this output other keys; then run `spirelet config apply`")
@@ -117,14 +115,14 @@ func (s *secret) attempt(ctx context.Context, api *kubeapi.Client, c content, no
 		code := kubeapi.Code(err)
 		return unchanged, code == http.StatusConflict || code == http.StatusNotFound && object.Exists(), err
 	}
-	if s.held = true; repair {
+	if s.published = true; repair {
 		s.repairs++
 	}
 	return written, false, nil
 }
 
-// connect reads another cluster's kubeconfig anew each time, as its own credential may rotate.
-func (s *secret) connect(h sink.Installed) (*kubeapi.Client, error) {
+// connect reads another cluster's kubeconfig again each time, as its own credential may rotate.
+func (s *secret) connect(installed sink.Installed) (*kubeapi.Client, error) {
 	if path := s.output.Secret.Cluster; path != "" {
 		file, err := kubeconfigfile.Read(s.root.Path(path))
 		if err != nil {
@@ -136,15 +134,15 @@ func (s *secret) connect(h sink.Installed) (*kubeapi.Client, error) {
 		}
 		return api, nil
 	}
-	writer, err := held(h, s.output.Secret.Writer)
+	writer, err := grantedCredential(installed, s.output.Secret.Writer)
 	if err != nil {
 		return nil, err
 	}
-	return kubeapi.New(h.State.APIServer, []byte(h.State.ClusterCA), writer.TLS())
+	return kubeapi.New(installed.State.APIServer, []byte(installed.State.ClusterCA), writer.TLS())
 }
 
-func (s *secret) checkRights(ctx context.Context, h sink.Installed) error {
-	api, err := s.connect(h)
+func (s *secret) checkRights(ctx context.Context, installed sink.Installed) error {
+	api, err := s.connect(installed)
 	if err != nil {
 		return err
 	}

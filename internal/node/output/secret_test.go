@@ -20,17 +20,17 @@ import (
 )
 
 // The rest of the Secret's behaviour is tested against a real API server, in test/cluster.
-func TestAFightWithAnotherProgramEndsUntilTheNextCertificate(t *testing.T) {
+func TestKeysThatAnotherProgramKeepsChangingAreLeftAloneUntilTheNextCertificate(t *testing.T) {
 	var requests, writes atomic.Int32
-	rival := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	api := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if requests.Add(1); r.Method != http.MethodGet {
 			writes.Add(1)
 		}
 		_, _ = io.WriteString(w, `{"type": "Opaque", "metadata": {}, "data": {"key": "dGhlaXJz"}}`)
 	}))
-	defer rival.Close()
+	defer api.Close()
 	root, pem := layout.Root(t.TempDir()), svidtest.NewCA(t).Node("node1", "app", time.Hour).PEM()
-	text := kubeconfigfile.Config{Server: rival.URL, CA: certset.Set{rival.Certificate()}.PEM(), Certificate: pem, Key: pem}.Marshal()
+	text := kubeconfigfile.Config{Server: api.URL, CA: certset.Set{api.Certificate()}.PEM(), Certificate: pem, Key: pem}.Marshal()
 	if err := os.WriteFile(root.Path("/config"), text, 0o600); err != nil {
 		t.Fatal(err)
 	}

@@ -16,8 +16,8 @@ import (
 // maxSource is also the most that a Secret holds.
 const maxSource = 1 << 20
 
-// sources reads the files that an output takes in. While one is missing or
-// damaged its last good content serves, so that certificates go on rotating.
+// sources reads the files that an output includes. While one is missing or
+// damaged its last good content is used, so that certificates go on rotating.
 type sources struct {
 	root     layout.Root
 	lastGood map[string][]byte
@@ -61,7 +61,7 @@ func nonEmpty(data []byte) ([]byte, error) {
 	return data, nil
 }
 
-// onlyCertificates keeps a key that lies beside a CA's certificate out of the output.
+// onlyCertificates keeps a private key in a CA's file out of the output.
 func onlyCertificates(data []byte) ([]byte, error) {
 	set, err := certset.Parse(data)
 	if err == nil && len(set) == 0 {
@@ -71,16 +71,16 @@ func onlyCertificates(data []byte) ([]byte, error) {
 }
 
 // authorities returns the CA certificates of these sources, each once.
-func (s *sources) authorities(names []string, h sink.Installed) ([]byte, error) {
+func (s *sources) authorities(names []string, installed sink.Installed) ([]byte, error) {
 	var all []byte
 	for _, name := range names {
 		var data []byte
 		var err error
 		switch name {
 		case config.SPIRERoots:
-			data = certset.Set(h.Roots.X509Authorities()).PEM()
+			data = certset.Set(installed.Roots.X509Authorities()).PEM()
 		case config.ClusterCA:
-			if data, err = onlyCertificates([]byte(h.State.ClusterCA)); err != nil {
+			if data, err = onlyCertificates([]byte(installed.State.ClusterCA)); err != nil {
 				err = fmt.Errorf("the granted cluster CA: %w", err)
 			}
 		default:

@@ -20,7 +20,7 @@ func sampleSet(node, data string) publication {
 }
 
 // Otherwise an upgrade would restart the program behind every output.
-func TestAReloadRecordOfVersion1StillStandsForItsContent(t *testing.T) {
+func TestAReloadRecordOfVersion1StillMatchesItsContent(t *testing.T) {
 	got := readRecord(promisetest.Sample(t, "v1/node").Path(layout.ReloadRecord("backup")))
 	if want := digest("/etc/backup/client.pem", sampleSet("", "first").files); got != want {
 		t.Errorf("got %q, want %q", got, want)

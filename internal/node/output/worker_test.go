@@ -13,18 +13,18 @@ import (
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
-// deadMount blocks until it is closed, whatever the context says.
-type deadMount chan struct{}
+// hungMount blocks until it is closed, whatever the context says.
+type hungMount chan struct{}
 
-func (d deadMount) put(context.Context, content, sink.Installed) (outcome, error) {
+func (d hungMount) put(context.Context, content, sink.Installed) (outcome, error) {
 	<-d
 	return unchanged, errors.New("gone")
 }
 
-func TestAWriteThatHangsIsReportedAndDoesNotHoldUpTheEnd(t *testing.T) {
+func TestAWriteThatHangsIsReportedAndDoesNotDelayShutdown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k := New(Config{Outputs: []config.Output{{Name: "app"}}, Log: slog.New(slog.DiscardHandler), Installed: func() sink.Installed { return sink.Installed{} }})
-		mount := make(deadMount)
+		mount := make(hungMount)
 		defer close(mount)
 		k.workers[0].target = mount
 		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)

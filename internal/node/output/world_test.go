@@ -25,7 +25,7 @@ import (
 
 const app = identity.Role("app")
 
-// world runs a node's outputs on real files, in simulated time. The node holds the identity app.
+// world runs a node's outputs on real files, in simulated time. The node has the identity app.
 type world struct {
 	t                *testing.T
 	root             layout.Root
@@ -63,15 +63,15 @@ func (w *world) parse(outputs string) []config.Output {
 	return settings.Outputs
 }
 
-// start starts the daemon's outputs anew, from the pairs of a YAML mapping.
+// start restarts the daemon's outputs, from the pairs of a YAML mapping.
 func (w *world) start(outputs string) {
 	w.t.Helper()
 	w.stop()
 	w.keeper = output.New(output.Config{
 		Root: w.root, Outputs: w.parse(outputs), Log: slog.New(slog.DiscardHandler),
-		Installed: func() (h sink.Installed) {
-			w.set(func() { h = w.installed })
-			return h
+		Installed: func() (installed sink.Installed) {
+			w.set(func() { installed = w.installed })
+			return installed
 		},
 		Reload: func(ctx context.Context, _ config.Output) error {
 			var action func(context.Context) error
@@ -92,8 +92,8 @@ func (w *world) set(change func()) {
 	change()
 }
 
-// change changes the installed, as a round of the loop does.
-func (w *world) change(change func(h *sink.Installed)) {
+// change changes the installed credentials, as a round of the loop does.
+func (w *world) change(change func(installed *sink.Installed)) {
 	w.set(func() {
 		w.installed.Credentials = maps.Clone(w.installed.Credentials)
 		change(&w.installed)
@@ -106,7 +106,7 @@ func (w *world) change(change func(h *sink.Installed)) {
 
 func (w *world) rotate(role identity.Role) *workload.Credential {
 	credential := w.spire.Node("node1", role, time.Hour)
-	w.change(func(h *sink.Installed) { h.Credentials[role] = credential })
+	w.change(func(installed *sink.Installed) { installed.Credentials[role] = credential })
 	return credential
 }
 

@@ -10,121 +10,98 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/internal/node/status"
-	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-const (
-	// AgentGrace is how long the agent may take to start before we ask why.
-	AgentGrace = 5 * time.Second
-	// AgentPatience replaces that at our own start, while the agent's attestation
-	// is under way. After a power cut it waits in line, which our check would make longer.
-	AgentPatience = 2 * time.Minute
-)
+// checkResults is what is reported about the rotation checks. The loop decides nothing by it.
+type checkResults struct {
+	passes   int
+	lastPass time.Time
+	// failure is zero unless the last check failed.
+	failure status.Problem
+}
 
-// These bound how often and how seldom a node in doubt attests.
-const (
-	ShortestTrust = urgentRetry
-	longestTrust  = 30 * time.Minute
-)
-
-// check runs the rotation check for the keys of fresh, and reports whether it passed.
-func (l *Loop) check(ctx context.Context, fresh []*workload.Credential) bool {
+// check runs the rotation check, if the plan has one. keys is the hash of the SVIDs' keys that it was bound to.
+func (l *Loop) check(ctx context.Context, p plan) (keys string, passed bool) {
+	if p.reason == "" {
+		return "", false
+	}
 	var grant attest.Grant
-	keys, err := keysHash(fresh)
+	keys, err := keysHash(p.svids)
 	if err == nil {
-		grant, err = l.cfg.Attest(ctx, l.roots, keys)
+		grant, err = l.cfg.Attest(ctx, l.agent.roots, keys)
 	}
-	if ctx.Err() != nil {
-		return false
-	}
-	l.judged = true
-	if err != nil {
-		problem := status.FromError(status.CodeAttestationFailed, err, remedies[status.CodeAttestationFailed])
+	switch name := l.grants.inForce.Node; {
+	case ctx.Err() != nil:
+		return "", false
+	case err != nil:
+		problem := status.FromError(status.CodeAttestationFailed, err)
 		if refusal, ok := errors.AsType[*attest.Refusal](err); ok {
 			problem.Code, problem.Message = refusal.Code, refusal.Message
 		}
-		l.cfg.Log.Error("attestation failed", "code", problem.Code, "error", problem.Message, "keys", keys)
-		l.problems[attestation] = problem
-		return false
+		l.cfg.Log.Error("attestation failed", "code", problem.Code, "error", problem.Message, "keys", keys, "reason", p.reason)
+		l.checks.failure = problem
+	case name != "" && grant.Node != name:
+		// The kubelet has registered under the old name, and could do nothing with the new one.
+		problem := status.NewProblem(status.CodeNameChanged, fmt.Sprintf("this node is %s, but the server now calls the machine %s", name, grant.Node))
+		l.logChange(l.checks.failure.Code, problem)
+		l.checks.failure = problem
+	default:
+		now := time.Now()
+		l.checks = checkResults{passes: l.checks.passes + 1, lastPass: now}
+		l.grants.latest = state.State{Grant: grant}
+		l.schedule.CheckPassed(now, p.reason, grant, l.installer.timeLeft(now))
+		l.cfg.Log.Info("attestation passed", "node", grant.Node, "keys", keys, "reason", p.reason)
+		return keys, true
 	}
-	if l.state.Node != "" && grant.Node != l.state.Node {
-		// The kubelet has registered under the old name, and could do nothing with the new.
-		l.note(attestation, status.CodeNameChanged, fmt.Errorf("this node is %s, but the server now calls the machine %s", l.state.Node, grant.Node))
-		return false
-	}
-	delete(l.problems, attestation)
-	l.attestations++
-	l.lastAttestation, l.lastKeys = time.Now(), keys
-	l.granted = state.State{Grant: grant}
-	l.recheck.plan(time.Now(), grant)
-	l.cfg.Log.Info("attestation passed", "node", grant.Node, "keys", keys)
-	return true
+	l.schedule.CheckFailed()
+	return "", false
 }
 
-// settleDoubt follows a passed check that only a doubt called for, whatever
-// named identities it covered too.
-func (l *Loop) settleDoubt(now time.Time) {
-	l.trustUntil = now.Add(max(min(l.timeLeft(now)/10, longestTrust), ShortestTrust))
+// grants holds what the server has granted to the node.
+type grants struct {
+	cfg *Config
+	// inForce is the grant that the node uses, and latest the last one from the server.
+	inForce, latest state.State
+	// unconfirmed says why inForce keeps the old API server and cluster CA, or is nil.
+	unconfirmed error
 }
 
-func keysHash(credentials []*workload.Credential) (string, error) {
-	if len(credentials) == 0 {
-		return "", nil
-	}
-	keys := make([]crypto.PublicKey, len(credentials))
-	for i, credential := range credentials {
-		keys[i] = credential.Leaf().PublicKey
-	}
-	return attest.KeysHash(keys...)
-}
-
-// inDoubt reports whether to run the check with nothing to install. An agent
-// that cannot attest just stops offering SVIDs; only our own check can tell
-// the operator why, and later that the fault is over.
-func (l *Loop) inDoubt(now time.Time) bool {
-	if _, failed := l.problems[attestation]; failed || l.state.Node == "" || l.recheck.due(now) {
-		return true
-	}
-	if now.Before(l.trustUntil) {
-		return false
-	}
-	if l.agentSilent(now) && !l.agentOnItsWay(now) || l.unconfirmed() {
-		return true
-	}
-	if len(l.offered) == 0 {
-		return false // the agent has yet to speak, and may have all that is overdue
-	}
-	for _, role := range l.state.Needed() {
-		if l.overdue(role, now) {
-			return true
+// apply puts the latest grant in force. A new API server or cluster CA must
+// work first, or one mistake in the policy would cut off every node.
+func (g *grants) apply(ctx context.Context, installedClient *workload.Credential, offered []*workload.Credential) {
+	old, next := g.inForce, g.latest
+	g.unconfirmed = nil
+	if old.Node != "" && (next.APIServer != old.APIServer || next.ClusterCA != old.ClusterCA) {
+		if err := g.tryLatest(ctx, append([]*workload.Credential{installedClient}, offered...)); err != nil {
+			g.unconfirmed = fmt.Errorf("the granted API server or cluster CA changed, and does not work from here: %w", err)
+			next.APIServer, next.ClusterCA = old.APIServer, old.ClusterCA
 		}
 	}
-	return false
+	g.inForce = next
 }
 
-func (l *Loop) agentSilent(now time.Time) bool {
-	return !l.silentSince.IsZero() && now.Sub(l.silentSince) >= AgentGrace
-}
-
-func (l *Loop) agentOnItsWay(now time.Time) bool {
-	return !l.judged && now.Sub(l.silentSince) < AgentPatience && l.cfg.AgentExpected()
-}
-
-func (l *Loop) overdue(role identity.Role, now time.Time) bool {
-	credential := l.installed[role]
-	if credential == nil {
-		return true
+// tryLatest calls the latest grant's API server with each of the kubelet's client certificates, until one works.
+func (g *grants) tryLatest(ctx context.Context, svids []*workload.Credential) error {
+	err := errors.New("there is no client certificate to try it with")
+	for _, svid := range svids {
+		if svid != nil && nodeOf(svid).Role == identity.KubeletClient {
+			if err = g.cfg.Confirm(ctx, g.latest, svid, nodeOf(svid).Subject().CommonName); err == nil {
+				break
+			}
+		}
 	}
-	leaf := credential.Leaf()
-	return leaf.NotAfter.Sub(now) < lifetime.Overdue(leaf.NotAfter.Sub(leaf.NotBefore), l.state.AvailabilityTarget())
+	return err
 }
 
-// timeLeft returns how long the node can still do without us.
-func (l *Loop) timeLeft(now time.Time) time.Duration {
-	if client := l.installed[identity.KubeletClient]; client != nil {
-		return client.Leaf().NotAfter.Sub(now)
+func keysHash(svids []*workload.Credential) (string, error) {
+	if len(svids) == 0 {
+		return "", nil
 	}
-	return 0
+	keys := make([]crypto.PublicKey, len(svids))
+	for i, svid := range svids {
+		keys[i] = svid.Leaf().PublicKey
+	}
+	return attest.KeysHash(keys...)
 }

@@ -27,7 +27,7 @@ func (w *world) wantIn(path, text string) {
 	}
 }
 
-func TestANewEndpointAndCAAreTakenOnceTheyWork(t *testing.T) {
+func TestANewEndpointAndCAAreUsedOnceTheyWork(t *testing.T) {
 	running(t, func(w *world, _ byRole) {
 		w.joinKubelet("https://cp:6443")
 		secondRoot := svidtest.NewCA(t).PEM()
@@ -60,7 +60,7 @@ func TestANewEndpointAndCAAreTakenOnceTheyWork(t *testing.T) {
 	})
 }
 
-func TestOnlyAServerOnTheNodeItselfOutlastsAMove(t *testing.T) {
+func TestKubeletConfKeepsOnlyALocalAPIServerWhenTheEndpointChanges(t *testing.T) {
 	for own, want := range map[string]string{"https://127.0.0.1:6443": "https://127.0.0.1:6443", "https://cp.example:6443": "https://lb:6443"} {
 		running(t, func(w *world, _ byRole) {
 			w.joinKubelet(own)
@@ -98,7 +98,7 @@ func TestKubeletConfDoesNotComeBackAfterKubeadmReset(t *testing.T) {
 	})
 }
 
-func TestFileModeHoldsOnlyForLongLifetimes(t *testing.T) {
+func TestFileModeAppliesOnlyForLongLifetimes(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.mode = config.ModeFile
 		w.joinKubelet("https://cp:6443")

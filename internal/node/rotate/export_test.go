@@ -11,3 +11,8 @@ func init() {
 		return time.Duration(rand.New(rand.NewPCG(uint64(time.Now().UnixNano()), 0)).Int64N(int64(most)))
 	}
 }
+
+const (
+	AgentGrace      = agentGrace
+	AgentStartGrace = agentStartGrace
+)

@@ -1,7 +1,6 @@
 package rotate
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -14,55 +13,88 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// install tries a client certificate at the API server, then writes it.
-func (l *Loop) install(ctx context.Context, credential *workload.Credential) {
-	node, _ := identity.ParseID(credential.ID())
-	role := node.Role
-	if !l.state.Has(role) {
-		// The policy has turned the role off, and its entry outlives that.
-		delete(l.offered, node)
-		return
-	}
-	var answer error
-	if role.IsClient() {
-		answer = l.confirm(ctx, credential)
-	}
-	if ctx.Err() != nil {
-		return
-	}
-	if !mayReplace(l.installed[role], credential, answer, time.Now()) {
-		l.noteAnswer(role, answer)
-		return
-	}
-	if err := l.files.Put(layout.CredentialFile(role), credential.PEM()); err != nil {
-		l.note(subject(role), status.CodeWriteFailed, err)
-		return
-	}
-	l.installed[role] = credential
-	l.countInstall(credential, l.lastKeys)
+// trial is an SVID that a passed check has covered, with the API server's answer about it.
+type trial struct {
+	svid *workload.Credential
+	// keys is the hash that the check was bound to.
+	keys string
+	// answer is nil if the API server accepted the SVID, or was not asked.
+	answer error
+}
 
-	l.refused[role] = errors.Is(answer, kubeapi.ErrRefused)
-	if l.refused[role] {
-		l.noteAnswer(role, answer)
-	} else {
-		l.clear(subject(role))
+// install takes an SVID from a passed check through its trial at the API server to finish.
+func (in *installer) install(ctx context.Context, svid *workload.Credential, keys string) {
+	s, t, granted := in.slot(nodeOf(svid).Role), trial{svid: svid, keys: keys}, in.grants.inForce
+	if s.ungranted = !granted.Has(s.role); s.ungranted {
+		s.fault = fault{}
+		if s.essential {
+			delete(in.agent.offered, nodeOf(svid)) // so that its next push causes a check, in case the role is back
+		}
+		return
+	}
+	if s.subjectFromGrant {
+		if err := checkGrantedSubject(svid, granted); err != nil {
+			s.fail(status.CodeIdentityFailed, err, time.Now())
+			return
+		}
+	}
+	switch {
+	case s.trial == tryFirst:
+		t.answer = in.confirm(ctx, svid)
+	case s.trial == tryInBackground && unexpired(s.installed, time.Now()):
+		s.trying = true
+		in.background.Go(func() {
+			if t.answer = in.cfg.Confirm(ctx, granted, svid, svid.Leaf().Subject.CommonName); ctx.Err() == nil {
+				select {
+				case in.answers <- t:
+				case <-ctx.Done():
+				}
+			}
+		})
+		return
+	}
+	// A trial that shutdown cut short must not count as an API server that is down.
+	if !s.essential || ctx.Err() == nil {
+		in.finish(t)
 	}
 }
 
-// countInstall logs the hash of the keys that the credential's check was bound to.
-func (l *Loop) countInstall(credential *workload.Credential, keys string) {
-	l.rotations[roleOf(credential)]++
-	l.cfg.Log.Info("credential installed", "role", roleOf(credential), "serial", credential.Leaf().SerialNumber.Text(16),
-		"notAfter", credential.Leaf().NotAfter, "keys", keys)
+// finish writes the SVID of a trial, if the answer allows it.
+func (in *installer) finish(t trial) {
+	s, now := in.slot(nodeOf(t.svid).Role), time.Now()
+	s.trying = false
+	if !in.grants.inForce.Has(s.role) {
+		return // withdrawn during a trial in the background
+	}
+	refused := errors.Is(t.answer, kubeapi.ErrRefused)
+	switch {
+	case mayReplace(s.installed, t.svid, t.answer, now):
+	case refused:
+		s.fail(status.CodeAPIRefused, t.answer, now)
+		return
+	default:
+		s.fail(status.CodeAPIUnreachable, fmt.Errorf("it has another root, and cannot be tried: %w", t.answer), now)
+		return
+	}
+	if err := in.files.of(s.role).Put(layout.CredentialFile(s.role), t.svid.PEM()); err != nil {
+		s.fail(status.CodeWriteFailed, err, now)
+		return
+	}
+	s.installed, s.refused, s.fault = t.svid, false, fault{}
+	s.rotations++
+	s.resetRetry()
+	in.cfg.Log.Info("credential installed", "role", s.role, "serial", t.svid.Leaf().SerialNumber.Text(16), "notAfter", t.svid.Leaf().NotAfter, "keys", t.keys)
+	if refused && s.essential {
+		s.refused, s.fault = true, fault{status.CodeAPIRefused, t.answer}
+	}
 }
 
 // mayReplace decides, from the API server's answer about next, whether next
 // replaces old. A working certificate must never give way to a broken one, yet
 // the API server may itself be waiting for this kubelet to start it.
 func mayReplace(old, next *workload.Credential, answer error, now time.Time) bool {
-	oldExpired := old != nil && !now.Before(old.Leaf().NotAfter)
 	switch {
-	case answer == nil, oldExpired:
+	case answer == nil, old != nil && !unexpired(old, now):
 		return true
 	case errors.Is(answer, kubeapi.ErrRefused):
 		return false
@@ -71,48 +103,31 @@ func mayReplace(old, next *workload.Credential, answer error, now time.Time) boo
 	}
 }
 
-func sameRoot(a, b *workload.Credential) bool {
-	// SPIRE's own CA. A chain may go on with an operator's root, whose issuer says nothing.
-	topA, topB := a.Chain()[min(1, len(a.Chain())-1)], b.Chain()[min(1, len(b.Chain())-1)]
-	return bytes.Equal(topA.RawIssuer, topB.RawIssuer) && bytes.Equal(topA.AuthorityKeyId, topB.AuthorityKeyId)
-}
-
-// askAgain clears the problem of a refused certificate once the API server takes it.
-func (l *Loop) askAgain(ctx context.Context) {
-	for role, refused := range l.refused {
-		offer := l.offer(role)
-		if refused && same(offer, l.installed[role]) && l.confirm(ctx, offer) == nil {
-			delete(l.refused, role)
-			l.clear(subject(role))
+// retryRefused clears the fault of an installed certificate once the API server accepts it.
+func (in *installer) retryRefused(ctx context.Context) {
+	for _, role := range identity.Roles() {
+		if s := in.slot(role); s.refused && in.isCurrent(role) && in.confirm(ctx, in.offer(role)) == nil {
+			s.refused, s.fault = false, fault{}
 		}
 	}
 }
 
-// tryNewRoot asks about a client certificate whose root a serving certificate
-// waits for. It may have been installed with no answer, or by an earlier run.
-func (l *Loop) tryNewRoot(ctx context.Context) {
-	client, serving := l.installed[identity.KubeletClient], l.offer(identity.KubeletServing)
-	if client == nil || serving == nil || l.refused[identity.KubeletClient] || !sameRoot(client, serving) || !l.rootUntried(serving, time.Now()) {
+// tryNewRoot tries the installed client certificate if a serving certificate waits for
+// its root. The client certificate may have been installed with no answer, or before the daemon started.
+func (in *installer) tryNewRoot(ctx context.Context) {
+	client, serving := in.slot(identity.KubeletClient), in.offer(identity.KubeletServing)
+	if client.installed == nil || serving == nil || client.refused || !sameRoot(client.installed, serving) || !in.rootUntried(serving, time.Now()) {
 		return
 	}
-	if answer := l.confirm(ctx, client); errors.Is(answer, kubeapi.ErrRefused) {
-		l.refused[identity.KubeletClient] = true
-		l.noteAnswer(identity.KubeletClient, answer)
+	if answer := in.confirm(ctx, client.installed); errors.Is(answer, kubeapi.ErrRefused) {
+		client.refused, client.fault = true, fault{status.CodeAPIRefused, answer}
 	}
 }
 
-func (l *Loop) confirm(ctx context.Context, credential *workload.Credential) error {
-	err := l.cfg.Confirm(ctx, l.state, credential, credential.Leaf().Subject.CommonName)
+func (in *installer) confirm(ctx context.Context, svid *workload.Credential) error {
+	err := in.cfg.Confirm(ctx, in.grants.inForce, svid, svid.Leaf().Subject.CommonName)
 	if err == nil {
-		l.accepted = credential
+		in.accepted = svid
 	}
 	return err
-}
-
-func (l *Loop) noteAnswer(role identity.Role, answer error) {
-	if errors.Is(answer, kubeapi.ErrRefused) {
-		l.note(subject(role), status.CodeAPIRefused, fmt.Errorf("the new %s certificate: %w", role, answer))
-		return
-	}
-	l.note(subject(role), status.CodeAPIUnreachable, fmt.Errorf("the new %s certificate has another root, and cannot be tried: %w", role, answer))
 }

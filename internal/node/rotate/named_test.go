@@ -99,7 +99,7 @@ func TestAnIdentityThatIsNotGrantedCostsOneCheckAndIsNotInstalled(t *testing.T) 
 	})
 }
 
-func TestANamedIdentityWithMoreGroupsThanGrantedIsRefusedWithoutAStorm(t *testing.T) {
+func TestANamedIdentityWithMoreGroupsThanGrantedIsRefusedAndBacksOff(t *testing.T) {
 	withBackup(t, func(w *world, first *workload.Credential) {
 		w.offerBackup("backup", "system:masters")
 		w.pass(30 * time.Minute)
@@ -111,7 +111,7 @@ func TestANamedIdentityWithMoreGroupsThanGrantedIsRefusedWithoutAStorm(t *testin
 	})
 }
 
-func TestANamedIdentityUnderAStrangeRootIsRefused(t *testing.T) {
+func TestANamedIdentityUnderAnUnknownRootIsRefused(t *testing.T) {
 	withBackup(t, func(w *world, first *workload.Credential) {
 		w.offer(svidtest.NewCA(w.t).Node(node, backup, lifetime, func(c *x509.Certificate) { c.Subject = first.Leaf().Subject }))
 		w.wantOnDisk(backup, first)
@@ -191,7 +191,7 @@ func TestAnExpiredIdentityIsReplacedWithoutAskingTheAPIServer(t *testing.T) {
 	})
 }
 
-func TestANamedIdentityOutlivesARestartWithSPIREDown(t *testing.T) {
+func TestANamedIdentitySurvivesARestartWithSPIREDown(t *testing.T) {
 	withBackup(t, func(w *world, first *workload.Credential) {
 		w.start()
 		if !w.loop.Installed().Credentials[backup].Leaf().Equal(first.Leaf()) {
@@ -215,7 +215,7 @@ func TestAnUnwritableIdentityLeavesTheNodeReady(t *testing.T) {
 	})
 }
 
-func TestARefusedIdentityDoesNotMakeANodeInDoubtAttestWithoutPause(t *testing.T) {
+func TestARefusedIdentityDoesNotMakeAnOverdueNodeAttestWithoutPause(t *testing.T) {
 	withBackup(t, func(w *world, _ *workload.Credential) {
 		w.pass(lifetime * 3 / 4) // the kubelet's certificates are overdue
 		w.set(func() {

@@ -11,7 +11,7 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-func TestAServingCertificateWaitsUntilTheAPIServerHasTakenItsRoot(t *testing.T) {
+func TestAServingCertificateWaitsUntilTheAPIServerHasAcceptedItsRoot(t *testing.T) {
 	simulate(t, func(w *world) {
 		w.start()
 		oldServing := w.ca.Node(node, serving, 2*lifetime)
@@ -23,7 +23,7 @@ func TestAServingCertificateWaitsUntilTheAPIServerHasTakenItsRoot(t *testing.T) 
 		both.AddX509Authority(other.Root)
 		newClient, newServing := other.Node(node, client, lifetime), other.Node(node, serving, lifetime)
 		update := workload.Update{Credentials: []*workload.Credential{newClient, newServing}, Roots: both}
-		// The expired client certificate is replaced untried. Neither that nor a restart vouches for the root.
+		// The expired client certificate is replaced untried. Neither that nor a restart shows that the API server has the root.
 		for _, answer := range []error{errors.New("connection refused"), kubeapi.ErrRefused} {
 			w.apiAnswers(answer)
 			w.start()

@@ -1,13 +1,12 @@
-// Package rotate is the rotation loop: it takes the SVIDs that SPIRE offers,
-// and installs them once this machine has attested for them.
+// Package rotate is the rotation loop: it takes the SVIDs that the SPIRE agent
+// offers, and installs them once this machine has attested for their keys.
+// Start reading at Loop.round.
 package rotate
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -15,16 +14,13 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/node/cafiles"
 	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/state"
-	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/pkg/attest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// Config connects the loop to the world.
+// Config is the loop's settings, and its calls to other programs.
 type Config struct {
 	Root layout.Root
 	Mode config.CredentialMode
@@ -35,182 +31,154 @@ type Config struct {
 
 	// Attest runs the rotation check, bound to the hash of some keys.
 	Attest func(ctx context.Context, roots *x509bundle.Bundle, keys string) (attest.Grant, error)
-	// Confirm asks the granted API server whether it takes credential for user.
+	// Confirm asks the granted API server whether it accepts credential as user.
 	// Its error is kubeapi.ErrRefused if the answer was no.
 	Confirm func(ctx context.Context, cluster state.State, credential *workload.Credential, user string) error
 	// AgentExpected reports whether the agent's attestation is under way, or has just passed.
 	AgentExpected func() bool
 	// RestartAgent restarts the node's SPIRE agent, for a new lifetime or after an outage.
 	RestartAgent func(ctx context.Context) error
-	// Stepped is called after each round of the loop.
-	Stepped func()
+	// AfterRound is called after each round of the loop.
+	AfterRound func()
 }
 
-// Loop rotates one node's credentials. Only Report and Installed may be called while it runs.
+// Loop rotates one node's credentials. All its parts belong to the goroutine
+// of Run, so only Report and Installed may be called while it runs.
 type Loop struct {
-	cfg     Config
-	files   *sink.Files
-	caFiles *cafiles.Keeper
-	roots   *x509bundle.Bundle
+	cfg       *Config
+	agent     *agent
+	grants    *grants
+	files     *fileKeeper
+	installer *installer
+	schedule  *Schedule
+	checks    checkResults
 
-	// state is the grant in force. granted is the last one from the server,
-	// which differs while a new endpoint or CA is still unconfirmed.
-	state, granted state.State
-	// endpoint is the API server that kubelet.conf was last brought up to.
-	endpoint string
-	// agentTarget is the availability target that the agent was started with.
-	agentTarget time.Duration
-
-	offered   map[identity.Node]*workload.Credential
-	installed map[identity.Role]*workload.Credential
-	// refused holds roles whose certificate replaced an expired one although the API server said no.
-	refused map[identity.Role]bool
-	// accepted is the last certificate that the API server took in this run.
-	accepted *workload.Credential
-	// named holds the other identities, and trials brings the API server's answers about them.
-	named      map[identity.Role]*named
-	namedFiles *sink.Files
-	trials     chan trial
-	asking     sync.WaitGroup
-	// silentSince is when the Workload API stream broke, or zero while it works.
-	silentSince time.Time
-	// trustUntil is how long a passed check settles a doubt that outlasts it.
-	trustUntil time.Time
-	// judged is set once a check has ended or the agent, which attests too, has spoken.
-	judged  bool
-	recheck recheck
-
-	ledger
-	retry    backoff
-	report   atomic.Pointer[status.Report]
-	holdings atomic.Pointer[sink.Installed]
+	// logged holds the code last logged for each subject. Only report uses it.
+	logged    map[string]string
+	published atomic.Pointer[snapshot]
 }
 
 // New returns a loop that starts from the credentials on disk.
 func New(cfg Config) *Loop {
 	l := &Loop{
-		cfg:         cfg,
-		files:       sink.New(cfg.Root),
-		caFiles:     &cafiles.Keeper{Root: cfg.Root, Log: cfg.Log},
-		roots:       cfg.Roots,
-		state:       cfg.State,
-		granted:     cfg.State,
-		endpoint:    cfg.State.APIServer,
-		agentTarget: cfg.State.AvailabilityTarget(),
-		offered:     map[identity.Node]*workload.Credential{},
-		installed:   map[identity.Role]*workload.Credential{},
-		refused:     map[identity.Role]bool{},
-		named:       map[identity.Role]*named{},
-		namedFiles:  sink.New(cfg.Root),
-		trials:      make(chan trial),
-		ledger:      newLedger(cfg.Log),
+		cfg:      &cfg,
+		agent:    newAgent(&cfg),
+		grants:   &grants{cfg: &cfg, inForce: cfg.State, latest: cfg.State},
+		files:    newFileKeeper(&cfg),
+		schedule: NewSchedule(time.Now(), cfg.State.Grant),
+		logged:   map[string]string{},
 	}
-	l.silentSince, l.streamError = time.Now(), errors.New("it has not answered yet")
-	for _, role := range identity.Roles() {
-		if credential, err := sink.Read(cfg.Root, role); err == nil && l.isOurs(credential) {
-			l.installed[role] = credential
-			l.files.Keep(layout.CredentialFile(role), credential.PEM())
-		}
-	}
-	l.recheck.plan(time.Now(), cfg.State.Grant)
-	l.loadNamed()
-	l.publish()
+	l.installer = newInstaller(&cfg, l.agent, l.grants, l.files)
+	l.report(time.Now())
 	return l
 }
 
 // Run rotates until ctx ends.
 func (l *Loop) Run(ctx context.Context, updates <-chan workload.Update) {
-	defer l.asking.Wait()
+	defer l.installer.background.Wait()
 	for ctx.Err() == nil {
-		l.step(ctx)
-		l.publish()
-		l.cfg.Stepped()
+		l.round(ctx)
+		l.cfg.AfterRound()
 		select {
 		case <-ctx.Done():
 		case update := <-updates:
-			l.receive(update, time.Now())
-		case answered := <-l.trials:
-			l.installNamed(answered)
-		case <-time.After(l.retry.wait(time.Now())):
+			l.receive(update)
+		case answered := <-l.installer.answers:
+			l.installer.finish(answered)
+		case <-time.After(l.schedule.Wait(time.Now())):
 		}
 	}
 }
 
-// step is one round. SPIRE pushes only on change, so whatever fails here is
-// tried again by a later round.
-func (l *Loop) step(ctx context.Context) {
+// receive records an update from the agent. A new SVID ends the backoff of what failed before it.
+func (l *Loop) receive(update workload.Update) {
+	if update.Err != nil && l.agent.connected() {
+		l.schedule.agentLost()
+	}
+	for _, node := range l.agent.receive(update, time.Now()) {
+		l.schedule.Reset()
+		if node.Name == l.grants.inForce.Node {
+			l.installer.slot(node.Role).resetRetry()
+		}
+	}
+}
+
+// round brings the node one step closer to what it should be. SPIRE pushes
+// only on change, so whatever fails here is tried again by a later round.
+func (l *Loop) round(ctx context.Context) {
+	// Restoring files needs no server, so it never waits for the backoff.
 	l.keepFiles()
-	l.takeNamed()
-	if !l.retry.due(time.Now()) {
-		return
+	l.installer.forgetDeleted()
+	l.files.keepNamed()
+	if l.schedule.RoundDue(time.Now()) {
+		l.repair(ctx, l.compare(l.observe(time.Now())))
 	}
-	fresh := l.validOffers(time.Now())
-	needed := len(fresh) > 0 || l.inDoubt(time.Now())
-	others := l.dueNamed(time.Now(), needed)
-	_, wasOut := l.problems[attestation]
-	passed := (needed || len(others) > 0) && l.check(ctx, slices.Concat(fresh, others))
-	if passed && needed && len(fresh) == 0 {
-		l.settleDoubt(time.Now())
+	l.report(time.Now())
+}
+
+// observe gathers the facts that compare decides by. It also returns the SVIDs that are ready to install.
+func (l *Loop) observe(now time.Time) (seen Observation, builtIn, named []*workload.Credential) {
+	builtIn, named = l.installer.candidates(identity.Roles(), now, false), l.installer.namedCandidates(now, false)
+	return Observation{
+		Now:                now,
+		NewSVID:            len(builtIn) > 0,
+		NewNamedSVID:       len(named) > 0,
+		NoGrant:            l.grants.inForce.Node == "",
+		ClusterUnconfirmed: l.grants.unconfirmed != nil,
+		// An agent that has offered nothing yet may be about to offer all that is overdue.
+		RenewalOverdue:   len(l.agent.offered) > 0 && len(l.installer.overdue(now)) > 0,
+		AgentSilentSince: l.agent.silentSince,
+		AgentStarting:    !l.agent.answered && l.cfg.AgentExpected(),
+	}, builtIn, named
+}
+
+// plan is what a round sets out to do.
+type plan struct {
+	// reason is why a rotation check is due, or empty if none is.
+	reason Reason
+	// svids are what the check covers, and are installed if it passes.
+	svids []*workload.Credential
+}
+
+// compare decides what the round has to do.
+func (l *Loop) compare(seen Observation, builtIn, named []*workload.Credential) plan {
+	reason := l.schedule.CheckDue(seen)
+	if reason != "" && reason != reasonNamedSVID {
+		// The check runs anyway, so it also covers the identities that are backing off.
+		named = l.installer.namedCandidates(seen.Now, true)
 	}
-	if passed || l.unconfirmed() {
-		l.followCluster(ctx, fresh)
+	return plan{reason, slices.Concat(builtIn, named)}
+}
+
+// repair carries out the plan, retries what is unfinished, and schedules the next round.
+func (l *Loop) repair(ctx context.Context, p plan) {
+	afterOutage, firstGrant := l.schedule.lastFailed, l.grants.inForce.Node == ""
+	keys, passed := l.check(ctx, p)
+	if passed || l.grants.unconfirmed != nil {
+		l.grants.apply(ctx, l.installer.slot(identity.KubeletClient).installed, p.svids)
+		l.installer.clearUngranted()
 		l.keepFiles()
 	}
 	if passed {
-		for _, credential := range fresh {
-			l.install(ctx, credential)
+		for _, svid := range p.svids {
+			l.installer.install(ctx, svid, keys)
 		}
-		for _, credential := range others {
-			l.tryNamed(ctx, credential)
+		if afterOutage && slices.ContainsFunc(l.installer.overdue(time.Now()), l.installer.isCurrent) {
+			l.agent.restartAfterOutage(ctx)
 		}
 	}
-	if passed && wasOut {
-		l.wakeAgent(ctx)
+	l.installer.retryRefused(ctx)
+	l.installer.tryNewRoot(ctx)
+	if l.files.err == nil { // the agent reads the lifetime from state.json
+		l.agent.followLifetime(ctx, l.grants.inForce)
 	}
-	l.askAgain(ctx)
-	l.tryNewRoot(ctx)
-	l.retuneAgent(ctx)
-	l.retry.plan(time.Now(), l.failing() || l.unconfirmed(), l.timeLeft(time.Now()))
-}
 
-// receive keeps the newest SVID of each role. An update that lacks one removes nothing.
-func (l *Loop) receive(update workload.Update, now time.Time) {
-	if update.Err != nil {
-		if l.silentSince.IsZero() {
-			l.silentSince, l.trustUntil = now, time.Time{}
-		}
-		l.streamError = update.Err
+	if passed && firstGrant {
+		l.schedule.runAgain(time.Now()) // only now is it known which offers are this node's
 		return
 	}
-	l.silentSince, l.streamError, l.judged = time.Time{}, nil, true
-	if !update.Roots.Empty() {
-		l.roots = update.Roots
-	}
-	newest := map[identity.Node]*workload.Credential{}
-	for _, credential := range update.Credentials {
-		node, ours := identity.ParseID(credential.ID())
-		if rival := newest[node]; ours && (rival == nil || credential.Leaf().NotBefore.After(rival.Leaf().NotBefore)) {
-			newest[node] = credential
-		}
-	}
-	for node, credential := range newest {
-		if !same(credential, l.offered[node]) {
-			l.offered[node] = credential
-			l.retry.reset()
-		}
-	}
+	unfinished := l.files.err != nil || l.installer.failing() || l.grants.unconfirmed != nil
+	l.schedule.EndRound(time.Now(), unfinished, l.installer.timeLeft(time.Now()))
 }
 
-// offer returns SPIRE's newest SVID for a role of this node, or nil.
-func (l *Loop) offer(role identity.Role) *workload.Credential {
-	return l.offered[identity.Node{Name: l.state.Node, Role: role}]
-}
-
-func (l *Loop) isOurs(credential *workload.Credential) bool {
-	node, _ := identity.ParseID(credential.ID())
-	return credential.ID().MemberOf(l.roots.TrustDomain()) && (l.state.Node == "" || node.Name == l.state.Node)
-}
-
-func same(a, b *workload.Credential) bool {
-	return a != nil && b != nil && a.Leaf().Equal(b.Leaf())
-}
+func (l *Loop) keepFiles() { l.files.keep(l.installer.snapshot(), l.agent.rootsFromSPIRE) }

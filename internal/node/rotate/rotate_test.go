@@ -99,11 +99,11 @@ func TestStatusSaysWhyWhenTheAgentStopsOffering(t *testing.T) {
 	})
 }
 
-func TestAStartingNodeDoesNotAttestBesideAnAgentThatWaitsInLine(t *testing.T) {
+func TestAStartingNodeDoesNotAttestWhileItsAgentWaitsInTheServersQueue(t *testing.T) {
 	for name, then := range map[string]func(*world){
-		"it gets through":         func(w *world) { w.offerAll(); w.wantReady() },
+		"it attests":              func(w *world) { w.offerAll(); w.wantReady() },
 		"it fails":                func(w *world) { w.agentExpected.Store(false); w.pass(rotate.AgentGrace) },
-		"it starts over and over": func(w *world) { w.pass(rotate.AgentPatience - time.Minute) },
+		"it starts over and over": func(w *world) { w.pass(rotate.AgentStartGrace - time.Minute) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(w *world) {
@@ -132,7 +132,7 @@ func TestHealthFollowsTheDiskWhileTheStreamIsSilent(t *testing.T) {
 	})
 }
 
-func TestAnUnfitSVIDIsNeverInstalled(t *testing.T) {
+func TestAnInvalidSVIDIsNeverInstalled(t *testing.T) {
 	type edit = func(*x509.Certificate)
 	for name, tc := range map[string]struct {
 		role identity.Role
@@ -240,7 +240,7 @@ func TestALostFileIsRestoredWithoutACheck(t *testing.T) {
 		w.offer(first[client], first[serving], first[proxy])
 		kubeconfig := w.read(layout.KubeProxyKubeconfig)
 		w.must(os.RemoveAll(w.root.Path(layout.KubeProxyDir)))
-		w.write(layout.KubeletServingFile, "scribble")
+		w.write(layout.KubeletServingFile, "garbage")
 		w.must(os.Chmod(w.root.Path(layout.KubeletClientFile), 0o644))
 		w.pass(10 * time.Second)
 

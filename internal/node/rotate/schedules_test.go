@@ -82,7 +82,7 @@ func runShare(t *testing.T) {
 }
 
 // run plays episodes of overlapping faults. Most are followed by a wait for the
-// recovery, and some rotations in calm.
+// recovery, and some rotations without faults.
 func (s *simulation) run() {
 	s.startDaemon()
 	s.recover()
@@ -111,9 +111,9 @@ func (s *simulation) run() {
 	s.checkNoLeftovers()
 }
 
-// recover waits out the time that the node has to be well again, and checks that it is.
+// recover waits out the time that the node has to become healthy again, and checks that it is.
 func (s *simulation) recover() {
-	for !s.calm() || !s.wasCalm {
+	for !s.faultFree() || !s.wasFaultFree {
 		s.advance()
 	}
 }

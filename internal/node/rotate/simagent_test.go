@@ -34,7 +34,7 @@ func (c *svid) String() string { return fmt.Sprintf("%s#%d", c.role, c.number) }
 
 // agentModel is the node's SPIRE agent. It renews at half life, and pushes only on change.
 type agentModel struct {
-	held, previous map[identity.Role]*svid
+	current, previous map[identity.Role]*svid
 	// stale roles are reissued at the next poll.
 	stale  map[identity.Role]bool
 	unsent bool
@@ -42,7 +42,7 @@ type agentModel struct {
 }
 
 func newAgentModel() agentModel {
-	return agentModel{held: map[identity.Role]*svid{}, previous: map[identity.Role]*svid{}, stale: map[identity.Role]bool{}}
+	return agentModel{current: map[identity.Role]*svid{}, previous: map[identity.Role]*svid{}, stale: map[identity.Role]bool{}}
 }
 
 func (s *simulation) restartAgent() {
@@ -64,12 +64,12 @@ func (s *simulation) pollAgent() {
 	}
 	if !slices.ContainsFunc([]faultKind{serverDown, agentStuck, attestationRefused}, s.has) {
 		for _, role := range simulatedRoles {
-			if held := a.held[role]; held == nil || a.stale[role] || time.Until(held.Leaf().NotAfter) < (s.lifetimeOf(role)+backdate)/2 {
-				a.previous[role], a.held[role], a.stale[role], a.unsent = held, s.issue(role), false, true
+			if current := a.current[role]; current == nil || a.stale[role] || time.Until(current.Leaf().NotAfter) < (s.lifetimeOf(role)+backdate)/2 {
+				a.previous[role], a.current[role], a.stale[role], a.unsent = current, s.issue(role), false, true
 			}
 		}
 	}
-	if !a.unsent || len(a.held) == 0 {
+	if !a.unsent || len(a.current) == 0 {
 		return
 	}
 	update := workload.Update{Roots: s.bundle()}
@@ -77,9 +77,9 @@ func (s *simulation) pollAgent() {
 		if s.has(updatesLackRoles) && s.oneIn(2) {
 			continue
 		}
-		update.Credentials = append(update.Credentials, a.held[role].Credential)
+		update.Credentials = append(update.Credentials, a.current[role].Credential)
 		// Two entries can have one ID.
-		if old := a.previous[role]; old != nil && s.has(updatesLackRoles) && old.Leaf().NotBefore.Before(a.held[role].Leaf().NotBefore) {
+		if old := a.previous[role]; old != nil && s.has(updatesLackRoles) && old.Leaf().NotBefore.Before(a.current[role].Leaf().NotBefore) {
 			update.Credentials = append(update.Credentials, old.Credential)
 		}
 	}

@@ -24,18 +24,18 @@ const (
 	restoreTime = wire.Deadline + time.Minute
 
 	// The loop may attest this often in a burst, which each start and update
-	// allow anew, and otherwise once in each interval.
+	// allow again, and otherwise once in each interval.
 	fullAllowance  = 6.0
 	attestInterval = 3 * time.Second
 )
 
-// witness judges the loop from outside: by its files, its calls and its status.
-type witness struct {
+// observer checks the loop from outside: by its files, its calls and its status.
+type observer struct {
 	issued map[string]*svid
 	disk   map[identity.Role]onDisk
 	// lookedAt is when the files were last read.
-	lookedAt time.Time
-	wasCalm  bool
+	lookedAt     time.Time
+	wasFaultFree bool
 
 	allowance   float64
 	lastAttempt time.Time
@@ -51,12 +51,12 @@ type onDisk struct {
 	lostSince time.Time
 }
 
-func newWitness() witness {
-	return witness{issued: map[string]*svid{}, disk: map[identity.Role]onDisk{}}
+func newObserver() observer {
+	return observer{issued: map[string]*svid{}, disk: map[identity.Role]onDisk{}}
 }
 
 // started notes that a new daemon knows only what is on disk.
-func (w *witness) started() {
+func (w *observer) started() {
 	w.allowance = fullAllowance
 	for role, file := range w.disk {
 		file.lost = nil
@@ -64,8 +64,8 @@ func (w *witness) started() {
 	}
 }
 
-// excuse takes time in which the node stood still off its deadlines.
-func (w *witness) excuse(d time.Duration) {
+// extendDeadlines allows for a time in which the node stood still.
+func (w *observer) extendDeadlines(d time.Duration) {
 	for role, file := range w.disk {
 		file.lostSince = file.lostSince.Add(d)
 		w.disk[role] = file
@@ -86,30 +86,30 @@ func (s *simulation) read(path string) string {
 	return string(data)
 }
 
-// recovery is how long after the last trouble the node must be well: the
+// recovery is how long after the last fault the node must be healthy: the
 // longest retry, the agent's poll and restart, and the calls.
 func (s *simulation) recovery() time.Duration {
 	return max(min(s.lifetime/10, time.Minute), 10*time.Second) + 3*pollInterval + 3*s.latency
 }
 
-func (s *simulation) calm() bool {
-	return len(s.active) == 0 && !s.hanging && time.Since(s.troubledUntil) > s.recovery()
+func (s *simulation) faultFree() bool {
+	return len(s.active) == 0 && !s.hanging && time.Since(s.lastFaultEnd) > s.recovery()
 }
 
 func (s *simulation) check() {
 	s.checkFiles()
-	// Reading the status costs more than all else, so it is done once the node must be well, and now and then.
-	sample, calm := s.oneIn(4), s.calm()
+	// Reading the status costs more than all else, so it is done once the node must be healthy, and now and then.
+	sample, faultFree := s.oneIn(4), s.faultFree()
 	switch {
-	case calm && (sample || !s.wasCalm):
+	case faultFree && (sample || !s.wasFaultFree):
 		s.checkRecovered()
 	case sample && s.daemon != nil:
 		s.checkHealth()
 	}
-	s.wasCalm = calm
+	s.wasFaultFree = faultFree
 }
 
-// checkFiles judges every change since the last look. The world has stood still meanwhile.
+// checkFiles checks every change since the last look. The world has stood still meanwhile.
 func (s *simulation) checkFiles() {
 	defer func() { s.lookedAt = time.Now() }()
 	for _, role := range simulatedRoles {
@@ -146,7 +146,7 @@ func (s *simulation) checkFiles() {
 func (s *simulation) checkReplacement(role identity.Role, old, next *svid) {
 	switch {
 	case next.role != role || next.malformed:
-		s.fail("guarantee 5: the %s file holds the unfit %s", role, next)
+		s.fail("guarantee 5: the %s file holds the invalid %s", role, next)
 	case next.attested.IsZero():
 		s.fail("guarantee 3: %s was installed, and no passed check covered its key", next)
 	case next.attested.Before(s.lookedAt.Add(-freshness)) && next.attested.After(s.frozenUntil):
@@ -159,34 +159,34 @@ func (s *simulation) checkReplacement(role identity.Role, old, next *svid) {
 	}
 }
 
-// checkAttempt judges the start of an attestation, and returns the SVIDs that it is bound to.
+// checkAttempt checks the start of an attestation, and returns the SVIDs that it is bound to.
 func (s *simulation) checkAttempt(keys string) (covered []*svid) {
 	s.allowance = min(s.allowance+float64(time.Since(s.lastAttempt))/float64(attestInterval), fullAllowance) - 1
 	s.lastAttempt = time.Now()
 	if s.allowance < 0 && !s.t.Failed() {
 		s.t.Errorf("at %s: the node attests too often", time.Since(s.began))
 	}
-	news := false
+	newKey := false
 	for subset := 1; subset < 1<<len(simulatedRoles) && keys != ""; subset++ {
 		var public []crypto.PublicKey
-		covered, news = nil, false
+		covered, newKey = nil, false
 		for i, role := range simulatedRoles {
 			if c := s.daemon.offered[role]; c != nil && subset&(1<<i) != 0 {
-				covered, public, news = append(covered, c), append(public, c.Leaf().PublicKey), news || c.attested.IsZero()
+				covered, public, newKey = append(covered, c), append(public, c.Leaf().PublicKey), newKey || c.attested.IsZero()
 			}
 		}
 		if hash, _ := attest.KeysHash(public...); hash == keys {
 			break
 		}
-		covered, news = nil, false
+		covered, newKey = nil, false
 	}
-	if s.calm() && !news && !s.t.Failed() {
+	if s.faultFree() && !newKey && !s.t.Failed() {
 		s.t.Errorf("at %s: a healthy node attests with no new key", time.Since(s.began))
 	}
 	return covered
 }
 
-// checkHealth holds the status against what the witness knows.
+// checkHealth compares the status with what the observer knows.
 func (s *simulation) checkHealth() status.Status {
 	health := status.Assess(s.root, s.daemon.loop.Report(), time.Now())
 	for _, problem := range append(health.Problems, health.Warnings...) {
@@ -210,10 +210,10 @@ func (s *simulation) checkHealth() status.Status {
 
 func (s *simulation) checkRecovered() {
 	if health := s.checkHealth(); !health.Ready || len(health.Warnings) > 0 {
-		s.fail("guarantee 6: %s after the last fault, the problems are %+v and the warnings %+v", time.Since(s.troubledUntil), health.Problems, health.Warnings)
+		s.fail("guarantee 6: %s after the last fault, the problems are %+v and the warnings %+v", time.Since(s.lastFaultEnd), health.Problems, health.Warnings)
 	}
 	for _, role := range simulatedRoles {
-		if c, offer := s.disk[role].svid, s.agent.held[role]; !s.works(c) || c != offer && c != s.agent.previous[role] {
+		if c, offer := s.disk[role].svid, s.agent.current[role]; !s.works(c) || c != offer && c != s.agent.previous[role] {
 			s.fail("guarantee 6: the %s file holds %v, and SPIRE offers %v", role, c, offer)
 		}
 	}

@@ -78,7 +78,7 @@ func (s *simulation) begin(f fault) {
 	}
 	synctest.Wait()
 	s.checkFiles()
-	// Most faults are ridden out, and some outlast every certificate.
+	// Most faults end before a certificate expires, and some outlast every certificate.
 	length := s.upTo([]time.Duration{20 * time.Second, s.lifetime / 2, s.lifetime, 2 * s.lifetime}[s.chance.IntN(4)])
 	s.note("BEGIN %s, for %s", f.kind, length.Round(time.Second))
 	active := new(activeFault)
@@ -95,7 +95,7 @@ func (s *simulation) endFaults() {
 		if active := s.active[kind]; !time.Now().Before(active.until) && (active.end == nil || active.end()) {
 			s.note("END %s", kind)
 			delete(s.active, kind)
-			s.troubledUntil = time.Now()
+			s.lastFaultEnd = time.Now()
 		}
 	}
 }
@@ -162,15 +162,15 @@ func (s *simulation) freeze(d time.Duration) {
 	s.frozenUntil = time.Now().Add(d)
 	time.Sleep(d + time.Nanosecond)
 	synctest.Wait()
-	s.excuse(d)
+	s.extendDeadlines(d)
 }
 
-// setClockWrong makes the node's clock leap ahead or fall behind, and later be
-// right again. Simulated time cannot go back, so the others' clocks leap instead.
+// setClockWrong makes the node's clock jump ahead or fall behind, and later be
+// right again. Simulated time cannot go back, so the others' clocks jump instead.
 func (s *simulation) setClockWrong() func() bool {
 	offset := s.upTo([]time.Duration{30 * time.Second, 3 * s.lifetime}[s.chance.IntN(2)])
 	if s.oneIn(2) {
-		s.note("the clock leaps ahead by %s", offset)
+		s.note("the clock jumps ahead by %s", offset)
 		s.skew = -offset
 		s.freeze(offset)
 		return func() bool { s.skew = 0; return true }
@@ -181,7 +181,7 @@ func (s *simulation) setClockWrong() func() bool {
 }
 
 // changeRoot publishes a new root, and signs with it once the node has stored it:
-// a node that misses that is the documented exception. The API server takes the
+// a node that misses that is the documented exception. The API server accepts the
 // new root only at the end, and then the old one goes.
 func (s *simulation) changeRoot() func() bool {
 	next := svidtest.NewCA(s.t)
@@ -207,10 +207,10 @@ func (s *simulation) changeRoot() func() bool {
 	return func() bool {
 		if !slices.Contains(s.trusted, next) {
 			s.note("the API server takes the new root")
-			s.trusted, s.troubledUntil = append(s.trusted, next), time.Now()
+			s.trusted, s.lastFaultEnd = append(s.trusted, next), time.Now()
 		}
 		if slices.ContainsFunc(simulatedRoles, func(role identity.Role) bool { return s.disk[role].svid == nil || s.disk[role].issuer != next }) {
-			if len(s.active) == 1 && !s.hanging && time.Since(s.troubledUntil) > s.recovery()+s.lifetime {
+			if len(s.active) == 1 && !s.hanging && time.Since(s.lastFaultEnd) > s.recovery()+s.lifetime {
 				s.fail("some certificates stay under the old root")
 			}
 			return false

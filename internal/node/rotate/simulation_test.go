@@ -42,25 +42,25 @@ type simulation struct {
 	latency   time.Duration
 	clusterCA string
 
-	// The server signs with issuer and publishes roots. The API server takes trusted.
+	// The server signs with issuer and publishes roots. The API server accepts the roots in trusted.
 	issuer         *svidtest.CA
 	roots, trusted []*svidtest.CA
 	// skew is how far the clock of both is ahead of the node's.
 	skew time.Duration
-	// frozenUntil holds the loop between two rounds, so that its clock seems to leap.
+	// frozenUntil pauses the loop between two rounds, so that its clock seems to jump.
 	frozenUntil time.Time
 
 	active map[faultKind]*activeFault
-	// troubledUntil is when the last fault, or the last call that hung in one, ended.
-	troubledUntil     time.Time
+	// lastFaultEnd is when the last fault, or the last call that hung in one, ended.
+	lastFaultEnd      time.Time
 	faults, rotations int
 
 	agent  agentModel
 	daemon *daemonRun
-	witness
+	observer
 }
 
-// daemonRun is one life of the daemon.
+// daemonRun is one run of the daemon, from its start until it is killed.
 type daemonRun struct {
 	loop    *rotate.Loop
 	updates chan workload.Update
@@ -73,9 +73,9 @@ type daemonRun struct {
 
 func newSimulation(t *testing.T, seed int) *simulation {
 	s := &simulation{
-		t: t, root: layout.Root(t.TempDir()), chance: rand.New(rand.NewPCG(uint64(seed), 0)), began: time.Now(), troubledUntil: time.Now(),
+		t: t, root: layout.Root(t.TempDir()), chance: rand.New(rand.NewPCG(uint64(seed), 0)), began: time.Now(), lastFaultEnd: time.Now(),
 		issuer: svidtest.NewCA(t), clusterCA: svidtest.NewCA(t).PEM(),
-		active: map[faultKind]*activeFault{}, agent: newAgentModel(), witness: newWitness(),
+		active: map[faultKind]*activeFault{}, agent: newAgentModel(), observer: newObserver(),
 	}
 	s.roots, s.trusted = []*svidtest.CA{s.issuer}, []*svidtest.CA{s.issuer}
 	s.lifetime = time.Duration([]int{1, 1, 1, 2, 2, 5}[s.chance.IntN(6)]) * time.Minute
@@ -171,14 +171,14 @@ func (s *simulation) startDaemon() {
 		Root: s.root, Mode: config.ModeExec, Log: slog.New(slog.DiscardHandler), State: granted, Roots: server.Bundle,
 		Attest:        s.attest,
 		Confirm:       s.confirm,
-		AgentExpected: func() bool { return true }, // the worst: it never seems to fail
+		AgentExpected: func() bool { return true }, // the worst case: it never seems to fail
 		RestartAgent:  func(context.Context) error { s.restartAgent(); return nil },
-		Stepped:       func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
+		AfterRound:    func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
 	})
 	ctx, cancel := context.WithCancel(s.t.Context())
 	var running sync.WaitGroup
 	d.kill = func() { cancel(); running.Wait() }
-	s.daemon, s.agent.outbox, s.agent.unsent, s.troubledUntil = d, nil, true, time.Now()
+	s.daemon, s.agent.outbox, s.agent.unsent, s.lastFaultEnd = d, nil, true, time.Now()
 	s.started()
 	running.Go(func() { d.loop.Run(ctx, d.updates) })
 	synctest.Wait()
@@ -191,7 +191,7 @@ func (s *simulation) killDaemon() {
 	}
 }
 
-// take spends the time of a call. One that hangs is trouble until it ends.
+// take spends the time of a call. A call that hangs counts as a fault until it ends.
 func (s *simulation) take(ctx context.Context, d time.Duration, hangs bool) error {
 	select {
 	case <-time.After(d):
@@ -199,7 +199,7 @@ func (s *simulation) take(ctx context.Context, d time.Duration, hangs bool) erro
 		return ctx.Err()
 	}
 	if hangs {
-		s.troubledUntil = time.Now()
+		s.lastFaultEnd = time.Now()
 		return context.DeadlineExceeded
 	}
 	return nil
@@ -253,7 +253,7 @@ func (s *simulation) confirm(ctx context.Context, _ state.State, credential *wor
 	return nil
 }
 
-// works says whether the cluster would take an SVID.
+// works says whether the cluster would accept an SVID.
 func (s *simulation) works(c *svid) bool {
 	now := time.Now().Add(s.skew)
 	return c != nil && !c.malformed && slices.Contains(s.trusted, c.issuer) && !now.Before(c.Leaf().NotBefore) && now.Before(c.Leaf().NotAfter)

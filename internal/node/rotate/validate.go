@@ -1,70 +1,96 @@
 package rotate
 
 import (
-	"crypto/x509"
+	"bytes"
 	"crypto/x509/pkix"
 	"fmt"
 	"slices"
 	"time"
 
-	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
-
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// validOffers returns the offered SVIDs that are new and fit to install, the
-// kubelet's client certificate first.
-func (l *Loop) validOffers(now time.Time) []*workload.Credential {
-	var fresh []*workload.Credential
-	for _, role := range identity.Roles() {
-		node := identity.Node{Name: l.state.Node, Role: role}
-		offer := l.offered[node]
-		if offer == nil || same(offer, l.installed[role]) {
+// candidates returns the offered SVIDs of these roles that are new and valid,
+// for the next rotation check to cover. It records the faults of invalid ones.
+func (in *installer) candidates(roles []identity.Role, now time.Time, ignoreBackoff bool) (svids []*workload.Credential) {
+	for _, role := range roles {
+		s, offer := in.slot(role), in.offer(role)
+		waiting := s.trying || s.ungranted && !in.grants.inForce.Has(role) || !ignoreBackoff && now.Before(s.retryAt)
+		if offer == nil || same(offer, s.installed) || waiting {
 			continue
 		}
-		if err := validate(offer, node, l.roots, now); err != nil {
-			l.note(subject(role), status.CodeInvalidSVID, fmt.Errorf("SPIRE's %s certificate: %w", role, err))
-			continue
+		err := offer.Verify(in.agent.roots, now)
+		if err == nil && !s.subjectFromGrant {
+			err = checkBuiltInNames(offer)
 		}
-		if role.IsClient() || !l.rootUntried(offer, now) {
-			fresh = append(fresh, offer)
+		if err != nil {
+			s.fault = fault{status.CodeInvalidSVID, err} // no backoff: finding this cost no attestation
+		} else if s.trial != tryRootOnly || !in.rootUntried(offer, now) {
+			svids = append(svids, offer)
 		}
 	}
-	return fresh
+	return svids
 }
 
-// rootUntried holds back a serving certificate under a new root. It cannot be
-// tried, so the client certificate must show first that the API server has that root.
-func (l *Loop) rootUntried(serving *workload.Credential, now time.Time) bool {
-	old := l.installed[identity.KubeletServing]
-	if old == nil || !now.Before(old.Leaf().NotAfter) || sameRoot(old, serving) {
+// namedCandidates is candidates for every named identity that the agent has offered.
+func (in *installer) namedCandidates(now time.Time, ignoreBackoff bool) []*workload.Credential {
+	var roles []identity.Role
+	for node := range in.agent.offered {
+		if node.Name == in.grants.inForce.Node && !node.Role.IsBuiltIn() {
+			roles = append(roles, node.Role)
+		}
+	}
+	slices.Sort(roles)
+	return in.candidates(roles, now, ignoreBackoff)
+}
+
+// rootUntried reports whether a serving certificate would replace a valid one, under a root that the API server may lack.
+func (in *installer) rootUntried(serving *workload.Credential, now time.Time) bool {
+	if old := in.slot(identity.KubeletServing).installed; !unexpired(old, now) || sameRoot(old, serving) {
 		return false
 	}
-	return l.accepted == nil || !sameRoot(l.accepted, serving) || l.refused[identity.KubeletClient]
+	return in.accepted == nil || !sameRoot(in.accepted, serving) || in.slot(identity.KubeletClient).refused
 }
 
-func validate(offer *workload.Credential, node identity.Node, roots *x509bundle.Bundle, now time.Time) error {
-	if err := offer.Verify(roots, now); err != nil {
-		return err
+func checkBuiltInNames(svid *workload.Credential) error {
+	node := nodeOf(svid)
+	err := checkSubject(svid, node.Subject())
+	if err == nil && node.Role == identity.KubeletServing && !slices.Contains(svid.Leaf().DNSNames, node.Name) {
+		err = fmt.Errorf("it lacks the name %s", node.Name)
 	}
-	const composerHint = "check that the SPIRE server loads spirelet's CredentialComposer"
-	leaf := offer.Leaf()
-	if err := checkSubject(leaf, node.Subject()); err != nil {
-		return hint.Wrap(err, composerHint)
-	}
-	if node.Role == identity.KubeletServing && !slices.Contains(leaf.DNSNames, node.Name) {
-		return hint.Wrap(fmt.Errorf("it lacks the name %s", node.Name), composerHint)
-	}
-	return nil
+	return hint.Wrap(err, "check that the SPIRE server loads spirelet's CredentialComposer")
 }
 
-func checkSubject(leaf *x509.Certificate, want pkix.Name) error {
+func checkGrantedSubject(svid *workload.Credential, granted state.State) error {
+	return hint.Wrap(checkSubject(svid, granted.Subject(nodeOf(svid).Role)),
+		"after a change of the policy, run `spirelet-server policy apply`, and see that every server has the same policy")
+}
+
+func checkSubject(svid *workload.Credential, want pkix.Name) error {
 	sorted := func(groups []string) []string { return slices.Sorted(slices.Values(groups)) }
-	if leaf.Subject.CommonName != want.CommonName || !slices.Equal(sorted(leaf.Subject.Organization), sorted(want.Organization)) {
-		return fmt.Errorf("its subject is %q, and should be %q", leaf.Subject, want)
+	if got := svid.Leaf().Subject; got.CommonName != want.CommonName || !slices.Equal(sorted(got.Organization), sorted(want.Organization)) {
+		return fmt.Errorf("its subject is %q, and should be %q", got, want)
 	}
 	return nil
+}
+
+func nodeOf(svid *workload.Credential) identity.Node {
+	node, _ := identity.ParseID(svid.ID())
+	return node
+}
+
+func unexpired(svid *workload.Credential, now time.Time) bool {
+	return svid != nil && now.Before(svid.Leaf().NotAfter)
+}
+
+func same(a, b *workload.Credential) bool { return a != nil && b != nil && a.Leaf().Equal(b.Leaf()) }
+
+// sameRoot compares the issuers of SPIRE's own CAs. A chain may go on with an operator's root, whose issuer says nothing.
+func sameRoot(a, b *workload.Credential) bool {
+	topA, topB := a.Chain()[min(1, len(a.Chain())-1)], b.Chain()[min(1, len(b.Chain())-1)]
+	return bytes.Equal(topA.RawIssuer, topB.RawIssuer) && bytes.Equal(topA.AuthorityKeyId, topB.AuthorityKeyId)
 }

@@ -105,7 +105,7 @@ func (w *world) start() {
 		},
 		AgentExpected: w.agentExpected.Load,
 		RestartAgent:  func(context.Context) error { w.set(func() { w.restarts++ }); return nil },
-		Stepped:       func() {},
+		AfterRound:    func() {},
 	})
 	ctx, cancel := context.WithCancel(w.t.Context())
 	var done sync.WaitGroup

@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
-func TestAWriterKilledAtAnyPointLeavesAWholeFileAndNoPile(t *testing.T) {
+func TestAWriterKilledAtAnyPointLeavesAWholeFileAndAtMostOneLeftover(t *testing.T) {
 	const rootVariable = "SINK_TEST_WRITER_ROOT"
 	contents := [][]byte{bytes.Repeat([]byte("old "), 50_000), bytes.Repeat([]byte("new "), 60_000)}
 	check := func(err error) {

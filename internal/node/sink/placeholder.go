@@ -1,7 +1,6 @@
 package sink
 
 import (
-	"bytes"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -19,16 +18,14 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// ErrPlaceholder means that a file holds no credential yet, only what lets the kubelet start.
+// ErrPlaceholder means that a file holds no credential yet, only a self-signed certificate that lets the kubelet start.
 var ErrPlaceholder = errors.New("a placeholder")
 
 const placeholderHeader = "# A self-signed placeholder, until spirelet has a certificate from SPIRE.\n"
 
-func isPlaceholder(data []byte) bool { return bytes.HasPrefix(data, []byte(placeholderHeader)) }
-
 // EnsurePlaceholder gives a role a self-signed certificate, unless its file
-// holds a matching pair. The kubelet exits on a file that it cannot load, and
-// static pods must start while SPIRE is away.
+// holds a certificate with its key. The kubelet exits on a file that it cannot load, and
+// static pods must start while SPIRE is down.
 func EnsurePlaceholder(root layout.Root, role identity.Role) error {
 	path := root.Path(layout.CredentialFile(role))
 	if data, err := os.ReadFile(path); err == nil {

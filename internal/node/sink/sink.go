@@ -2,6 +2,7 @@
 package sink
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,10 +12,12 @@ import (
 	"strings"
 
 	"github.com/google/renameio/v2"
+	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
@@ -22,6 +25,13 @@ const (
 	fileMode = 0o600
 	dirMode  = 0o700
 )
+
+// Installed is a snapshot of the grant, roots and credentials that the node has in force. It is read-only.
+type Installed struct {
+	State       state.State
+	Roots       *x509bundle.Bundle
+	Credentials map[identity.Role]*workload.Credential
+}
 
 // Files writes files, and remembers them so that it can restore them.
 type Files struct {
@@ -35,7 +45,7 @@ func New(root layout.Root) *Files { return &Files{root, map[string][]byte{}} }
 // Put replaces the file at one of layout's paths. After an error the old
 // content stays, on disk and in memory.
 func (f *Files) Put(path string, data []byte) error {
-	f.tidy(path)
+	f.removeLeftovers(path)
 	if _, err := atomicfile.Ensure(f.root.Path(path), data, fileMode, dirMode); err != nil {
 		return fmt.Errorf("writing %s: %w", f.root.Path(path), err)
 	}
@@ -45,7 +55,7 @@ func (f *Files) Put(path string, data []byte) error {
 
 // Keep is Put for content that is on disk already.
 func (f *Files) Keep(path string, data []byte) {
-	f.tidy(path)
+	f.removeLeftovers(path)
 	f.kept[path] = data
 }
 
@@ -59,8 +69,8 @@ func (f *Files) ForgetIfDeleted(path string) bool {
 	return deleted
 }
 
-// tidy clears up after an earlier process. Leftovers that stay do no harm.
-func (f *Files) tidy(path string) {
+// removeLeftovers deletes the temporary files of an earlier process. Any that stay do no harm.
+func (f *Files) removeLeftovers(path string) {
 	if _, known := f.kept[path]; !known {
 		_ = atomicfile.RemoveLeftovers(f.root.Path(path))
 	}
@@ -88,7 +98,7 @@ func Read(root layout.Root, role identity.Role) (*workload.Credential, error) {
 	if err != nil {
 		return nil, err
 	}
-	if isPlaceholder(data) {
+	if bytes.HasPrefix(data, []byte(placeholderHeader)) {
 		return nil, fmt.Errorf("%s: %w", path, ErrPlaceholder)
 	}
 	credential, err := workload.Parse(data)
@@ -96,7 +106,7 @@ func Read(root layout.Root, role identity.Role) (*workload.Credential, error) {
 		return nil, fmt.Errorf("%s is damaged: %w", path, err)
 	}
 	if node, _ := identity.ParseID(credential.ID()); node.Role != role {
-		return nil, fmt.Errorf("%s holds %s, which is no %s certificate", path, credential.ID(), role)
+		return nil, fmt.Errorf("%s holds %s, which is not a %s certificate", path, credential.ID(), role)
 	}
 	return credential, nil
 }

@@ -80,7 +80,7 @@ func TestTheLeftoversOfAKilledWriteAreRemoved(t *testing.T) {
 	}
 }
 
-func TestAPlaceholderNeverReplacesAPairAndIsNoCredential(t *testing.T) {
+func TestAPlaceholderNeverReplacesAPairAndIsNotACredential(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	must(t, sink.EnsurePlaceholder(root, identity.KubeletServing))
 	path := root.Path(layout.KubeletServingFile)
@@ -99,7 +99,7 @@ func TestAPlaceholderNeverReplacesAPairAndIsNoCredential(t *testing.T) {
 	}
 }
 
-func TestAFileThatHoldsAnotherRoleIsNoCredential(t *testing.T) {
+func TestAFileThatHoldsAnotherRoleIsNotACredential(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	must(t, sink.New(root).Put(layout.KubeProxyClientFile, svidtest.NewCA(t).Node("node1", identity.KubeletClient, time.Hour).PEM()))
 	if got, err := sink.Read(root, identity.KubeProxy); err == nil {

@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"path/filepath"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -54,24 +57,24 @@ func (a *attestor) AidAttestation(call nodeattestorv1.NodeAttestor_AidAttestatio
 	a.began.Store(began)
 	defer a.began.CompareAndSwap(began, nil)
 
-	Expect(a.root, wire.Deadline)
+	expect(a.root, wire.Deadline)
 	var grant attest.Grant
 	request, err := serverconn.NewRequest(a.trustDomain, attest.Agent)
 	if err == nil {
 		grant, err = attest.Run(call.Context(), &stream{call: call}, a.prover, request)
 	}
 	if err == nil {
-		Expect(a.root, FirstSync)
-		// Not worth the attestation: the kubelet's certificates depend on that.
-		if err := ShareSocket(a.root, grant); err != nil {
+		expect(a.root, FirstSync)
+		// Only log an error: failing the attestation would cost the kubelet its certificates.
+		if err := shareSocket(a.root, grant); err != nil {
 			fmt.Fprintln(os.Stderr, err)
 		}
 	} else {
-		Expect(a.root, 0)
+		expect(a.root, 0)
 	}
 	if _, refused := errors.AsType[*attest.Refusal](err); refused {
-		// The agent learns of it from the server, which has our acknowledgement.
-		err = NoteRefusal(a.root)
+		// The refusal has been acknowledged, so the server now reports it to the agent.
+		err = markRefused(a.root)
 	}
 	if err != nil {
 		if remedy := hint.Of(err); remedy != "" {
@@ -79,8 +82,19 @@ func (a *attestor) AidAttestation(call nodeattestorv1.NodeAttestor_AidAttestatio
 		}
 		return err
 	}
-	<-call.Context().Done() // the agent still waits for the server's last word
+	<-call.Context().Done() // the agent still waits for the server's final message
 	return nil
+}
+
+// shareSocket opens the Workload API to every user if the grant has an identity
+// that a program fetches itself, and otherwise only to root. The folder holds
+// nothing but the socket, and the agent decides what each caller gets.
+func shareSocket(root layout.Root, grant attest.Grant) error {
+	mode := fs.FileMode(0o700)
+	if slices.ContainsFunc(grant.Roles, func(role attest.Role) bool { return role.Direct }) {
+		mode = 0o711
+	}
+	return os.Chmod(filepath.Dir(root.Path(layout.WorkloadSocket)), mode)
 }
 
 type stream struct {

@@ -35,7 +35,7 @@ func (prover) Kind() string { return "test" }
 
 func (prover) Identify(context.Context) (json.RawMessage, error) { return []byte("{}"), nil }
 
-func TestARefusalIsNotedAndAHangingAgentStarvesTheWatchdog(t *testing.T) {
+func TestARefusalIsMarkedAndAHangingAgentTriggersTheWatchdog(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := &attestor{root: layout.Root(t.TempDir()), prover: prover{}}
 		if err := os.MkdirAll(a.root.Path(layout.AgentDir), 0o700); err != nil {
@@ -51,7 +51,7 @@ func TestARefusalIsNotedAndAHangingAgentStarvesTheWatchdog(t *testing.T) {
 			t.Errorf("the agent is expected while it waits: %v, and once refused: %v", waiting, refused)
 		}
 		if _, err := os.Stat(a.root.Path(layout.AgentRefusedFile)); err != nil || !a.alive() {
-			t.Errorf("alive %v, the note: %v", a.alive(), err)
+			t.Errorf("alive %v, the marker: %v", a.alive(), err)
 		}
 		time.Sleep(2 * time.Minute)
 		if a.alive() {

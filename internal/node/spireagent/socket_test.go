@@ -10,7 +10,7 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-func TestTheSocketIsOpenOnlyWhileAProgramHasAnIdentityOfItsOwn(t *testing.T) {
+func TestTheSocketIsOpenOnlyWhileAProgramFetchesAnIdentityItself(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	dir := filepath.Dir(root.Path(layout.WorkloadSocket))
 	must(t, os.MkdirAll(dir, 0o700))
@@ -18,7 +18,7 @@ func TestTheSocketIsOpenOnlyWhileAProgramHasAnIdentityOfItsOwn(t *testing.T) {
 		direct bool
 		want   fs.FileMode
 	}{{true, 0o711}, {false, 0o700}} {
-		must(t, ShareSocket(root, attest.Grant{Roles: []attest.Role{{Name: "kubelet-client"}, {Name: "backup", Direct: step.direct}}}))
+		must(t, shareSocket(root, attest.Grant{Roles: []attest.Role{{Name: "kubelet-client"}, {Name: "backup", Direct: step.direct}}}))
 		info, err := os.Stat(dir)
 		must(t, err)
 		if info.Mode().Perm() != step.want {

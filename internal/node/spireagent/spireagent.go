@@ -1,5 +1,5 @@
-// Package spireagent starts the node's SPIRE agent. Its configuration is made
-// anew at each start, so it never lags behind an upgrade or config.yaml.
+// Package spireagent starts the node's SPIRE agent. Its configuration is written
+// again at each start, so it never lags behind an upgrade or config.yaml.
 package spireagent
 
 import (
@@ -35,7 +35,7 @@ type settings struct {
 
 // Exec replaces this process with spire-agent.
 func Exec(ctx context.Context, root layout.Root, cfg config.Config) error {
-	// Until the plugin takes over; exec ends this goroutine.
+	// Feed systemd's watchdog until the plugin takes over. Exec ends this goroutine.
 	go systemd.FeedWatchdog(ctx, func() bool { return true })
 	if err := pause(ctx, root); err != nil {
 		if ctx.Err() != nil {
@@ -59,7 +59,7 @@ func Exec(ctx context.Context, root layout.Root, cfg config.Config) error {
 }
 
 // prepare empties the agent's folder, so that every start attests and no
-// cached bundle outranks ours, and writes its configuration there. The agent
+// cached bundle overrides the daemon's, and writes its configuration there. The agent
 // will run binary as its plugin.
 func prepare(root layout.Root, cfg config.Config, binary string) (path string, err error) {
 	dir, socket := root.Path(layout.AgentDir), root.Path(layout.WorkloadSocket)
@@ -70,7 +70,7 @@ func prepare(root layout.Root, cfg config.Config, binary string) (path string, e
 	if err != nil {
 		return "", err
 	}
-	// Without a state SPIRE renews at half life, until the next start.
+	// Without state.json SPIRE renews at half the lifetime, until the next start.
 	granted, _ := state.Load(root)
 
 	var text bytes.Buffer

@@ -45,7 +45,7 @@ func TestEachStartHasAnEmptyFolderAndKeepsKeysInMemory(t *testing.T) {
 	}
 }
 
-func TestOnlyARefusedAgentWaitsAndAPassedCheckEndsThat(t *testing.T) {
+func TestOnlyARefusedAgentWaitsAndAPassedCheckEndsTheWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		root := layout.Root(t.TempDir())
 		must(t, os.MkdirAll(root.Path(layout.RunDir), 0o700))
@@ -57,11 +57,11 @@ func TestOnlyARefusedAgentWaitsAndAPassedCheckEndsThat(t *testing.T) {
 				t.Errorf("waited %s, want %s to %s", took, least, most)
 			}
 		}
-		must(t, NoteRefusal(root))
+		must(t, markRefused(root))
 		wantPause(30*time.Second, 61*time.Second)
 		wantPause(0, 0)
 
-		must(t, NoteRefusal(root))
+		must(t, markRefused(root))
 		time.AfterFunc(3*time.Second, func() { _ = EndPause(root) })
 		wantPause(3*time.Second, 4*time.Second)
 	})

@@ -1,5 +1,5 @@
 // Package state stores what a node has been granted, so that it knows its name
-// and cluster while the server is away.
+// and cluster while the server is down.
 package state
 
 import (
@@ -83,12 +83,12 @@ func (s State) Has(role identity.Role) bool {
 	return role == identity.KubeletClient || role == identity.KubeletServing || s.Lifetime(role) > 0 && !s.role(role).Direct
 }
 
-// Needed lists the built-in roles that the node Has.
+// Needed lists the built-in roles for which Has is true.
 func (s State) Needed() []identity.Role {
 	return slices.DeleteFunc(identity.Roles(), func(role identity.Role) bool { return !s.Has(role) })
 }
 
-// Named lists the named identities that the node Has.
+// Named lists the named identities for which Has is true.
 func (s State) Named() (roles []identity.Role) {
 	for _, granted := range s.Roles {
 		if role := identity.Role(granted.Name); !role.IsBuiltIn() && s.Has(role) {

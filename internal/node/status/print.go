@@ -12,14 +12,14 @@ import (
 // Print writes the status for a person.
 func (s Status) Print(w io.Writer, now time.Time) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	verdict := "not ready"
+	headline := "not ready"
 	if s.Ready {
-		verdict = "ready"
+		headline = "ready"
 	}
 	if s.Node != "" {
-		verdict = cli.Printable(s.Node) + ": " + verdict
+		headline = cli.Printable(s.Node) + ": " + headline
 	}
-	fmt.Fprintln(table, verdict)
+	fmt.Fprintln(table, headline)
 	if s.Attestations > 0 {
 		fmt.Fprintf(table, "attestations: %d, the last %s ago\n", s.Attestations, now.Sub(s.LastAttestation).Round(time.Second))
 	}
@@ -39,6 +39,21 @@ func (s Status) Print(w io.Writer, now time.Time) error {
 	printProblems(table, "problem", s.Problems)
 	printProblems(table, "warning", s.Warnings)
 	return table.Flush()
+}
+
+func printOutputs(table io.Writer, outputs []Output) {
+	if len(outputs) > 0 {
+		fmt.Fprintln(table, "\nOUTPUT\tSTATE\tWRITES\tRELOADS\tTARGET")
+	}
+	for _, o := range outputs {
+		state := "ok"
+		if o.Problem != nil {
+			state = o.Problem.Code
+		} else if o.Pending {
+			state = "pending"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\n", cli.Printable(o.Name), cli.Printable(state), o.Writes, o.Reloads, cli.Printable(o.Target))
+	}
 }
 
 func printProblems(w io.Writer, label string, problems []Problem) {

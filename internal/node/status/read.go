@@ -25,24 +25,24 @@ func Serve(listener net.Listener, current func() Status) error {
 		if err != nil {
 			return err
 		}
-		// A reader that went away is its own problem.
+		// Errors here only mean that the client went away.
 		_ = conn.SetDeadline(time.Now().Add(socketTimeout))
 		_ = json.NewEncoder(conn).Encode(current())
 		_ = conn.Close()
 	}
 }
 
-// Read asks the daemon. Without one it still shows what is on disk.
+// Read asks the daemon for the status. If the daemon does not answer, it reports what is on disk.
 func Read(ctx context.Context, root layout.Root) Status {
 	status, askErr := ask(ctx, root)
 	if askErr == nil {
 		return status
 	}
 	granted, err := state.Load(root)
-	problem := Problem{CodeDaemonDown, fmt.Sprintf("the daemon does not answer: %v", askErr), "see `systemctl status " + layout.DaemonUnit + "`"}
+	problem := NewProblem(CodeDaemonDown, fmt.Sprintf("the daemon does not answer: %v", askErr))
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		problem = Problem{CodeNotJoined, "this machine has not joined", "run the line that `spirelet-server join-command` prints"}
+		problem = NewProblem(CodeNotJoined, "this machine has not joined")
 	case errors.Is(err, fs.ErrPermission):
 		problem.Remedy = "run this as root"
 	default:

@@ -1,5 +1,5 @@
-// Package status judges a node's health: from the lifetime left on disk and
-// the daemon's last check, never from a connection being open.
+// Package status decides whether a node is ready. It goes by the lifetime left on
+// the certificates on disk and by the daemon's last rotation check, never by an open connection.
 package status
 
 import (
@@ -8,7 +8,6 @@ import (
 	"io/fs"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/sink"
@@ -16,39 +15,11 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 )
 
-// The codes of problems. A refusal by the server keeps the server's code.
-const (
-	CodeNotJoined          = "not-joined"
-	CodeDaemonDown         = "daemon-down"
-	CodeCredentialMissing  = "credential-missing"
-	CodeCredentialExpired  = "credential-expired"
-	CodeCredentialExpiring = "credential-expiring"
-	CodeRenewalOverdue     = "renewal-overdue"
-	CodeAttestationFailed  = "attestation-failed"
-	CodeAttestationPending = "attestation-pending"
-	CodeNameChanged        = "name-changed"
-	CodeInvalidSVID        = "invalid-svid"
-	CodeAPIRefused         = "api-refused"
-	CodeAPIUnreachable     = "api-unreachable"
-	CodeWriteFailed        = "write-failed"
-	CodeAgentUnavailable   = "agent-unavailable"
-	CodeClusterUnconfirmed = "cluster-unconfirmed"
-	CodeFileMode           = "file-mode"
-	CodeIdentityFailed     = "identity-failed"
-	CodeIdentityWithdrawn  = "identity-withdrawn"
-	CodeOutputInvalid      = "output-invalid"
-	CodeOutputFailed       = "output-failed"
-	CodeReloadFailed       = "reload-failed"
-	CodeKubeletStale       = "kubelet-stale"
-	CodeRestartPending     = "restart-pending"
-	CodeUnknownCA          = "unknown-ca"
-)
-
 // Status is the output of `spirelet status --json`.
 type Status struct {
 	Ready bool   `json:"ready"`
 	Node  string `json:"node"`
-	// Attestations counts the rotation checks that the daemon's process passed.
+	// Attestations counts the rotation checks passed since the daemon started.
 	Attestations    int          `json:"attestations"`
 	LastAttestation time.Time    `json:"lastAttestation,omitzero"`
 	Credentials     []Credential `json:"credentials"`
@@ -65,28 +36,33 @@ type Credential struct {
 	Serial    string        `json:"serial"`
 	NotBefore time.Time     `json:"notBefore,omitzero"`
 	NotAfter  time.Time     `json:"notAfter,omitzero"`
-	// Rotations counts the certificates that the daemon's process installed here.
+	// Rotations counts the certificates installed here since the daemon started.
 	Rotations int `json:"rotations"`
 }
 
-// Problem is something wrong, and what to do about it.
-type Problem struct {
-	Code    string `json:"code"`
-	Message string `json:"message"`
-	Remedy  string `json:"remedy"`
+// Output is one of the outputs in the node's configuration.
+type Output struct {
+	Name   string `json:"name"`
+	Target string `json:"target"`
+	// NotAfter is when the first of its certificates expires.
+	NotAfter time.Time `json:"notAfter,omitzero"`
+	// Writes and Reloads are counted since the daemon started.
+	Writes  int `json:"writes"`
+	Reloads int `json:"reloads"`
+	// Pending is set until the first write has been tried, and while a reload is due.
+	Pending bool `json:"pending"`
+	// Problem is also listed in Status.Warnings.
+	Problem *Problem `json:"problem,omitempty"`
 }
 
-// FromError makes a problem of err, with its hint or else the given remedy.
-func FromError(code string, err error, remedy string) Problem {
-	if own := hint.Of(err); own != "" {
-		remedy = own
+// AddOutputs adds the outputs to the status. Their problems are only warnings.
+func (s *Status) AddOutputs(outputs []Output) {
+	s.Outputs = outputs
+	for _, output := range outputs {
+		if output.Problem != nil {
+			s.Warnings = append(s.Warnings, *output.Problem)
+		}
 	}
-	return Problem{code, err.Error(), remedy}
-}
-
-// Err returns the problem as an error with a hint.
-func (p Problem) Err() error {
-	return hint.Wrap(fmt.Errorf("%s (%s)", p.Message, p.Code), "%s", p.Remedy)
 }
 
 // Report is what only the daemon knows.
@@ -100,9 +76,7 @@ type Report struct {
 	Problems, Warnings []Problem
 }
 
-const seeLogs = "see the other problems here, and `journalctl -u " + layout.AgentUnit + " -u " + layout.DaemonUnit + "`"
-
-// Assess reads the credentials on disk, and joins them with the report.
+// Assess combines the daemon's report with the state of the credentials on disk.
 func Assess(root layout.Root, report Report, now time.Time) Status {
 	status := Status{
 		Node:            report.State.Node,
@@ -119,7 +93,7 @@ func Assess(root layout.Root, report Report, now time.Time) Status {
 		} else {
 			leaf := credential.Leaf()
 			entry.Serial, entry.NotBefore, entry.NotAfter = leaf.SerialNumber.Text(16), leaf.NotBefore, leaf.NotAfter
-			status.judge(entry, report.State, now)
+			status.checkLifetime(entry, report.State, now)
 		}
 		status.Credentials = append(status.Credentials, entry)
 	}
@@ -138,21 +112,21 @@ func (s *Status) add(role identity.Role, problem Problem) {
 
 func missing(role identity.Role, err error) Problem {
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, sink.ErrPlaceholder) {
-		return Problem{CodeCredentialMissing, fmt.Sprintf("there is no %s certificate yet", role), seeLogs}
+		return NewProblem(CodeCredentialMissing, fmt.Sprintf("there is no %s certificate yet", role))
 	}
-	return Problem{CodeCredentialMissing, err.Error(), seeLogs}
+	return NewProblem(CodeCredentialMissing, err.Error())
 }
 
-func (s *Status) judge(c Credential, granted state.State, now time.Time) {
-	whole, left := c.NotAfter.Sub(c.NotBefore), c.NotAfter.Sub(now)
+func (s *Status) checkLifetime(c Credential, granted state.State, now time.Time) {
+	total, left := c.NotAfter.Sub(c.NotBefore), c.NotAfter.Sub(now)
 	late := fmt.Sprintf("the %s certificate was not renewed in time, and expires in %s", c.Name, left.Round(time.Second))
 	switch {
 	case left <= 0:
 		message := fmt.Sprintf("the %s certificate expired %s ago", c.Name, (-left).Round(time.Second))
-		s.add(c.Name, Problem{CodeCredentialExpired, message, seeLogs})
-	case left < lifetime.Critical(whole):
-		s.add(c.Name, Problem{CodeCredentialExpiring, late, seeLogs})
-	case left < lifetime.Overdue(whole, granted.AvailabilityTarget()):
-		s.Warnings = append(s.Warnings, Problem{CodeRenewalOverdue, late, seeLogs})
+		s.add(c.Name, NewProblem(CodeCredentialExpired, message))
+	case left < lifetime.Critical(total):
+		s.add(c.Name, NewProblem(CodeCredentialExpiring, late))
+	case left < lifetime.Overdue(total, granted.AvailabilityTarget()):
+		s.Warnings = append(s.Warnings, NewProblem(CodeRenewalOverdue, late))
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"time"
 
 	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
@@ -14,6 +13,7 @@ import (
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 	"google.golang.org/grpc"
 
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/spireagent"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -21,20 +21,20 @@ import (
 
 // The times of spire-agent 1.13, and of its unit.
 const (
-	callTimeout   = 30 * time.Second
-	syncInterval  = 5 * time.Second
-	startPatience = time.Minute
-	restartDelay  = 3 * time.Second
+	callTimeout  = 30 * time.Second
+	syncInterval = 5 * time.Second
+	startTimeout = time.Minute
+	restartDelay = 3 * time.Second
 )
 
 // runAgent makes the calls of the node's SPIRE agent until ctx ends. It calls
 // offer once it has the node's SVIDs.
 func (b *boot) runAgent(ctx context.Context, offer func()) {
+	expect := func(within time.Duration) { b.agentExpected.Store(time.Now().Add(within).UnixNano()) }
 	for ctx.Err() == nil {
 		var grant attest.Grant
 		var svid tls.Certificate
-		attested := retry(ctx, startPatience, func() (err error) {
-			expect := func(within time.Duration) { b.agentExpected.Store(time.Now().Add(within).UnixNano()) }
+		attested := retryLikeAgent(ctx, startTimeout, func() (err error) {
 			expect(wire.Deadline)
 			if grant, svid, err = b.attest(ctx, attest.Agent); err == nil {
 				expect(spireagent.FirstSync)
@@ -46,25 +46,25 @@ func (b *boot) runAgent(ctx context.Context, offer func()) {
 		if attested {
 			b.serve(ctx, svid, len(grant.Roles), offer)
 		}
-		sleep(ctx, restartDelay)
+		retry.Sleep(ctx, restartDelay)
 	}
 }
 
 // serve returns early if the first synchronisation keeps failing.
 func (b *boot) serve(ctx context.Context, svid tls.Certificate, roles int, offer func()) {
 	var conn *grpc.ClientConn
-	hangUp := func() {
+	disconnect := func() {
 		if conn != nil {
 			_ = conn.Close()
 			conn = nil
 		}
 	}
-	defer hangUp()
+	defer disconnect()
 	fetched := false
 	synchronise := func() (err error) {
 		defer func() {
-			if b.note(ctx, "synchronisation", err); err != nil {
-				hangUp()
+			if b.countFailure(ctx, "synchronisation", err); err != nil {
+				disconnect()
 			}
 		}()
 		if conn == nil {
@@ -83,8 +83,9 @@ func (b *boot) serve(ctx context.Context, svid tls.Certificate, roles int, offer
 		offer()
 		return nil
 	}
-	for ok := retry(ctx, startPatience, synchronise); ok && sleep(ctx, jitter(syncInterval)); {
-		retry(ctx, time.Hour, synchronise)
+	polls := agentBackoff(syncInterval)
+	for ok := retryLikeAgent(ctx, startTimeout, synchronise); ok && retry.Sleep(ctx, polls.NextBackOff()); {
+		retryLikeAgent(ctx, time.Hour, synchronise)
 	}
 }
 
@@ -120,15 +121,18 @@ func (n *Node) fetchSVIDs(ctx context.Context, conn *grpc.ClientConn, entries []
 	return err
 }
 
-// retry backs off as the agent does, and reports whether try succeeded within patience.
-func retry(ctx context.Context, patience time.Duration, try func() error) bool {
-	began := time.Now()
-	for delay := syncInterval; try() != nil; delay = min(delay*3/2, 24*syncInterval) {
-		if wait := jitter(delay); time.Since(began)+wait > patience || !sleep(ctx, wait) {
+// agentBackoff returns the agent's waits, which vary by a tenth either way.
+func agentBackoff(longest time.Duration) retry.Backoff {
+	return retry.Backoff{First: syncInterval * 11 / 10, Max: longest * 11 / 10, Factor: 1.5, Jitter: 2.0 / 11}
+}
+
+// retryLikeAgent reports whether try succeeded. Like the agent, it gives up before a wait that would pass the timeout.
+func retryLikeAgent(ctx context.Context, timeout time.Duration, try func() error) bool {
+	began, waits := time.Now(), agentBackoff(24*syncInterval)
+	for try() != nil {
+		if wait := waits.NextBackOff(); time.Since(began)+wait > timeout || !retry.Sleep(ctx, wait) {
 			return false
 		}
 	}
 	return true
 }
-
-func jitter(d time.Duration) time.Duration { return d - d/10 + rand.N(d/5) }

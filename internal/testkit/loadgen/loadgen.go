@@ -17,7 +17,6 @@ import (
 	"net/netip"
 	"os"
 	"strings"
-	"time"
 
 	"github.com/spiffe/go-spiffe/v2/spiffetls/tlsconfig"
 	agentv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/agent/v1"
@@ -40,7 +39,7 @@ type Node struct {
 	source net.IP
 	tpm    *softTPM
 	server serverconn.Server
-	// One key serves for all its certificates, which saves work for the node alone.
+	// All its certificates have one key. That saves the load generator work, and the server none.
 	key *ecdsa.PrivateKey
 	csr []byte
 }
@@ -146,13 +145,4 @@ func (s *stream) Send(message []byte) error {
 func (s *stream) Recv() ([]byte, error) {
 	response, err := s.call.Recv()
 	return response.GetChallenge(), err
-}
-
-// sleep reports whether ctx outlasted the wait.
-func sleep(ctx context.Context, wait time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-time.After(wait):
-	}
-	return ctx.Err() == nil
 }

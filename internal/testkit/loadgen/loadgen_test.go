@@ -30,12 +30,12 @@ func TestARealServerGrantsTheNodesAndRefusesWrongKeys(t *testing.T) {
 		return strings.Count(log, "result=granted") == back.Attempts && strings.Count(strings.ToLower(log), "secureboot=on") == back.Attempts
 	})
 
-	stranger, err := newNode(nodes[0].server, len(nodes))
+	unenrolled, err := newNode(nodes[0].server, len(nodes))
 	if err != nil {
 		t.Fatal(err)
 	}
-	nodes[0].tpm.ek, nodes[1].tpm.ak = stranger.tpm.ek, stranger.tpm.ak
-	for node, code := range map[*Node]string{nodes[0]: wire.CodeBadProof, nodes[1]: wire.CodeBadProof, stranger: wire.CodeNotEnrolled} {
+	nodes[0].tpm.ek, nodes[1].tpm.ak = unenrolled.tpm.ek, unenrolled.tpm.ak
+	for node, code := range map[*Node]string{nodes[0]: wire.CodeBadProof, nodes[1]: wire.CodeBadProof, unenrolled: wire.CodeNotEnrolled} {
 		_, _, err := node.Attest(ctx, attest.Agent)
 		if refusal, ok := errors.AsType[*attest.Refusal](err); !ok || refusal.Code != code {
 			t.Errorf("%s got %v, want %s", node.name, err, code)

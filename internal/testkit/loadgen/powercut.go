@@ -19,7 +19,7 @@ type Return struct {
 	// Times holds, in order, when each node had new certificates and had attested for them.
 	Times []time.Duration
 	// Attempts counts the attestations of all nodes, and MostAttempts those of
-	// the worst. A node needs two, and makes a third if its agent fails.
+	// the node with the most. A node needs two, and makes a third if its agent fails.
 	Attempts, MostAttempts int
 	// Failures counts the failed calls by their cause.
 	Failures map[string]int
@@ -66,40 +66,38 @@ type boot struct {
 	*Node
 	*tally
 	attempts int
-	// agentExpected is the time of the agent's note to the daemon, in Unix nanoseconds.
+	// agentExpected is the time until which the daemon should wait for the agent, in Unix nanoseconds.
 	agentExpected atomic.Int64
 }
 
-// runDaemon makes the checks of a rotate.Loop whose certificates have expired,
-// which retries most often. It reports whether one passed for the offered SVIDs.
+// runDaemon follows the daemon's own schedule, with no time left on the certificates, which
+// is when it retries most often. It reports whether a check passed for the offered SVIDs.
 func (b *boot) runDaemon(ctx context.Context, offered <-chan struct{}) bool {
-	var delay time.Duration
-	patientUntil := time.Now().Add(rotate.AgentPatience)
-	unoffered, due := offered, time.After(rotate.AgentGrace)
-	for {
+	schedule := rotate.NewSchedule(time.Now(), attest.Grant{})
+	seen := rotate.Observation{AgentSilentSince: time.Now()}
+	for ctx.Err() == nil {
+		if seen.Now = time.Now(); schedule.RoundDue(seen.Now) {
+			seen.AgentStarting = seen.Now.UnixNano() < b.agentExpected.Load()
+			if reason := schedule.CheckDue(seen); reason != "" {
+				if grant, _, err := b.attest(ctx, attest.Rotation); err != nil {
+					schedule.CheckFailed()
+				} else if seen.NewSVID {
+					return true
+				} else {
+					schedule.CheckPassed(time.Now(), reason, grant, 0)
+				}
+			}
+			schedule.EndRound(time.Now(), false, 0)
+		}
 		select {
 		case <-ctx.Done():
-			return false
-		case <-unoffered:
-			unoffered, delay = nil, 0
-		case <-due:
-			if now := time.Now(); now.UnixNano() < b.agentExpected.Load() && now.Before(patientUntil) {
-				due = time.After(rotate.AgentGrace)
-				continue
-			}
-		}
-		patientUntil = time.Time{}
-		switch _, _, err := b.attest(ctx, attest.Rotation); {
-		case err != nil:
-			var wait time.Duration
-			delay, wait = rotate.NextRetry(delay, 0)
-			due = time.After(wait)
-		case unoffered == nil:
-			return true
-		default:
-			delay, due = 0, time.After(rotate.ShortestTrust)
+		case <-offered:
+			offered, seen = nil, rotate.Observation{NewSVID: true}
+			schedule.Reset()
+		case <-time.After(schedule.Wait(time.Now())):
 		}
 	}
+	return false
 }
 
 func (b *boot) attest(ctx context.Context, purpose attest.Purpose) (attest.Grant, tls.Certificate, error) {
@@ -108,13 +106,13 @@ func (b *boot) attest(ctx context.Context, purpose attest.Purpose) (attest.Grant
 	b.Attempts, b.MostAttempts = b.Attempts+1, max(b.MostAttempts, b.attempts)
 	b.mu.Unlock()
 	grant, svid, err := b.Attest(ctx, purpose)
-	b.note(ctx, string(purpose), err)
+	b.countFailure(ctx, string(purpose), err)
 	return grant, svid, err
 }
 
 var numbers = regexp.MustCompile(`\d[\d.:]*`)
 
-func (t *tally) note(ctx context.Context, call string, err error) {
+func (t *tally) countFailure(ctx context.Context, call string, err error) {
 	if err != nil && ctx.Err() == nil {
 		t.mu.Lock()
 		defer t.mu.Unlock()

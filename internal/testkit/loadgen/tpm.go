@@ -19,6 +19,7 @@ import (
 
 	"github.com/google/go-tpm/tpm2"
 
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -85,7 +86,7 @@ func (t *softTPM) Identify(context.Context) (json.RawMessage, error) { return t.
 func (t *softTPM) Prove(ctx context.Context, message json.RawMessage, binding attest.Binding) (json.RawMessage, error) {
 	t.busy.Lock()
 	defer t.busy.Unlock()
-	sleep(ctx, t.proofTime)
+	retry.Sleep(ctx, t.proofTime)
 	var challenge tpmwire.Challenge
 	if err := json.Unmarshal(message, &challenge); err != nil {
 		return nil, err
@@ -104,7 +105,7 @@ func (t *softTPM) Prove(ctx context.Context, message json.RawMessage, binding at
 }
 
 // activate does the decryption of TPM2_ActivateCredential. It skips the HMAC,
-// so with a wrong key it answers wrongly, and leaves the verdict to the server.
+// so with a wrong key it answers wrongly, and the server refuses.
 func (t *softTPM) activate(challenge tpmwire.Challenge) ([]byte, error) {
 	point, err := tpm2.Unmarshal[tpm2.TPMSECCPoint](challenge.Seed)
 	if err != nil {

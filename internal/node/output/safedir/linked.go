@@ -17,14 +17,14 @@ type File struct {
 // generation, so one rename switches them all. The links are relative, and work
 // wherever the folder is mounted.
 //
-// Earlier generations stay until Sweep, because a reader may be on its way into one.
+// Earlier generations stay until RemoveOldGenerations, because a reader may just have followed the link to one.
 func (d *Dir) WriteLinked(set string, files []File, access Access) (changed bool, err error) {
 	current, prefix := ".."+set, ".."+set+"."
 	generation, _ := d.handle.Readlink(current) // anything else is replaced
 	if !isNumbered(generation, prefix) || !d.generationHolds(generation, files, access) {
 		generation = numbered(prefix)
 		if err := d.writeGeneration(generation, files, access); err != nil {
-			_ = d.handle.RemoveAll(generation) // or Sweep does
+			_ = d.handle.RemoveAll(generation) // or RemoveOldGenerations does
 			return false, err
 		}
 	}
@@ -41,8 +41,8 @@ func (d *Dir) WriteLinked(set string, files []File, access Access) (changed bool
 	return changed, nil
 }
 
-// Sweep deletes the generations of a set that its links no longer lead to.
-func (d *Dir) Sweep(set string) {
+// RemoveOldGenerations deletes the generations of a set that its links no longer lead to.
+func (d *Dir) RemoveOldGenerations(set string) {
 	generation, _ := d.handle.Readlink(".." + set) // without the link, none is in use
 	d.removeNumbered(".."+set+".", generation)
 }
@@ -57,15 +57,15 @@ func (d *Dir) generationHolds(name string, files []File, access Access) bool {
 }
 
 func (d *Dir) writeGeneration(name string, files []File, access Access) error {
-	generation, err := d.make(name)
+	generation, err := d.mkdir(name)
 	if err != nil {
-		return d.about("", err)
+		return d.withPath("", err)
 	}
 	defer generation.Close()
 	for _, file := range files {
 		if err := generation.create(file.Name, file.Data, access); err != nil {
-			return d.about(file.Name, err)
+			return d.withPath(file.Name, err)
 		}
 	}
-	return d.about("", generation.withFile((*os.File).Sync))
+	return d.withPath("", generation.withFile((*os.File).Sync))
 }

@@ -28,7 +28,7 @@ const (
 // Dir is an open folder.
 type Dir struct {
 	handle *os.Root
-	// Path is where the folder lies, with no link in it.
+	// Path is where the folder is, with no link in it.
 	Path string
 	// shared is the first folder above it that another user may write, or "".
 	shared string
@@ -37,7 +37,7 @@ type Dir struct {
 // Anchor returns the longest part of Path that only root can rename or replace.
 func (d *Dir) Anchor() string { return cmp.Or(d.shared, d.Path) }
 
-// private reports whether only root and we may write in the folder.
+// private reports whether only root and this process's user may write in the folder.
 func (d *Dir) private() bool {
 	info, err := d.handle.Stat(".")
 	if err != nil {
@@ -67,7 +67,7 @@ func Open(root layout.Root, path string, mayMake func(path string) error) (*Dir,
 	return nil, fmt.Errorf("%s: %w", path, syscall.ELOOP)
 }
 
-// walk goes down to path, or to the first link on the way. It then returns the path that the link makes of it.
+// walk goes down to path, or to the first link on the way. It then returns path with that link resolved.
 func walk(root layout.Root, path string, mayMake func(string) error) (_ *Dir, redirect string, _ error) {
 	top, err := os.OpenRoot(root.Path("/"))
 	if err != nil {
@@ -97,7 +97,7 @@ func (d *Dir) step(name string, mayMake func(string) error, whole string) (next 
 		if err := mayMake(whole); err != nil {
 			return nil, "", err
 		}
-		if next, err = d.make(name); errors.Is(err, fs.ErrExist) {
+		if next, err = d.mkdir(name); errors.Is(err, fs.ErrExist) {
 			next, err = d.enter(name)
 		}
 	case err == nil && info.Mode()&fs.ModeSymlink != 0:
@@ -105,10 +105,10 @@ func (d *Dir) step(name string, mayMake func(string) error, whole string) (next 
 	case err == nil:
 		next, err = d.enter(name)
 	}
-	return next, target, d.about(name, err)
+	return next, target, d.withPath(name, err)
 }
 
-// follow returns the absolute target of a link that only root or we can have made.
+// follow returns the absolute target of a link that only root or this process's user can have made.
 func (d *Dir) follow(name string) (string, error) {
 	if !d.private() {
 		return "", errors.New("it is a link in a folder that others than root may write")
@@ -143,7 +143,7 @@ func (d *Dir) enter(name string) (*Dir, error) {
 	return next, nil
 }
 
-func (d *Dir) make(name string) (*Dir, error) {
+func (d *Dir) mkdir(name string) (*Dir, error) {
 	if err := d.handle.Mkdir(name, folderMode); err != nil {
 		return nil, err
 	}
@@ -151,7 +151,7 @@ func (d *Dir) make(name string) (*Dir, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := made.withFile(func(f *os.File) error { return f.Chmod(folderMode) }); err != nil { // the umask took some away
+	if err := made.withFile(func(f *os.File) error { return f.Chmod(folderMode) }); err != nil { // undo the umask
 		made.Close()
 		return nil, err
 	}
@@ -199,7 +199,7 @@ func (d *Dir) create(name string, data []byte, access Access) error {
 		return err
 	}
 	defer file.Close()
-	// The mode comes first: changing that of another's file would take CAP_FOWNER.
+	// The mode comes first: changing the mode of another user's file would take CAP_FOWNER.
 	if err := file.Chmod(access.Mode); err != nil {
 		return err
 	}
@@ -230,9 +230,9 @@ func (d *Dir) replace(name string, create func(temporary string) error) error {
 	}
 	if err != nil {
 		_ = d.handle.Remove(temporary) // or the next write does
-		return d.about(name, err)
+		return d.withPath(name, err)
 	}
-	return d.about("", d.withFile((*os.File).Sync))
+	return d.withPath("", d.withFile((*os.File).Sync))
 }
 
 func numbered(prefix string) string { return prefix + strconv.FormatUint(rand.Uint64(), 10) }
@@ -243,7 +243,7 @@ func isNumbered(name, prefix string) bool {
 	return ok && err == nil
 }
 
-// removeNumbered deletes what numbered has named, but keep. What stays does no harm.
+// removeNumbered deletes every entry that numbered has named, except keep. What stays does no harm.
 func (d *Dir) removeNumbered(prefix, keep string) {
 	_ = d.withFile(func(f *os.File) error {
 		for {
@@ -269,8 +269,8 @@ func (d *Dir) withFile(do func(*os.File) error) error {
 	return do(file)
 }
 
-// about puts the whole path in place of the relative or temporary one that err has.
-func (d *Dir) about(name string, err error) error {
+// withPath puts the whole path in place of the relative or temporary one that err has.
+func (d *Dir) withPath(name string, err error) error {
 	if err == nil {
 		return nil
 	}

@@ -8,13 +8,13 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-func TestAfterAnOutageOnlyAnAgentThatLagsIsRestartedAndOnlyOnce(t *testing.T) {
+func TestAfterAnOutageOnlyAnAgentThatHasNotRenewedIsRestartedAndOnlyOnce(t *testing.T) {
 	for name, c := range map[string]struct {
 		outage   error
 		meantime func(*world)
 		restarts int
 	}{
-		"it lags":             {errors.New("connection refused"), func(*world) {}, 1},
+		"it has not renewed":  {errors.New("connection refused"), func(*world) {}, 1},
 		"it has renewed":      {errors.New("connection refused"), func(w *world) { w.offerAll() }, 0},
 		"it has exited":       {errors.New("connection refused"), func(w *world) { w.push(workload.Update{Err: errors.New("EOF")}) }, 0},
 		"there was no outage": {nil, func(*world) {}, 0},

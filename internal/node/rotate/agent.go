@@ -1,0 +1,104 @@
+package rotate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/pkg/workload"
+)
+
+// agent supervises the node's SPIRE agent, and holds what the agent last sent.
+type agent struct {
+	cfg *Config
+	// offered is the newest SVID for each SPIFFE ID, whichever node it names.
+	offered map[identity.Node]*workload.Credential
+	// roots are those on disk until rootsFromSPIRE is set.
+	roots          *x509bundle.Bundle
+	rootsFromSPIRE bool
+	// answered is set by the first update, which shows that the agent has attested.
+	answered bool
+	// silentSince and streamErr say when and why the Workload API stream broke. They are zero while it works.
+	silentSince time.Time
+	streamErr   error
+	// target is the availability target that the agent was started with.
+	target time.Duration
+}
+
+func newAgent(cfg *Config) *agent {
+	return &agent{
+		cfg: cfg, offered: map[identity.Node]*workload.Credential{}, roots: cfg.Roots, target: cfg.State.AvailabilityTarget(),
+		silentSince: time.Now(), streamErr: errors.New("it has not answered yet"),
+	}
+}
+
+func (a *agent) connected() bool { return a.silentSince.IsZero() }
+
+// receive keeps the newest SVID of each ID, and returns the IDs that have a
+// new one. An update that lacks an ID removes nothing.
+func (a *agent) receive(update workload.Update, now time.Time) (changed []identity.Node) {
+	if a.streamErr = update.Err; update.Err != nil {
+		if a.connected() {
+			a.silentSince = now
+		}
+		return nil
+	}
+	a.silentSince, a.answered = time.Time{}, true
+	if !update.Roots.Empty() {
+		a.roots, a.rootsFromSPIRE = update.Roots, true
+	}
+	newest := map[identity.Node]*workload.Credential{}
+	for _, svid := range update.Credentials {
+		node, ours := identity.ParseID(svid.ID())
+		if other := newest[node]; ours && (other == nil || svid.Leaf().NotBefore.After(other.Leaf().NotBefore)) {
+			newest[node] = svid
+		}
+	}
+	for node, svid := range newest {
+		if !same(svid, a.offered[node]) {
+			a.offered[node] = svid
+			changed = append(changed, node)
+		}
+	}
+	return changed
+}
+
+// unavailable returns an error once the agent has been silent for longer than a start takes.
+func (a *agent) unavailable(now time.Time) error {
+	if !silentTooLong(a.silentSince, now) {
+		return nil
+	}
+	return fmt.Errorf("the node's SPIRE agent offers no certificates: %w", a.streamErr)
+}
+
+// restartAfterOutage restarts an agent that ran through an outage. It has backed
+// off by half the outage, up to four minutes, which is more than a short-lived
+// certificate has left. A new agent asks the server at once.
+func (a *agent) restartAfterOutage(ctx context.Context) {
+	if a.connected() { // otherwise systemd is restarting it already
+		a.restart(ctx, "restarting the SPIRE agent, which has not renewed since an outage")
+	}
+}
+
+// followLifetime restarts the agent when the granted lifetime has changed. It would
+// otherwise renew on the old schedule, and the node would survive shorter outages than promised.
+func (a *agent) followLifetime(ctx context.Context, granted state.State) {
+	target := granted.AvailabilityTarget()
+	if target != a.target && a.restart(ctx, "restarting the SPIRE agent for a new lifetime", "availabilityTarget", target) {
+		a.target = target
+	}
+}
+
+func (a *agent) restart(ctx context.Context, message string, logArgs ...any) (ok bool) {
+	a.cfg.Log.Info(message, logArgs...)
+	err := a.cfg.RestartAgent(ctx)
+	if err != nil {
+		a.cfg.Log.Error("restarting the SPIRE agent failed", "error", err)
+	}
+	return err == nil
+}
