@@ -24,7 +24,7 @@ func UnblockKubelet(root layout.Root) error {
 	return errors.Join(sink.EnsurePlaceholder(root, identity.KubeletServing), cafiles.EnsureClientCA(root))
 }
 
-// withSystemd connects anew each time: the daemon outlives restarts of the bus.
+// withSystemd connects again each time: the daemon outlives restarts of the bus.
 func withSystemd(ctx context.Context, do func(context.Context, *systemd.Conn) error) error {
 	ctx, cancel := context.WithTimeout(ctx, systemdTimeout)
 	defer cancel()
