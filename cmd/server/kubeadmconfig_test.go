@@ -15,10 +15,11 @@ func TestKubeadmConfigChecksAReachableClusterEvenWhenGivenAFile(t *testing.T) {
 	const config = "apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\n"
 	// One answer serves as both ConfigMaps and as the list of nodes.
 	cluster := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
 		if strings.HasPrefix(r.URL.Path, "/locked/") {
 			w.WriteHeader(http.StatusForbidden)
 		}
-		fmt.Fprintf(w, `{"data": {"ClusterConfiguration": %q}, "items": [{"metadata": {"name": "token-node"}}]}`, config)
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "NodeList", "data": {"ClusterConfiguration": %q}, "items": [{"metadata": {"name": "token-node"}}]}`, config)
 	}))
 	defer cluster.Close()
 	t.Chdir(t.TempDir())

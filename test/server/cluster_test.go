@@ -267,7 +267,10 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 	step("once the API server has dropped the roots, nothing of ours remains", func() {
 		clusterCA := b.CA.PEM
 		b.TrustClients(nil)
-		spiretest.Eventually(t, "the root to be dropped", func() bool { return !cluster.NamesClientCA(t.Context(), strings.TrimPrefix(b.URL, "https://"), next) })
+		spiretest.Eventually(t, "the root to be dropped", func() bool {
+			named, _ := cluster.NamesClientCA(t.Context(), strings.TrimPrefix(b.URL, "https://"), next)
+			return !named
+		})
 		server.Must(words("cluster remove --yes")...)
 		server.Must(words("cluster remove --yes")...)
 		if got := b.Kubectl("", clientCAs); got != string(clusterCA) {

@@ -150,7 +150,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	b.TrustClients(certset.Set{next}.PEM())
 	spiretest.Eventually(t, "the API server to drop the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 0 })
 	contains(t, b.Kubectl("", published), strings.TrimSpace(string(certset.Set{old}.PEM())))
-	contains(t, server.Must(retire...), "took it out of ConfigMap", "the root is replaced")
+	contains(t, server.Must(retire...), "removed the old CA from ConfigMap", "the root is replaced")
 	contains(t, server.Must(retire...), "no old root")
 
 	server.Stop()

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -21,7 +22,7 @@ func (c *Client) APIServers(ctx context.Context) ([]string, error) {
 		Endpoints []struct{ Addresses []string }
 		Ports     []struct{ Port int }
 	}
-	if _, err := c.find(ctx, "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes", &slice); err != nil {
+	if _, err := find(ctx, c.api.Resource(endpointSlices).Namespace("default"), "kubernetes", &slice); err != nil {
 		return nil, fmt.Errorf("listing the API servers: %w", err)
 	}
 	var addresses []string
@@ -39,19 +40,12 @@ func (c *Client) APIServers(ctx context.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	if server.Port() == "" {
-		return []string{net.JoinHostPort(server.Hostname(), "443")}, nil
-	}
-	return []string{server.Host}, nil
+	return []string{net.JoinHostPort(server.Hostname(), cmp.Or(server.Port(), "443"))}, nil
 }
 
-// NamesClientCA reports whether a server answers, and asks for client certificates under a CA of this name.
-func NamesClientCA(ctx context.Context, address string, ca *x509.Certificate) bool {
-	named, _ := namesClientCA(ctx, address, ca)
-	return named
-}
-
-func namesClientCA(ctx context.Context, address string, cas ...*x509.Certificate) (named bool, err error) {
+// NamesClientCA reports whether a TLS server lists the subject of one of these
+// CAs when it asks for a client certificate, which shows that it trusts that CA.
+func NamesClientCA(ctx context.Context, address string, cas ...*x509.Certificate) (named bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	dialer := tls.Dialer{Config: &tls.Config{

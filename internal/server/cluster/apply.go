@@ -19,7 +19,7 @@ const (
 
 // Options say what Apply installs.
 type Options struct {
-	// KubeProxy is false for a cluster that has no kube-proxy, or not ours.
+	// KubeProxy is false for a cluster that has no kube-proxy, or manages its own.
 	KubeProxy bool
 	// KubeadmConfig is a file whose KubeProxyConfiguration is used, if it has one.
 	KubeadmConfig string
@@ -73,9 +73,9 @@ func (c *Client) Apply(ctx context.Context, o Options, report Report) error {
 	if o.KubeProxy {
 		return c.confineKubeadmProxy(ctx, report, true)
 	}
-	running, err := c.find(ctx, daemonSets+layout.KubeProxyDaemonSet, new(object))
+	running, err := find(ctx, c.system(daemonSets), layout.KubeProxyDaemonSet, new(object))
 	if running {
-		report("kube-proxy is off in the policy, so the DaemonSet %s will lose its certificates: delete it, or give the job back to kubeadm's with `spirelet-server cluster remove --keep-guards`", layout.KubeProxyDaemonSet)
+		report("kube-proxy is off in the policy, so the DaemonSet %s will lose its certificates: delete it, or switch back to kubeadm's DaemonSet with `spirelet-server cluster remove --keep-guards`", layout.KubeProxyDaemonSet)
 	}
 	return err
 }

@@ -15,23 +15,10 @@ const (
 	clientCAKey        = "client-ca-file"
 )
 
-// NodeAnnotations returns, by the name of each Node, its value of an annotation or "".
-func (c *Client) NodeAnnotations(ctx context.Context, key string) (map[string]string, error) {
-	items, err := c.list(ctx, nodes)
-	if err != nil {
-		return nil, fmt.Errorf("listing the cluster's Nodes: %w", err)
-	}
-	values := map[string]string{}
-	for _, item := range items {
-		values[item.Metadata.Name] = item.Metadata.Annotations[key]
-	}
-	return values, nil
-}
-
-// PodsCA returns the CAs by which pods know the API server.
+// PodsCA returns the CAs with which pods verify the API server.
 func (c *Client) PodsCA(ctx context.Context) (certset.Set, error) {
 	var published configMap
-	if _, err := c.find(ctx, configMaps+"kube-root-ca.crt", &published); err != nil {
+	if _, err := find(ctx, c.system(configMaps), "kube-root-ca.crt", &published); err != nil {
 		return nil, fmt.Errorf("reading the CA that pods are given: %w", err)
 	}
 	return certset.Parse([]byte(published.Data["ca.crt"]))
@@ -40,7 +27,7 @@ func (c *Client) PodsCA(ctx context.Context) (certset.Set, error) {
 // clientCAs returns the cluster's own copy of the client CAs, and its version.
 func (c *Client) clientCAs(ctx context.Context) (trusted certset.Set, version string, err error) {
 	var published configMap
-	if _, err = c.find(ctx, configMaps+authenticationName, &published); err == nil {
+	if _, err = find(ctx, c.system(configMaps), authenticationName, &published); err == nil {
 		trusted, err = certset.Parse([]byte(published.Data[clientCAKey]))
 	}
 	if err != nil {
@@ -50,18 +37,18 @@ func (c *Client) clientCAs(ctx context.Context) (trusted certset.Set, version st
 }
 
 // DropClientCAs takes CAs out of the cluster's own copy of the client CAs. An
-// API server that still trusts one puts it back.
-func (c *Client) DropClientCAs(ctx context.Context, keys []identity.Digest, report Report) error {
-	return untilUnopposed(func() error {
+// API server that still trusts one puts it back. what names them in the report.
+func (c *Client) DropClientCAs(ctx context.Context, what string, keys []identity.Digest, report Report) error {
+	return retryOnConflict(ctx, func() error {
 		trusted, version, err := c.clientCAs(ctx)
 		if err != nil || !trusted.HasAny(keys...) {
 			return err
 		}
-		data := map[string]string{clientCAKey: string(trusted.Without(keys...).PEM())}
-		if err := c.patch(ctx, configMaps+authenticationName, version, map[string]any{"data": data}); err != nil {
+		kept := string(trusted.Without(keys...).PEM())
+		if err := patchField(ctx, c.system(configMaps), authenticationName, version, kept, "data", clientCAKey); err != nil {
 			return err
 		}
-		report("took it out of ConfigMap kube-system/%s", authenticationName)
+		report("removed %s from ConfigMap kube-system/%s", what, authenticationName)
 		return nil
 	})
 }

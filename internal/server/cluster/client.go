@@ -7,24 +7,22 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
-	"net/url"
 	"os"
+	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/metadata"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const (
@@ -32,13 +30,19 @@ const (
 	fieldManager    = "spirelet"
 
 	requestTimeout = 30 * time.Second
-	// patience is how long a change may take to show.
-	patience     = 30 * time.Second
-	pollInterval = 200 * time.Millisecond
+	// changeTimeout is how long the API server may take to act on a change.
+	changeTimeout = 30 * time.Second
+	pollInterval  = 200 * time.Millisecond
+	conflictTries = 30
+)
 
-	configMaps = "/api/v1/namespaces/kube-system/configmaps/"
-	daemonSets = "/apis/apps/v1/namespaces/kube-system/daemonsets/"
-	nodes      = "/api/v1/nodes"
+var (
+	configMaps        = schema.GroupVersionResource{Version: "v1", Resource: "configmaps"}
+	nodes             = schema.GroupVersionResource{Version: "v1", Resource: "nodes"}
+	pods              = schema.GroupVersionResource{Version: "v1", Resource: "pods"}
+	daemonSets        = schema.GroupVersionResource{Group: "apps", Version: "v1", Resource: "daemonsets"}
+	endpointSlices    = schema.GroupVersionResource{Group: "discovery.k8s.io", Version: "v1", Resource: "endpointslices"}
+	admissionPolicies = schema.GroupVersionResource{Group: "admissionregistration.k8s.io", Version: "v1", Resource: "validatingadmissionpolicies"}
 )
 
 // ErrNoKubeconfig means that none of the usual places has a kubeconfig.
@@ -48,7 +52,9 @@ var ErrNoKubeconfig = errors.New("found no kubeconfig")
 type Client struct {
 	// Server is the URL of its API server.
 	Server string
-	rest   *rest.RESTClient
+	api    dynamic.Interface
+	// metadata is for long lists, because whole Nodes and pods are large.
+	metadata metadata.Interface
 }
 
 // Connect reads the kubeconfig at path. If path is empty it reads those in
@@ -69,79 +75,103 @@ func Connect(path string) (*Client, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 	}
-	scheme := runtime.NewScheme()
-	metav1.AddToGroupVersion(scheme, schema.GroupVersion{Version: "v1"}) // so that errors are decoded
-	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	config.Timeout, config.QPS, config.WarningHandler = requestTimeout, -1, rest.NoWarnings{}
-	client, err := rest.UnversionedRESTClientFor(config)
+	connection, err := rest.HTTPClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 	}
-	return &Client{config.Host, client}, nil
-}
-
-// Get reads the object at a path of the API, which may have a query, into out.
-func (c *Client) Get(ctx context.Context, path string, out any) error {
-	result := c.rest.Get().RequestURI(path).Do(ctx)
-	if err := result.Error(); err != nil {
-		return err
+	c := &Client{Server: config.Host}
+	if c.api, err = dynamic.NewForConfigAndClient(config, connection); err == nil {
+		c.metadata, err = metadata.NewForConfigAndClient(config, connection)
 	}
-	body, _ := result.Raw()
-	return json.Unmarshal(body, out)
-}
-
-// find is Get for an object that may be absent.
-func (c *Client) find(ctx context.Context, path string, out any) (found bool, err error) {
-	err = c.Get(ctx, path, out)
-	if apierrors.IsNotFound(err) {
-		return false, nil
+	if err != nil {
+		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 	}
-	return err == nil, err
+	return c, nil
 }
 
-func (c *Client) send(ctx context.Context, method, path, contentType string, body []byte) error {
-	return c.rest.Verb(method).RequestURI(path).SetHeader("Content-Type", contentType).Body(body).Do(ctx).Error()
+// system returns a resource in the namespace kube-system.
+func (c *Client) system(resource schema.GroupVersionResource) dynamic.ResourceInterface {
+	return c.api.Resource(resource).Namespace(metav1.NamespaceSystem)
 }
 
-// patch merges changes into an object, unless it has changed since it had that version.
-func (c *Client) patch(ctx context.Context, path, version string, changes map[string]any) error {
-	changes["metadata"] = map[string]string{"resourceVersion": version}
-	body, err := json.Marshal(changes)
+// ConfigMapValue returns one value of a ConfigMap in kube-system, which must exist.
+func (c *Client) ConfigMapValue(ctx context.Context, name, key string) (string, error) {
+	var found configMap
+	object, err := c.system(configMaps).Get(ctx, name, metav1.GetOptions{})
+	if err == nil {
+		err = decode(object, &found)
+	}
+	if err != nil {
+		return "", fmt.Errorf("reading the ConfigMap kube-system/%s: %w", name, err)
+	}
+	return found.Data[key], nil
+}
+
+// find reads an object into out. An absent one is no error, and leaves out as it is.
+func find[T any](ctx context.Context, from dynamic.ResourceInterface, name string, out *T) (found bool, err error) {
+	object, err := from.Get(ctx, name, metav1.GetOptions{})
+	if err == nil {
+		err = decode(object, out)
+	}
+	return err == nil, ignoreNotFound(err)
+}
+
+// decode fills in a struct that has just the fields we use. The types of
+// k8s.io/api would make the binary much larger.
+func decode[T any](object json.Marshaler, out *T) error {
+	text, err := object.MarshalJSON()
 	if err != nil {
 		return err
 	}
-	return c.send(ctx, http.MethodPatch, path, string(types.MergePatchType), body)
+	return json.Unmarshal(text, out)
 }
 
-// delete reports whether the object existed.
-func (c *Client) delete(ctx context.Context, path string) (bool, error) {
-	err := c.rest.Delete().RequestURI(path).Do(ctx).Error()
+func ignoreNotFound(err error) error {
 	if apierrors.IsNotFound(err) {
-		return false, nil
+		return nil
 	}
-	return err == nil, err
+	return err
 }
 
-// untilUnopposed repeats a read and its write while others write in between.
-func untilUnopposed(edit func() error) error {
-	backoff := wait.Backoff{Steps: 30, Duration: 20 * time.Millisecond, Jitter: 5}
-	return retry.OnError(backoff, func(err error) bool { return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) }, edit)
+// patchField sets the field at path, or removes it if value is nil. It fails
+// with a conflict if the object has changed since it had that resource version.
+func patchField(ctx context.Context, in dynamic.ResourceInterface, name, version string, value any, path ...string) error {
+	for _, key := range slices.Backward(path[1:]) {
+		value = map[string]any{key: value}
+	}
+	patch, err := json.Marshal(map[string]any{"metadata": map[string]string{"resourceVersion": version}, path[0]: value})
+	if err == nil {
+		_, err = in.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+	}
+	return err
 }
 
-// eventually calls try until it reports nothing pending, or fails, or patience ends.
+// retryOnConflict repeats a read and its write if someone else wrote in between.
+// It waits 20 to 120 ms at random, so that concurrent commands spread out.
+func retryOnConflict(ctx context.Context, edit func() error) error {
+	tries := 0
+	return retry.Poll(ctx, retry.Backoff{First: 120 * time.Millisecond, Max: 120 * time.Millisecond, Jitter: 5.0 / 6}, func() error {
+		err := edit()
+		if tries++; tries < conflictTries && (apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err)) {
+			return err
+		}
+		return retry.Permanent(err)
+	})
+}
+
+// eventually calls try until it reports nothing pending, or fails, or changeTimeout has passed.
 func eventually(ctx context.Context, try func() (pending string, err error)) error {
-	for deadline := time.Now().Add(patience); ; {
+	for deadline := time.Now().Add(changeTimeout); ; {
 		pending, err := try()
 		if err != nil || pending == "" {
 			return err
 		}
 		if time.Now().After(deadline) {
-			return fmt.Errorf("after %v, %s", patience, pending)
+			return fmt.Errorf("after %v, %s", changeTimeout, pending)
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, pollInterval) {
 			return context.Cause(ctx)
-		case <-time.After(pollInterval):
 		}
 	}
 }
@@ -153,40 +183,6 @@ type object struct {
 type configMap struct {
 	object
 	Data map[string]string `json:"data"`
-}
-
-func (c *Client) list(ctx context.Context, path string) ([]object, error) {
-	var list struct {
-		Items []object `json:"items"`
-	}
-	// Only metadata: whole Nodes are large.
-	result := c.rest.Get().RequestURI(path).SetHeader("Accept", "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json").Do(ctx)
-	if err := result.Error(); err != nil {
-		return nil, err
-	}
-	body, _ := result.Raw()
-	err := json.Unmarshal(body, &list)
-	return list.Items, err
-}
-
-// Nodes returns the names of the cluster's Nodes.
-func (c *Client) Nodes(ctx context.Context) ([]string, error) { return c.nodeNames(ctx, nodes) }
-
-// LabelledNodes returns the names of those that run our kube-proxy.
-func (c *Client) LabelledNodes(ctx context.Context) ([]string, error) {
-	return c.nodeNames(ctx, nodes+"?labelSelector="+url.QueryEscape(layout.KubeProxyLabel+"=true"))
-}
-
-func (c *Client) nodeNames(ctx context.Context, path string) ([]string, error) {
-	items, err := c.list(ctx, path)
-	if err != nil {
-		return nil, fmt.Errorf("listing the cluster's Nodes: %w", err)
-	}
-	names := make([]string, len(items))
-	for i, item := range items {
-		names[i] = item.Metadata.Name
-	}
-	return names, nil
 }
 
 // Report is told of each change as it is made.

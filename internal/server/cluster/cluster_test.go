@@ -69,7 +69,7 @@ func TestTheManifestsKeepValuesAsTextAndUseOurNames(t *testing.T) {
 			t.Fatal(err)
 		}
 		for _, m := range manifests {
-			if all.WriteString(m.YAML()); m.head.Kind == "Secret" || m.head.Metadata.Name == "" {
+			if all.WriteString(m.YAML()); m.object.GetKind() == "Secret" || m.object.GetName() == "" {
 				t.Errorf("%s has the object %s", file.Name(), m)
 			}
 		}

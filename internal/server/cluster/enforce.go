@@ -6,14 +6,15 @@ import (
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/runtime"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 )
 
 const enforcePolicy = "spirelet-enforce"
 
-// Enforce refuses every request for a kubelet's client certificate, but those
+// Enforce refuses every request for a kubelet's client certificate, except those
 // of these users. It returns once that is in force.
 func (c *Client) Enforce(ctx context.Context, users []string, report Report) error {
 	manifests, err := render(enforceFile, values{Users: users})
@@ -35,22 +36,23 @@ func (c *Client) Unenforce(ctx context.Context, report Report) error {
 }
 
 func (c *Client) awaitEnforcement(ctx context.Context, wanted bool) error {
-	csr, err := kubeapi.DryRunCSR(enforcePolicy)
+	request, err := kubeapi.DryRunCSR(enforcePolicy)
 	if err != nil {
 		return err
 	}
-	return awaitPolicy(ctx, enforcePolicy, wanted, func() error {
-		return c.send(ctx, csr.Method, csr.Path, runtime.ContentTypeJSON, csr.Body)
-	})
+	var csr unstructured.Unstructured
+	if err := csr.UnmarshalJSON(request.Body); err != nil {
+		return err
+	}
+	return c.awaitPolicy(ctx, enforcePolicy, wanted, &csr)
 }
 
-// awaitPolicy repeats a dry run until the named admission policy denies it, or
-// no longer does. An API server takes a second or so to act on a policy.
-func awaitPolicy(ctx context.Context, policy string, denies bool, dryRun func() error) error {
+// awaitPolicy repeats a dry run of creating probe until the named admission policy
+// denies it, or no longer does. An API server takes a second or so to act on a policy.
+func (c *Client) awaitPolicy(ctx context.Context, policy string, denies bool, probe *unstructured.Unstructured) error {
 	return eventually(ctx, func() (string, error) {
-		err := dryRun()
-		denied := apierrors.IsForbidden(err) && strings.Contains(err.Error(), policy)
-		switch {
+		_, err := c.resourceOf(probe).Create(ctx, probe, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		switch denied := deniedByPolicy(err, policy); {
 		case err != nil && !denied && !apierrors.IsAlreadyExists(err):
 			return "", fmt.Errorf("testing the admission policy %s: %w", policy, err)
 		case denied != denies:
@@ -58,4 +60,10 @@ func awaitPolicy(ctx context.Context, policy string, denies bool, dryRun func() 
 		}
 		return "", nil
 	})
+}
+
+// deniedByPolicy has to search the message for the policy's name. No field of the
+// API server's Status holds it: the one cause has no type, and repeats the message.
+func deniedByPolicy(err error, policy string) bool {
+	return apierrors.IsForbidden(err) && strings.Contains(err.Error(), policy)
 }

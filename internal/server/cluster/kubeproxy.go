@@ -66,14 +66,14 @@ func (d daemonSet) image() string {
 	return ""
 }
 
-// clusterConfiguration is the part of kubeadm's that bears on kube-proxy.
+// clusterConfiguration is the part of kubeadm's ClusterConfiguration that concerns kube-proxy.
 type clusterConfiguration struct {
 	ImageRepository, KubernetesVersion string
 	Networking                         struct{ PodSubnet string }
 	Proxy                              struct{ Disabled bool }
 }
 
-// proxyImage is that of kubeadm's DaemonSet, unless kubeadm has stopped updating it.
+// proxyImage is the image of kubeadm's DaemonSet, unless kubeadm has stopped updating it.
 func proxyImage(config clusterConfiguration, kubeadms string) string {
 	repository := config.ImageRepository + "/" + kubeadmProxy + ":"
 	abandoned := config.Proxy.Disabled && strings.HasPrefix(kubeadms, repository)
@@ -86,15 +86,14 @@ func proxyImage(config clusterConfiguration, kubeadms string) string {
 func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
 	var stored, kubeadms, ours configMap
 	var kubeadmSet daemonSet
-	for path, out := range map[string]any{
-		configMaps + "kubeadm-config":          &stored,
-		configMaps + kubeadmProxy:              &kubeadms,
-		configMaps + layout.KubeProxyDaemonSet: &ours,
-		daemonSets + kubeadmProxy:              &kubeadmSet,
-	} {
-		if _, err := c.find(ctx, path, out); err != nil {
-			return nil, fmt.Errorf("reading the cluster's kube-proxy: %w", err)
+	_, err := find(ctx, c.system(daemonSets), kubeadmProxy, &kubeadmSet)
+	for name, out := range map[string]*configMap{"kubeadm-config": &stored, kubeadmProxy: &kubeadms, layout.KubeProxyDaemonSet: &ours} {
+		if err == nil {
+			_, err = find(ctx, c.system(configMaps), name, out)
 		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("reading the cluster's kube-proxy: %w", err)
 	}
 	var cluster clusterConfiguration
 	if err := yaml.Unmarshal([]byte(stored.Data["ClusterConfiguration"]), &cluster); err != nil {
@@ -127,8 +126,8 @@ func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Repor
 	return render(kubeProxyFile, v)
 }
 
-// confine adds, or takes out, the requirement that keeps a DaemonSet off our
-// nodes. Terms are alternatives, so it goes into each.
+// confine adds, or takes out, the requirement that keeps a DaemonSet off
+// spirelet's nodes. A node need match only one term, so it goes into each.
 func confine(terms []nodeTerm, confined bool) []nodeTerm {
 	notOurs := requirement{Key: layout.KubeProxyLabel, Operator: "NotIn", Values: []string{"true"}}
 	if len(terms) == 0 {
@@ -151,9 +150,9 @@ func confine(terms []nodeTerm, confined bool) []nodeTerm {
 }
 
 func (c *Client) confineKubeadmProxy(ctx context.Context, report Report, confined bool) error {
-	err := untilUnopposed(func() error {
+	err := retryOnConflict(ctx, func() error {
 		var set daemonSet
-		if found, err := c.find(ctx, daemonSets+kubeadmProxy, &set); !found {
+		if found, err := find(ctx, c.system(daemonSets), kubeadmProxy, &set); !found {
 			return err
 		}
 		before := set.Spec.Template.Spec.Affinity.NodeAffinity.Required.Terms
@@ -165,10 +164,8 @@ func (c *Client) confineKubeadmProxy(ctx context.Context, report Report, confine
 		if len(after) > 0 {
 			change = nodeSelector{after}
 		}
-		for _, key := range []string{"requiredDuringSchedulingIgnoredDuringExecution", "nodeAffinity", "affinity", "spec", "template"} {
-			change = map[string]any{key: change}
-		}
-		err := c.patch(ctx, daemonSets+kubeadmProxy, set.Metadata.ResourceVersion, map[string]any{"spec": change})
+		err := patchField(ctx, c.system(daemonSets), kubeadmProxy, set.Metadata.ResourceVersion, change,
+			"spec", "template", "spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
 		if err == nil && confined {
 			report("kept DaemonSet kube-system/%s off the nodes labelled %s=true", kubeadmProxy, layout.KubeProxyLabel)
 		} else if err == nil {
@@ -182,14 +179,14 @@ func (c *Client) confineKubeadmProxy(ctx context.Context, report Report, confine
 	return nil
 }
 
-// returnKubeProxy deletes our kube-proxy, once kubeadm's is there to take over.
-func (c *Client) returnKubeProxy(ctx context.Context, report Report) error {
+// restoreKubeadmProxy deletes spirelet's kube-proxy, once kubeadm's is there to take over.
+func (c *Client) restoreKubeadmProxy(ctx context.Context, report Report) error {
 	var ours, kubeadms daemonSet
-	haveOurs, err := c.find(ctx, daemonSets+layout.KubeProxyDaemonSet, &ours)
+	haveOurs, err := find(ctx, c.system(daemonSets), layout.KubeProxyDaemonSet, &ours)
 	if err != nil {
 		return err
 	}
-	haveKubeadms, err := c.find(ctx, daemonSets+kubeadmProxy, &kubeadms)
+	haveKubeadms, err := find(ctx, c.system(daemonSets), kubeadmProxy, &kubeadms)
 	if err != nil {
 		return err
 	}
@@ -205,17 +202,18 @@ func (c *Client) returnKubeProxy(ctx context.Context, report Report) error {
 }
 
 func (c *Client) createKubeadmProxy(ctx context.Context, report Report, image string) error {
-	var ours, info configMap
-	if err := c.Get(ctx, configMaps+layout.KubeProxyDaemonSet, &ours); err != nil {
-		return fmt.Errorf("reading kube-proxy's configuration: %w", err)
+	ours, err := c.ConfigMapValue(ctx, layout.KubeProxyDaemonSet, configKey)
+	if err != nil {
+		return err
 	}
-	config, err := editProxyConfig(ours.Data[configKey], kubeadmProxyKubeconfig, "")
+	config, err := editProxyConfig(ours, kubeadmProxyKubeconfig, "")
 	if err != nil {
 		return err
 	}
 	v := values{Config: config, Image: image, APIServer: c.Server}
 	// The operator may reach the cluster by an address that nodes cannot.
-	if _, err := c.find(ctx, "/api/v1/namespaces/kube-public/configmaps/cluster-info", &info); err != nil {
+	var info configMap
+	if _, err := find(ctx, c.api.Resource(configMaps).Namespace("kube-public"), "cluster-info", &info); err != nil {
 		return err
 	}
 	published, err := clientcmd.Load([]byte(info.Data["kubeconfig"]))

@@ -5,30 +5,26 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net/http"
 	"path"
+	"slices"
 	"strings"
 	"text/template"
 
-	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/dynamic"
 
 	"github.com/spirelet/spirelet/deploy"
 )
 
-const (
-	documentSeparator = "---\n"
-	yamlType          = "application/yaml"
-)
+const documentSeparator = "---\n"
 
 // Manifest is one object from deploy/kubernetes.
 type Manifest struct {
-	text []byte
-	head struct {
-		APIVersion string `json:"apiVersion"`
-		Kind       string `json:"kind"`
-		object
-	}
+	text   []byte
+	object *unstructured.Unstructured
 }
 
 // values fill in the templates. Each enters as JSON, which is both YAML and CEL.
@@ -54,8 +50,8 @@ func render(file string, v values) ([]Manifest, error) {
 	}
 	var manifests []Manifest
 	for document := range strings.SplitAfterSeq(text.String(), "\n"+documentSeparator) {
-		m := Manifest{text: []byte(strings.TrimSuffix(document, documentSeparator))}
-		if err := yaml.Unmarshal(m.text, &m.head); err != nil {
+		m := Manifest{[]byte(strings.TrimSuffix(document, documentSeparator)), new(unstructured.Unstructured)}
+		if err := yaml.Unmarshal(m.text, &m.object.Object); err != nil {
 			return nil, fmt.Errorf("%s: %w", file, err)
 		}
 		manifests = append(manifests, m)
@@ -67,25 +63,18 @@ func render(file string, v values) ([]Manifest, error) {
 func (m Manifest) YAML() string { return documentSeparator + string(m.text) }
 
 func (m Manifest) String() string {
-	return m.head.Kind + " " + path.Join(m.head.Metadata.Namespace, m.head.Metadata.Name)
+	return m.object.GetKind() + " " + path.Join(m.object.GetNamespace(), m.object.GetName())
 }
 
-func (m Manifest) collection() string {
-	prefix := "/apis/" + m.head.APIVersion
-	if m.head.APIVersion == "v1" {
-		prefix = "/api/v1"
-	}
-	if namespace := m.head.Metadata.Namespace; namespace != "" {
-		prefix += "/namespaces/" + namespace
-	}
-	return prefix + "/" + strings.Replace(strings.ToLower(m.head.Kind)+"s", "policys", "policies", 1)
+// resourceOf needs no discovery, because every kind that we write has a regular plural.
+func (c *Client) resourceOf(object *unstructured.Unstructured) dynamic.ResourceInterface {
+	resource, _ := meta.UnsafeGuessKindToResource(object.GroupVersionKind())
+	return c.api.Resource(resource).Namespace(object.GetNamespace())
 }
-
-func (m Manifest) path() string { return m.collection() + "/" + m.head.Metadata.Name }
 
 func (c *Client) apply(ctx context.Context, report Report, manifests ...Manifest) error {
 	for _, m := range manifests {
-		if err := c.send(ctx, http.MethodPatch, m.path()+"?force=true&fieldManager="+fieldManager, string(types.ApplyPatchType), m.text); err != nil {
+		if _, err := c.resourceOf(m.object).Apply(ctx, m.object.GetName(), m.object, metav1.ApplyOptions{FieldManager: fieldManager, Force: true}); err != nil {
 			return fmt.Errorf("applying %s: %w", m, err)
 		}
 		report("applied %s", m)
@@ -94,7 +83,8 @@ func (c *Client) apply(ctx context.Context, report Report, manifests ...Manifest
 }
 
 func (c *Client) create(ctx context.Context, m Manifest) error {
-	return c.send(ctx, http.MethodPost, m.collection()+"?fieldManager="+fieldManager, yamlType, m.text)
+	_, err := c.resourceOf(m.object).Create(ctx, m.object, metav1.CreateOptions{FieldManager: fieldManager})
+	return err
 }
 
 // deleteAll deletes the objects of a file, the last first: a binding goes before its policy.
@@ -103,13 +93,11 @@ func (c *Client) deleteAll(ctx context.Context, report Report, file string) erro
 	if err != nil {
 		return err
 	}
-	for i := len(manifests) - 1; i >= 0; i-- {
-		existed, err := c.delete(ctx, manifests[i].path())
-		if err != nil {
-			return fmt.Errorf("deleting %s: %w", manifests[i], err)
-		}
-		if existed {
-			report("deleted %s", manifests[i])
+	for _, m := range slices.Backward(manifests) {
+		if err := c.resourceOf(m.object).Delete(ctx, m.object.GetName(), metav1.DeleteOptions{}); err == nil {
+			report("deleted %s", m)
+		} else if ignoreNotFound(err) != nil {
+			return fmt.Errorf("deleting %s: %w", m, err)
 		}
 	}
 	return nil

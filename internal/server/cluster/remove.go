@@ -19,11 +19,11 @@ func (c *Client) HandBack(ctx context.Context, report Report) error {
 	if err := c.Unenforce(ctx, report); err != nil {
 		return err
 	}
-	return c.returnKubeProxy(ctx, report)
+	return c.restoreKubeadmProxy(ctx, report)
 }
 
 // Remove is the second half: it takes the roots out of the cluster, and then
-// deletes our policies, which guard the cluster for as long as SVIDs work.
+// deletes the admission policies, which are needed for as long as SVIDs work.
 // Unless forced, it first makes sure that no API server trusts one of them.
 func (c *Client) Remove(ctx context.Context, roots []identity.Digest, force bool, report Report) error {
 	if err := c.removeRoots(ctx, roots, force, report); err != nil {
@@ -39,35 +39,33 @@ func (c *Client) Remove(ctx context.Context, roots []identity.Digest, force bool
 
 func (c *Client) removeRoots(ctx context.Context, roots []identity.Digest, force bool, report Report) error {
 	if !force {
-		if err := c.checkDropped(ctx, roots); err != nil {
+		if err := c.checkRootsUntrusted(ctx, roots); err != nil {
 			return err
 		}
 	}
-	return c.DropClientCAs(ctx, roots, func(string, ...any) {
-		report("took the SPIRE root out of ConfigMap kube-system/%s", authenticationName)
-	})
+	return c.DropClientCAs(ctx, "the SPIRE root", roots, report)
 }
 
-// checkUnguarded is for a cluster that shows no trace of the root. If our
-// policy is there all the same, it may be guarding against another root.
-func (c *Client) checkUnguarded(ctx context.Context) error {
-	guarded, err := c.find(ctx, admissionPolicies+layout.NoCSRPolicy, new(object))
-	if guarded {
+// checkPoliciesAbsent is for a cluster that has none of the roots. If spirelet's
+// admission policy is there, it may still restrict the SVIDs of another root.
+func (c *Client) checkPoliciesAbsent(ctx context.Context) error {
+	installed, err := find(ctx, c.api.Resource(admissionPolicies), layout.NoCSRPolicy, new(object))
+	if installed {
 		return hint.Wrap(errors.New("the cluster has spirelet's admission policies, but no sign of this root"),
 			"check --ca-hash and the kubeconfig; pass --force if no API server trusts a SPIRE root")
 	}
 	return err
 }
 
-// checkDropped asks each API server, not just the one behind the load balancer.
-func (c *Client) checkDropped(ctx context.Context, roots []identity.Digest) error {
+// checkRootsUntrusted asks each API server, not just the one behind the load balancer.
+func (c *Client) checkRootsUntrusted(ctx context.Context, roots []identity.Digest) error {
 	published, _, err := c.clientCAs(ctx)
 	if err != nil {
 		return err
 	}
 	ours := slices.DeleteFunc(published, func(ca *x509.Certificate) bool { return !slices.Contains(roots, identity.CertDigest(ca)) })
 	if len(ours) == 0 {
-		return c.checkUnguarded(ctx)
+		return c.checkPoliciesAbsent(ctx)
 	}
 	addresses, err := c.APIServers(ctx)
 	if err != nil {
@@ -75,7 +73,7 @@ func (c *Client) checkDropped(ctx context.Context, roots []identity.Digest) erro
 	}
 	var trusting []string
 	for _, address := range addresses {
-		named, err := namesClientCA(ctx, address, ours...)
+		named, err := NamesClientCA(ctx, address, ours...)
 		if err != nil {
 			return hint.Wrap(fmt.Errorf("cannot tell whether the API server at %s still trusts the SPIRE root: %w", address, err),
 				"run this where every API server can be reached, or pass --force if you know that none trusts it")

@@ -5,23 +5,18 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/yaml"
+	"k8s.io/client-go/dynamic"
 )
 
 const (
-	admissionPolicies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/"
-
 	revokedPolicy = "spirelet-revoked"
-	revokedPath   = admissionPolicies + revokedPolicy
 	// namesAnnotation repeats the policy's names as JSON, so that no one has to parse CEL.
 	namesAnnotation = "spirelet/v1-names"
 )
@@ -31,7 +26,7 @@ func silent(string, ...any) {}
 // revokedNames returns the denied names, and the policy's version, which is "" if it is absent.
 func (c *Client) revokedNames(ctx context.Context) (names []string, version string, err error) {
 	var policy object
-	found, err := c.find(ctx, revokedPath, &policy)
+	found, err := find(ctx, c.api.Resource(admissionPolicies), revokedPolicy, &policy)
 	if text, ok := policy.Metadata.Annotations[namesAnnotation]; ok {
 		err = json.Unmarshal([]byte(text), &names)
 	} else if found {
@@ -43,9 +38,9 @@ func (c *Client) revokedNames(ctx context.Context) (names []string, version stri
 	return names, policy.Metadata.ResourceVersion, nil
 }
 
-// editRevoked writes only over the version that it read, so two revocations at once both hold.
+// editRevoked writes only over the version that it read, so two revocations at once both take effect.
 func (c *Client) editRevoked(ctx context.Context, report Report, edit func([]string) []string) error {
-	return untilUnopposed(func() error {
+	return retryOnConflict(ctx, func() error {
 		names, version, err := c.revokedNames(ctx)
 		if err != nil {
 			return err
@@ -58,7 +53,8 @@ func (c *Client) editRevoked(ctx context.Context, report Report, edit func([]str
 		if version == "" {
 			err = c.create(ctx, policy)
 		} else {
-			err = c.replace(ctx, policy, version)
+			policy.object.SetResourceVersion(version)
+			_, err = c.api.Resource(admissionPolicies).Update(ctx, policy.object, metav1.UpdateOptions{FieldManager: fieldManager})
 		}
 		if err != nil {
 			return fmt.Errorf("writing %s: %w", policy, err)
@@ -66,19 +62,6 @@ func (c *Client) editRevoked(ctx context.Context, report Report, edit func([]str
 		report("applied %s", policy)
 		return c.apply(ctx, report, binding)
 	})
-}
-
-func (c *Client) replace(ctx context.Context, m Manifest, version string) error {
-	var whole unstructured.Unstructured
-	if err := yaml.Unmarshal(m.text, &whole.Object); err != nil {
-		return err
-	}
-	whole.SetResourceVersion(version)
-	body, err := whole.MarshalJSON()
-	if err != nil {
-		return err
-	}
-	return c.send(ctx, http.MethodPut, m.path()+"?fieldManager="+fieldManager, runtime.ContentTypeJSON, body)
 }
 
 // Deny refuses every write by a node, and returns once that is in force.
@@ -104,10 +87,10 @@ func (c *Client) Allow(ctx context.Context, name string) error {
 }
 
 func (c *Client) awaitDenial(ctx context.Context, name string, wanted bool) error {
-	node := fmt.Appendf(nil, `{"apiVersion":"v1","kind":"Node","metadata":{"name":%q}}`, name)
-	return awaitPolicy(ctx, revokedPolicy, wanted, func() error {
-		return c.send(ctx, http.MethodPost, nodes+"?dryRun=All", runtime.ContentTypeJSON, node)
-	})
+	var node unstructured.Unstructured
+	node.SetGroupVersionKind(nodes.GroupVersion().WithKind("Node"))
+	node.SetName(name)
+	return c.awaitPolicy(ctx, revokedPolicy, wanted, &node)
 }
 
 // DeleteNode deletes a Node and, by force, its pods: while a pod exists, its
@@ -116,28 +99,25 @@ func (c *Client) DeleteNode(ctx context.Context, name string) error {
 	return eventually(ctx, func() (string, error) {
 		var left []string
 		// The Node goes first, or controllers would give it new pods.
-		existed, err := c.delete(ctx, nodes+"/"+name)
-		if err != nil {
+		err := c.api.Resource(nodes).Delete(ctx, name, metav1.DeleteOptions{})
+		if err == nil {
+			left = append(left, "Node "+name)
+			err = dropFinalizers(ctx, c.api.Resource(nodes), name, "")
+		}
+		if ignoreNotFound(err) != nil {
 			return "", fmt.Errorf("deleting the Node: %w", err)
 		}
-		if existed {
-			left = append(left, "Node "+name)
-			if err := c.dropFinalizers(ctx, nodes+"/"+name, ""); err != nil {
-				return "", fmt.Errorf("deleting the Node: %w", err)
-			}
-		}
-		pods, err := c.list(ctx, "/api/v1/pods?fieldSelector="+url.QueryEscape("spec.nodeName="+name))
+		list, err := c.metadata.Resource(pods).List(ctx, metav1.ListOptions{FieldSelector: "spec.nodeName=" + name})
 		if err != nil {
 			return "", fmt.Errorf("listing the node's pods: %w", err)
 		}
-		for _, pod := range pods {
-			left = append(left, "pod "+pod.Metadata.Namespace+"/"+pod.Metadata.Name)
+		for _, pod := range list.Items {
+			left = append(left, "pod "+pod.Namespace+"/"+pod.Name)
+			in := c.api.Resource(pods).Namespace(pod.Namespace)
 			// The precondition spares a StatefulSet's next pod of that name.
-			options := fmt.Appendf(nil, `{"gracePeriodSeconds":0,"preconditions":{"uid":%q}}`, pod.Metadata.UID)
-			path := "/api/v1/namespaces/" + pod.Metadata.Namespace + "/pods/" + pod.Metadata.Name
-			failure := c.send(ctx, http.MethodDelete, path, runtime.ContentTypeJSON, options)
-			if failure == nil && len(pod.Metadata.Finalizers) > 0 {
-				failure = c.dropFinalizers(ctx, path, pod.Metadata.UID)
+			failure := in.Delete(ctx, pod.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: &metav1.Preconditions{UID: &pod.UID}})
+			if failure == nil && len(pod.Finalizers) > 0 {
+				failure = dropFinalizers(ctx, in, pod.Name, pod.UID)
 			}
 			if !apierrors.IsNotFound(failure) && !apierrors.IsConflict(failure) {
 				err = errors.Join(err, failure)
@@ -151,14 +131,13 @@ func (c *Client) DeleteNode(ctx context.Context, name string) error {
 }
 
 // dropFinalizers lets a deleted object go. A node can put finalizers on its own
-// Node and pods, and would keep their Secrets that way. A uid spares a successor.
-func (c *Client) dropFinalizers(ctx context.Context, path string, uid types.UID) error {
+// Node and pods, and so keep access to their Secrets. With a uid, a newer object
+// of the same name is left alone.
+func dropFinalizers(ctx context.Context, in dynamic.ResourceInterface, name string, uid types.UID) error {
 	patch := []byte(`{"metadata":{"finalizers":null}}`)
 	if uid != "" {
 		patch = fmt.Appendf(nil, `{"metadata":{"finalizers":null,"uid":%q}}`, uid)
 	}
-	if err := c.send(ctx, http.MethodPatch, path, string(types.MergePatchType), patch); !apierrors.IsNotFound(err) {
-		return err
-	}
-	return nil
+	_, err := in.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
+	return err
 }

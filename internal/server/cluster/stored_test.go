@@ -12,9 +12,12 @@ import (
 	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
-func TestRevokedNamesOfVersion1OpenWholeAndOthersAreNotWrittenOver(t *testing.T) {
+func TestRevokedNamesOfVersion1AreReadAndOtherVersionsAreNotOverwritten(t *testing.T) {
 	sample := promisetest.Sample(t, "v1/cluster")
-	server := httptest.NewServer(http.FileServer(http.Dir(sample)))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		http.FileServer(http.Dir(sample)).ServeHTTP(w, r)
+	}))
 	defer server.Close()
 	write := func(path string, data []byte) {
 		if err := os.WriteFile(sample.Path(path), data, 0o600); err != nil {
@@ -30,7 +33,8 @@ func TestRevokedNamesOfVersion1OpenWholeAndOthersAreNotWrittenOver(t *testing.T)
 		t.Errorf("got %q, %v", names, err)
 	}
 
-	write(revokedPath, []byte(`{"metadata": {"annotations": {"spirelet/v2-names": "{}"}}}`))
+	write("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/"+revokedPolicy,
+		[]byte(`{"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy", "metadata": {"annotations": {"spirelet/v2-names": "{}"}}}`))
 	if err := c.Deny(t.Context(), "other"); err == nil || !strings.Contains(err.Error(), "newer spirelet") {
 		t.Errorf("got %v", err)
 	}

@@ -5,49 +5,31 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net/url"
 	"slices"
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/server/cluster"
 )
 
-const (
-	configMaps = "/api/v1/namespaces/kube-system/configmaps/"
-	// maxNamed is how many nodes an error lists.
-	maxNamed = 20
-)
-
-// API reads the object at a path of the Kubernetes API into out.
-type API interface {
-	Get(ctx context.Context, path string, out any) error
-}
+// maxNamed is how many nodes an error lists.
+const maxNamed = 20
 
 // Running is a cluster that kubeadm has set up.
 type Running struct {
-	api API
+	client *cluster.Client
 	// Config is the ClusterConfiguration that kubeadm stored.
 	Config *Config
 }
 
 // ReadRunning reads a cluster's configuration.
-func ReadRunning(ctx context.Context, api API) (*Running, error) {
-	text, err := configMapValue(ctx, api, "kubeadm-config", "ClusterConfiguration")
+func ReadRunning(ctx context.Context, client *cluster.Client) (*Running, error) {
+	text, err := client.ConfigMapValue(ctx, "kubeadm-config", "ClusterConfiguration")
 	if err != nil {
 		return nil, err
 	}
 	config, err := Parse("the kubeadm-config ConfigMap", []byte(text))
-	return &Running{api, config}, err
-}
-
-func configMapValue(ctx context.Context, api API, name, key string) (string, error) {
-	var configMap struct {
-		Data map[string]string `json:"data"`
-	}
-	if err := api.Get(ctx, configMaps+name, &configMap); err != nil {
-		return "", fmt.Errorf("reading the ConfigMap kube-system/%s: %w", name, err)
-	}
-	return configMap.Data[key], nil
+	return &Running{client, config}, err
 }
 
 // Check refuses options that would harm the cluster's nodes, but for those in except.
@@ -58,11 +40,17 @@ func (r *Running) Check(ctx context.Context, o Options, except []string) error {
 	if !o.Undo && !startsVerifying && !startsShowingSVID {
 		return nil
 	}
-	kubelets, err := r.kubelets(ctx)
+	nodes, err := r.client.NodeStatuses(ctx)
 	if err != nil {
 		return err
 	}
-	kubelets = slices.DeleteFunc(kubelets, func(k kubelet) bool { return slices.Contains(except, k.node) })
+	var kubelets []kubelet
+	for _, node := range nodes {
+		if name := node.Metadata.Name; !slices.Contains(except, name) {
+			host := preferredAddress(node, r.Config.addressTypes())
+			kubelets = append(kubelets, kubelet{node: name, ready: node.Ready(), host: host, port: node.Status.DaemonEndpoints.KubeletEndpoint.Port})
+		}
+	}
 	probe(ctx, kubelets)
 	if err := ctx.Err(); err != nil {
 		return err
@@ -77,7 +65,7 @@ func (r *Running) Check(ctx context.Context, o Options, except []string) error {
 	}
 
 	// The API servers publish their client CA file here, and kubelets will be verified against the same file.
-	trusted, err := configMapValue(ctx, r.api, "extension-apiserver-authentication", clientCAFlag)
+	trusted, err := r.client.ConfigMapValue(ctx, "extension-apiserver-authentication", clientCAFlag)
 	if err != nil {
 		return err
 	}
@@ -132,60 +120,9 @@ func refuse(kubelets []kubelet, harm string, fault func(kubelet) error) error {
 	return fmt.Errorf("%s on %d of %d nodes:\n%s", harm, count, len(kubelets), strings.Join(lines, "\n"))
 }
 
-type nodeAddress struct {
-	Type    string `json:"type"`
-	Address string `json:"address"`
-}
-
-type nodeCondition struct {
-	Type   string `json:"type"`
-	Status string `json:"status"`
-}
-
-type nodeList struct {
-	Metadata struct {
-		Continue string `json:"continue"`
-	} `json:"metadata"`
-	Items []struct {
-		Metadata struct {
-			Name string `json:"name"`
-		} `json:"metadata"`
-		Status struct {
-			Addresses       []nodeAddress   `json:"addresses"`
-			Conditions      []nodeCondition `json:"conditions"`
-			DaemonEndpoints struct {
-				KubeletEndpoint struct {
-					Port int `json:"Port"`
-				} `json:"kubeletEndpoint"`
-			} `json:"daemonEndpoints"`
-		} `json:"status"`
-	} `json:"items"`
-}
-
-func (r *Running) kubelets(ctx context.Context) ([]kubelet, error) {
-	var kubelets []kubelet
-	for next := ""; ; {
-		var page nodeList
-		if err := r.api.Get(ctx, "/api/v1/nodes?limit=100&continue="+url.QueryEscape(next), &page); err != nil {
-			return nil, fmt.Errorf("listing the nodes: %w", err)
-		}
-		for _, node := range page.Items {
-			kubelets = append(kubelets, kubelet{
-				node:  node.Metadata.Name,
-				ready: slices.Contains(node.Status.Conditions, nodeCondition{"Ready", "True"}),
-				host:  preferredAddress(node.Status.Addresses, r.Config.addressTypes()),
-				port:  node.Status.DaemonEndpoints.KubeletEndpoint.Port,
-			})
-		}
-		if next = page.Metadata.Continue; next == "" {
-			return kubelets, nil
-		}
-	}
-}
-
-func preferredAddress(addresses []nodeAddress, types []string) string {
+func preferredAddress(node cluster.Node, types []string) string {
 	for _, kind := range types {
-		for _, a := range addresses {
+		for _, a := range node.Status.Addresses {
 			if a.Type == kind {
 				return a.Address
 			}

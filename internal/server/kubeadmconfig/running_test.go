@@ -1,22 +1,26 @@
 package kubeadmconfig
 
 import (
-	"context"
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
-	"encoding/json"
 	"encoding/pem"
 	"fmt"
 	"net"
+	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
+	"github.com/spirelet/spirelet/internal/server/cluster"
 )
 
 // certify returns a certificate for a template, signed by parent or by itself.
@@ -51,23 +55,22 @@ type fakeCluster struct {
 	nodes  []string
 }
 
-func (c *fakeCluster) Get(_ context.Context, path string, out any) error {
-	var body string
-	switch path {
+func (c *fakeCluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	const configMaps = "/api/v1/namespaces/kube-system/configmaps/"
+	w.Header().Set("Content-Type", "application/json")
+	switch r.URL.Path {
 	case configMaps + "kubeadm-config":
-		body = fmt.Sprintf(`{"data": {"ClusterConfiguration": %q}}`, c.config)
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "ConfigMap", "data": {"ClusterConfiguration": %q}}`, c.config)
 	case configMaps + "extension-apiserver-authentication":
-		body = fmt.Sprintf(`{"data": {"client-ca-file": %q}}`, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.root.Leaf.Raw}))
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "ConfigMap", "data": {"client-ca-file": %q}}`, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.root.Leaf.Raw}))
 	default:
-		_, token, _ := strings.Cut(path, "continue=")
-		page, _ := strconv.Atoi(token)
+		page, _ := strconv.Atoi(r.URL.Query().Get("continue"))
 		next := ""
 		if page+1 < len(c.nodes) {
 			next = strconv.Itoa(page + 1)
 		}
-		body = fmt.Sprintf(`{"metadata": {"continue": %q}, "items": [%s]}`, next, c.nodes[page])
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "NodeList", "metadata": {"continue": %q}, "items": [%s]}`, next, c.nodes[page])
 	}
-	return json.Unmarshal([]byte(body), out)
 }
 
 func (c *fakeCluster) addNode(t *testing.T, name string, cert *tls.Certificate) *httptest.Server {
@@ -102,10 +105,20 @@ func halfAdopted(t *testing.T) *fakeCluster {
 	return c
 }
 
-// named runs the check, and returns the nodes that it holds against the options.
+// named runs the check, and returns the nodes that its error names.
 func (c *fakeCluster) named(t *testing.T, o Options, except ...string) string {
 	t.Helper()
-	running, err := ReadRunning(t.Context(), c)
+	server := httptest.NewServer(c)
+	defer server.Close()
+	kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
+	if err := os.WriteFile(kubeconfig, kubeconfigfile.Config{Server: server.URL}.Marshal(), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	client, err := cluster.Connect(kubeconfig)
+	if err != nil {
+		t.Fatal(err)
+	}
+	running, err := ReadRunning(t.Context(), client)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -22,6 +22,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const (
@@ -79,17 +80,10 @@ func (r *Registry) Close() { _ = r.conn.Close() }
 
 // Await returns once the server answers.
 func (r *Registry) Await(ctx context.Context) error {
-	for {
+	return retry.Poll(ctx, retry.Every(time.Second), func() error {
 		_, err := r.entries.CountEntries(ctx, &entryv1.CountEntriesRequest{}, grpc.WaitForReady(true))
-		if err == nil {
-			return nil
-		}
-		select {
-		case <-ctx.Done():
-			return err
-		case <-time.After(time.Second):
-		}
-	}
+		return err
+	})
 }
 
 func call(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {

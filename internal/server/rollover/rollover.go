@@ -16,6 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/protocol/careport"
 	"github.com/spirelet/spirelet/internal/server/cluster"
 	"github.com/spirelet/spirelet/internal/server/fleet"
@@ -195,10 +196,8 @@ func (r *Rollover) await(ctx context.Context, refusal string, check check) error
 			told = waiting
 			r.Report("waiting: %s", waiting)
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, lookEvery) {
 			return context.Cause(ctx)
-		case <-time.After(lookEvery):
 		}
 	}
 }
@@ -226,5 +225,5 @@ func (r *Rollover) forget(ctx context.Context, old certset.Set) error {
 	if err != nil {
 		return err
 	}
-	return client.DropClientCAs(ctx, old.Digests(), r.Report)
+	return client.DropClientCAs(ctx, "the old CA", old.Digests(), r.Report)
 }

@@ -242,8 +242,12 @@ func leftRoot(old *x509.Certificate) check {
 func droppedRoot(roots host.Roots) check {
 	return func(ctx context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
 		laggards := s.ours().trusting(certset.Set{roots.Old}.Digests())
+		if bytes.Equal(roots.Old.RawSubject, roots.Active.RawSubject) {
+			return laggards, nil
+		}
 		for _, address := range s.apiServers {
-			if !bytes.Equal(roots.Old.RawSubject, roots.Active.RawSubject) && cluster.NamesClientCA(ctx, address, roots.Old) {
+			// One that does not answer is judged by its daemon's report alone.
+			if named, _ := cluster.NamesClientCA(ctx, address, roots.Old); named {
 				laggards = append(laggards, Laggard{address, "this API server still trusts the old root", true})
 			}
 		}
