@@ -15,7 +15,7 @@ import (
 func backupCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "backup FILE",
-		Short: "Write all that restores this server, or sets up a further one",
+		Short: "Write a backup, to restore this server or to add another",
 		Long: `  spirelet-server backup /root/spirelet.backup
   spirelet-server backup - | ssh spire2 spirelet-server init --from -
 

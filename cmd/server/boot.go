@@ -10,11 +10,11 @@ import (
 
 func learnBootCommand() *cobra.Command {
 	var c common
-	var lesson fleet.Lesson
+	var request fleet.LearnRequest
 	var secureBoot, reportOnly bool
 	cmd := &cobra.Command{
 		Use:   "learn-boot PROFILE --from NODE",
-		Short: "Add the way that a trusted node booted to a boot profile",
+		Short: "Add a trusted node's boot measurements to a boot profile",
 		Long: `  spirelet-server policy learn-boot r650 --from rack1-07
   spirelet-server policy learn-boot r650 --from rack1-07 --pcrs 0,2,7 --require-secure-boot --report-only
   spirelet-server policy learn-boot r650 --from rack1-07 --report-only=false    # enforce it
@@ -24,25 +24,25 @@ shows them, and asks. Creates the profile if need be; the sets that it has stay
 accepted. Nodes get a profile from "enroll --boot-profile".`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			lesson.Profile = args[0]
-			if lesson.Node, err = policy.ParseName(lesson.Node); err != nil {
+			request.Profile = args[0]
+			if request.Node, err = policy.ParseName(request.Node); err != nil {
 				return err
 			}
 			if cmd.Flags().Changed("require-secure-boot") {
-				lesson.RequireSecureBoot = &secureBoot
+				request.RequireSecureBoot = &secureBoot
 			}
 			if cmd.Flags().Changed("report-only") {
-				lesson.ReportOnly = &reportOnly
+				request.ReportOnly = &reportOnly
 			}
-			return c.withFleet(cmd, func(f *fleet.Fleet) error { return f.LearnBoot(cmd.Context(), lesson) })
+			return c.withFleet(cmd, func(f *fleet.Fleet) error { return f.LearnBoot(cmd.Context(), request) })
 		},
 	}
 	c.addYes(cmd)
 	flags := cmd.Flags()
-	flags.StringVar(&lesson.Node, "from", "", "the `node` whose boot you trust")
-	flags.IntSliceVar(&lesson.PCRs, "pcrs", nil, "`numbers` of the PCRs (default: those that the profile has, or 7)")
+	flags.StringVar(&request.Node, "from", "", "the `node` whose boot you trust")
+	flags.IntSliceVar(&request.PCRs, "pcrs", nil, "`numbers` of the PCRs (default: those that the profile has, or 7)")
 	flags.BoolVar(&secureBoot, "require-secure-boot", false, "make the profile require Secure Boot, as read from the event log")
-	flags.BoolVar(&reportOnly, "report-only", false, "make the profile report a mismatch, and admit the node all the same")
+	flags.BoolVar(&reportOnly, "report-only", false, "make the profile report a mismatch, and admit the node anyway")
 	cobra.CheckErr(cmd.MarkFlagRequired("from"))
 	return cmd
 }
@@ -54,7 +54,7 @@ func acceptBootCommand() *cobra.Command {
 		Short: "Add a set of PCR values to a boot profile",
 		Long: `  spirelet-server policy accept-boot r650 7=65caf8...
 
-A node that booted another way prints this line in "spirelet status", and so does
+A node whose boot does not fit its profile prints this line in "spirelet status", and so does
 "spirelet-server nodes". Creates the profile if need be. The sets that it has stay
 accepted, so machines may take a firmware update one by one.`,
 		Args: cobra.MinimumNArgs(2),

@@ -21,8 +21,8 @@ type stepFlags struct {
 
 func (f *stepFlags) addChecks(cmd *cobra.Command) {
 	f.addKubeconfig(cmd)
-	cmd.Flags().Var(&f.wait, "wait", "how long to wait for those that are not ready")
-	cmd.Flags().BoolVar(&f.force, "force", false, "go on without those that are not ready when --wait ends")
+	cmd.Flags().Var(&f.wait, "wait", "how long to wait for nodes and API servers that are not ready")
+	cmd.Flags().BoolVar(&f.force, "force", false, "go on without the nodes that are not ready when --wait ends")
 }
 
 func (f *stepFlags) with(cmd *cobra.Command, do func(*rollover.Rollover) error) error {
@@ -78,8 +78,8 @@ func printProgress(cmd *cobra.Command, title string, p rollover.Progress) {
 			line("%-8s %s  until %s  %s", []string{"active", "new", "old"}[i], ca.Hash, ca.NotAfter.Format(time.DateOnly), ca.Subject)
 		}
 	}
-	for _, laggard := range p.Laggards {
-		line("%-8s %s: %s", "waiting", laggard.Name, laggard.Reason)
+	for _, item := range p.NotReady {
+		line("%-8s %s: %s", "waiting", item.Name, item.Reason)
 	}
 	if p.Next != "" {
 		line("%-8s %s", "next", p.Next)

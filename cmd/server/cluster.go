@@ -88,7 +88,7 @@ and the RBAC. It does not need SPIRE, and can be run again.`,
 			if err := console.Confirm(fmt.Sprintf("Take spirelet out of the cluster at %s?", client.Server)); err != nil {
 				return err
 			}
-			if err := client.HandBack(cmd.Context(), console.Report); err != nil || keepGuards {
+			if err := client.RestoreKubeadm(cmd.Context(), console.Report); err != nil || keepGuards {
 				return err
 			}
 			return client.Remove(cmd.Context(), roots, force, console.Report)
@@ -97,13 +97,13 @@ and the RBAC. It does not need SPIRE, and can be run again.`,
 	c.addKubeconfig(cmd)
 	c.addYes(cmd)
 	flags := cmd.Flags()
-	flags.BoolVar(&keepGuards, "keep-guards", false, "only undo enforce and give back kube-proxy")
+	flags.BoolVar(&keepGuards, "keep-guards", false, "only undo enforce and restore kubeadm's kube-proxy; keep the admission policies and the RBAC")
 	flags.StringSliceVar(&caHashes, "ca-hash", nil, "`hash` of the SPIRE root, as often as the join line has it (default: this host's roots)")
 	flags.BoolVar(&force, "force", false, "do not ask the API servers whether they still trust the root")
 	return cmd
 }
 
-// rootHashes has both roots if a replacement was left half done.
+// rootHashes returns both roots if a replacement was left half done.
 func rootHashes(given []string) ([]identity.Digest, error) {
 	if len(given) == 0 {
 		roots, err := host.ReadRoots(layout.RootFromEnv())

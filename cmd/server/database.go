@@ -31,7 +31,7 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 		}
 	}
 	if d, err = host.ParseDatabase(f.url, password, f.caFile); err == nil && !d.Verified() {
-		new(common).console(cmd).Warn("without sslmode=verify-full, whoever is on the way to the database can administer the cluster")
+		new(common).console(cmd).Warn("without sslmode=verify-full, anyone who can intercept traffic to the database can administer the cluster")
 	}
 	return d, err
 }
@@ -42,11 +42,11 @@ func databaseCommand() *cobra.Command {
 	var noStart bool
 	cmd := &cobra.Command{
 		Use:   "database URL",
-		Short: "Move this server to PostgreSQL, or change how it gets there",
+		Short: "Move this server to PostgreSQL, or change its connection settings",
 		Long: `  spirelet-server database postgres://spire@db.example/spire --password-file password --ca db-ca.crt
 
 Tries the database, and restarts the server on it. Entries, revocations and
-pinned keys go along. A password or CA that you leave out stays as it is.`,
+pinned keys are copied. A password or CA that you leave out stays as it is.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			console := c.console(cmd)

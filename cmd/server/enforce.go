@@ -17,7 +17,7 @@ func enforceCommand() *cobra.Command {
 	var undo, force bool
 	cmd := &cobra.Command{
 		Use:   "enforce [--except NAME...]",
-		Short: "Close the old way in: refuse kubelets' certificate requests",
+		Short: "Refuse kubelets' certificate requests, so that nodes can join only by attesting",
 		Long: `  spirelet-server enforce
   spirelet-server enforce --except cp1,cp2    # these still renew kubeadm's certificates
   spirelet-server enforce --undo
@@ -43,7 +43,7 @@ The exception system:bootstrap:ID lets that one token join nodes.`,
 				return client.Unenforce(ctx, report)
 			}
 			if !force {
-				if err := c.withFleet(cmd, func(f *fleet.Fleet) error { return f.CheckStranded(ctx, client, users) }); err != nil {
+				if err := c.withFleet(cmd, func(f *fleet.Fleet) error { return f.CheckCanRenew(ctx, client, users) }); err != nil {
 					return err
 				}
 			}

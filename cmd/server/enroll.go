@@ -72,7 +72,7 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 	flags.StringVar(&profile, "boot-profile", "", "`name` of a boot profile in the policy; empty for none")
 	flags.StringSliceVar(&identities, "identity", nil, "`names` of all the policy's identities that the node gets; empty for none")
 	flags.StringVar(&from, "from", "", "CSV `file` with a node in each row")
-	flags.BoolVar(&enrolment.Replace, "replace", false, "change nodes that are enrolled; a TPM that loses its name is shut out")
+	flags.BoolVar(&enrolment.Replace, "replace", false, "change nodes that are enrolled; a TPM that loses its name is refused")
 	flags.BoolVar(&printOnly, "print", false, "print the rows for the policy's \"nodes:\", and change nothing; works on any machine")
 	cmd.MarkFlagsMutuallyExclusive("print", "replace")
 	cmd.MarkFlagsMutuallyExclusive("from", "ek")

@@ -45,7 +45,7 @@ Writes a root, an empty policy, SPIRE's configuration and a systemd unit, and
 starts the unit. Running it again keeps every file that exists.
 
 With --from, the root, the policy and the settings are a backup's. That restores
-a lost server or, on PostgreSQL, adds a further one.
+a lost server or, on PostgreSQL, adds another.
 
 With --existing-spire-root, it writes only the policy and a copy of that root,
 for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
@@ -79,8 +79,8 @@ for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&domain, "trust-domain", "", "SPIFFE trust domain, a `name` of this cluster alone")
-	flags.StringVar(&o.Address, "address", "", "`HOST:PORT` at which nodes reach this server, and any further one")
+	flags.StringVar(&domain, "trust-domain", "", "SPIFFE trust domain: a `name` that no other cluster uses")
+	flags.StringVar(&o.Address, "address", "", "`HOST:PORT` at which nodes reach this server, and any that you add")
 	flags.TextVar(&o.Listen, "listen", netip.AddrPort{}, "`IP:PORT` to listen on (default: every interface, at the port of --address)")
 	flags.StringVar(&o.Cluster.APIServer, "api-server", "", "`URL` at which nodes reach the cluster")
 	flags.StringVar(&o.Cluster.CAFile, "cluster-ca", layout.ClusterCAFile, "`file` on this host with the cluster's CA certificate; it need not exist yet")
@@ -141,7 +141,7 @@ func runInit(cmd *cobra.Command, o host.Options, start bool) error {
 			console.Warn("--%s has no effect: edit %s, then run `spirelet-server policy apply`", flag, layout.PolicyFile)
 		}
 	}
-	fleet.WarnOfHost(root, p, console.Warn)
+	fleet.WarnAboutHost(root, p, console.Warn)
 	if start {
 		if err := host.Start(cmd.Context(), o.From != nil); err != nil {
 			return err
@@ -149,7 +149,7 @@ func runInit(cmd *cobra.Command, o host.Options, start bool) error {
 		console.Report("started %s", layout.ServerUnit)
 	}
 	if o.From != nil {
-		console.Report("run `spirelet-server policy check`: files that the policy names, but for the cluster CA, are yours to copy")
+		console.Report("run `spirelet-server policy check`: apart from the cluster CA, you must copy the files that the policy names yourself")
 		return nil
 	}
 	outage := yamlfile.Duration(lifetime.Outage(p.Lifetimes.Client).Truncate(time.Second))

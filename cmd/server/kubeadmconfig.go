@@ -63,7 +63,7 @@ then run this again: it dials each kubelet, and refuses while one would fail.`,
 	flags.BoolVar(&f.check, "check", false, "print nothing unless, on this host, the files for etcd and for --identity exist, match and complete a handshake")
 	flags.BoolVar(&f.Undo, "undo", false, "take spirelet's settings out")
 	flags.StringSliceVar(&f.except, "except", nil, "go ahead even if that harms the node of this `name`")
-	flags.BoolVar(&f.offline, "offline", false, "look at no cluster, because FILE is for another")
+	flags.BoolVar(&f.offline, "offline", false, "do not check the running cluster, because FILE is for another")
 	f.addKubeconfig(cmd)
 	cmd.MarkFlagsMutuallyExclusive("running", "offline")
 	cmd.MarkFlagsMutuallyExclusive("undo", "verify-kubelets")
@@ -135,7 +135,7 @@ func (f kubeadmConfigFlags) read(cmd *cobra.Command, args []string) (*kubeadmcon
 	case f.kubeconfig != "" || apierrors.IsUnauthorized(err) || apierrors.IsForbidden(err):
 		return nil, nil, hint.Wrap(err, "use an administrator's kubeconfig, so that the nodes can be checked; if %s is for another cluster, pass --offline", args[0])
 	}
-	lines(cmd.ErrOrStderr(), "note: ")("taking this for a new cluster (%v); for a running one, see --help", err)
+	lines(cmd.ErrOrStderr(), "note: ")("assuming a new cluster (%v); for a running one, see --help", err)
 	return config, nil, cmd.Context().Err()
 }
 

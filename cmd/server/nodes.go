@@ -30,8 +30,8 @@ The times and refusals are those that this server saw.`,
 			return c.withFleet(cmd, func(f *fleet.Fleet) error {
 				out := cmd.OutOrStdout()
 				if pending {
-					strangers, err := f.Pending()
-					return show(out, strangers, err, asJSON, printStrangers)
+					callers, err := f.Pending()
+					return show(out, callers, err, asJSON, printPending)
 				}
 				list := f.Nodes
 				if unattested {
@@ -85,13 +85,13 @@ func printNodes(w io.Writer, nodes []fleet.Node) error {
 	return err
 }
 
-func printStrangers(w io.Writer, strangers []fleet.Stranger) error {
+func printPending(w io.Writer, callers []fleet.UnenrolledCaller) error {
 	rows := [][]string{{"EK HASH OR INSTANCE", "LAST SEEN", "ADDRESSES (UNVERIFIED)", "HOSTNAME (UNVERIFIED)"}}
-	for _, s := range strangers {
+	for _, s := range callers {
 		rows = append(rows, []string{cmp.Or(s.EKHash, s.Instance), ago(s.LastSeen), strings.Trim(fmt.Sprint(s.Addresses), "[]"), s.Hostname})
 	}
 	err := printTable(w, rows)
-	if len(strangers) > 0 {
+	if len(callers) > 0 {
 		fmt.Fprintln(w, "\nAnyone can appear here, under any hostname. Enrol the hash that the machine's own console or your inventory shows.")
 	}
 	return err

@@ -60,10 +60,10 @@ func policyApplyCommand() *cobra.Command {
 		Long: `  spirelet-server policy apply
   spirelet-server policy apply new-policy.yaml    # makes it this server's policy
 
-The server follows the file by itself in whom it admits. Run this after you
-changed a lifetime, kubeProxy, an identity, or the address or TPM of a node. It
-asks before it takes a name or an identity from a machine. Nodes that left the
-policy are for "prune".`,
+The server rereads the file by itself to decide which machines it admits. Run this
+after you changed a lifetime, kubeProxy, an identity, or the address or TPM of a
+node. It asks before it takes a name or an identity from a machine. To remove
+nodes that left the policy, run "prune".`,
 		Args: cobra.MaximumNArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var file string
@@ -86,7 +86,7 @@ func kubeProxyFromPolicy(cmd *cobra.Command, kubeProxy *bool) error {
 	if err == nil {
 		*kubeProxy = p.Cluster.KubeProxy
 	} else if !errors.Is(err, fs.ErrNotExist) {
-		return hint.Wrap(err, "mend the policy, or pass --kube-proxy=true or --kube-proxy=false")
+		return hint.Wrap(err, "fix the policy, or pass --kube-proxy=true or --kube-proxy=false")
 	}
 	return nil
 }

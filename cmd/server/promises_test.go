@@ -13,7 +13,7 @@ import (
 func TestPromisedCommandsFlagsAndJSONFieldsStay(t *testing.T) {
 	promisetest.Commands(t, rootCommand(), map[string]reflect.Type{
 		"nodes --json":           reflect.TypeFor[[]fleet.Node](),
-		"nodes --json --pending": reflect.TypeFor[[]fleet.Stranger](),
+		"nodes --json --pending": reflect.TypeFor[[]fleet.UnenrolledCaller](),
 		"ca status --json":       reflect.TypeFor[rollover.Status](),
 		"inspect --json":         reflect.TypeFor[inspect.Report](),
 	})

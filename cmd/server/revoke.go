@@ -12,12 +12,12 @@ func revokeCommand() *cobra.Command {
 	var force bool
 	cmd := &cobra.Command{
 		Use:   "revoke NAME",
-		Short: "Shut a node's machine out, at once",
+		Short: "Lock a node's machine out of SPIRE and the cluster, at once",
 		Long: `  spirelet-server revoke rack1-07
 
 The machine can no longer attest, whatever the policy says. The cluster denies
 every write by its certificates, and its Node and pods are deleted. The name is
-held until those certificates expire and "prune" releases it.
+reserved until those certificates expire and "prune" releases it.
 
 If a step fails, the rest are still done, the exit status is 1, and running it
 again finishes the job.`,
@@ -60,7 +60,7 @@ func pruneCommand() *cobra.Command {
 	var dryRun bool
 	cmd := &cobra.Command{
 		Use:   "prune",
-		Short: "Forget nodes that left the policy or their cloud, and release expired holds",
+		Short: "Forget nodes that left the policy or their cloud, and release expired name reservations",
 		Long: `  spirelet-server prune --dry-run
   spirelet-server prune
 

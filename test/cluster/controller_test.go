@@ -154,7 +154,7 @@ func (c *controller) await(what string, done func() bool) {
 	spiretest.Eventually(c.t, what, func() bool { return c.t.Failed() || done() })
 }
 
-// verify waits for a watch to be resumed, and for news over it and of the lease.
+// verify waits for a watch to be resumed, for an event on it, and for a renewal of the lease.
 func (c *controller) verify(watchesBefore int64) {
 	c.t.Helper()
 	c.await("a new watch", func() bool { return c.watches.Load() > watchesBefore })

@@ -197,11 +197,11 @@ func (cc *controllerCluster) throughANewServiceAccount(t *testing.T) {
 }
 
 func (cc *controllerCluster) withABadCredential(t *testing.T) {
-	stranger := kubetest.NewCA(t)
+	untrusted := kubetest.NewCA(t)
 	var fetches atomic.Int64
 	config, err := kubeconfig.RESTConfig(t.Context(), cc.as(kubetest.Admin), func(context.Context) (kubeconfig.Credential, error) {
 		fetches.Add(1)
-		return asCredential(stranger.Issue(time.Hour, "controller", "controllers"))
+		return asCredential(untrusted.Issue(time.Hour, "controller", "controllers"))
 	}, kubeconfig.Options{OnError: func(error) {}})
 	if err != nil {
 		t.Fatal(err)

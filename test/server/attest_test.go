@@ -124,7 +124,7 @@ func TestARotationCheckIsAuditedAndCounted(t *testing.T) {
 		`spirelet_server_attestation_duration_seconds_count{kind="tpm",purpose="rotation"} 1`)
 }
 
-func TestAStrangerIsRefusedAndItsHostnameStaysText(t *testing.T) {
+func TestAnUnenrolledCallerIsRefusedAndItsHostnameIsEscaped(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	enrolled(t, server, "secret-name", "10.9.9.9")
@@ -139,8 +139,8 @@ func TestAStrangerIsRefusedAndItsHostnameStaysText(t *testing.T) {
 	if text := refusal.Message + refusal.Hint; strings.Contains(text, "secret-name") || strings.Contains(text, "reboot") {
 		t.Errorf("the refusal says %q", text)
 	}
-	spiretest.Eventually(t, "the stranger to be pending", func() bool {
-		pending := listed[fleet.Stranger](t, server, "--pending")
+	spiretest.Eventually(t, "the unenrolled caller to be pending", func() bool {
+		pending := listed[fleet.UnenrolledCaller](t, server, "--pending")
 		return len(pending) == 1 && pending[0].EKHash == m.ek && pending[0].Hostname == hostile
 	})
 	contains(t, server.Must("nodes", "--pending"), `x\x1b[2J\nresult=granted`, "UNVERIFIED")
@@ -149,7 +149,7 @@ func TestAStrangerIsRefusedAndItsHostnameStaysText(t *testing.T) {
 	}
 
 	server.Must("enroll", "n1", "--ek", m.ek, "--address", "10.0.1.7")
-	if pending := listed[fleet.Stranger](t, server, "--pending"); len(pending) > 0 {
+	if pending := listed[fleet.UnenrolledCaller](t, server, "--pending"); len(pending) > 0 {
 		t.Errorf("still pending after enroll: %v", pending)
 	}
 	m.granted()
@@ -230,7 +230,7 @@ func TestARackBehindOneAddressIsNotRateLimited(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	conn := dial(t, server)
-	// SPIRE's limiter would refuse these at once: they cannot all have their turn before the deadline.
+	// SPIRE's limiter would refuse these at once: at one a second they cannot all finish before the deadline.
 	var callers sync.WaitGroup
 	for range 200 {
 		s := openStream(t, conn)

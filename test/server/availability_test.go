@@ -66,7 +66,7 @@ func TestACheckPassesThoughItsServerIsKilledHalfway(t *testing.T) {
 
 func TestOneOfTwoInstancesOnTwoServersSucceedsToAName(t *testing.T) {
 	db := pgtest.Start(t)
-	s := startSky(t, db.InitFlags()...)
+	s := startCloudServer(t, db.InitFlags()...)
 	second, c := another(t, s.Server, backUp(t, s.Server)), s.clouds[1]
 	old := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 	old.granted()

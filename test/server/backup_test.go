@@ -26,7 +26,7 @@ type mixedFleet struct {
 	pinned        *vm
 }
 
-func newMixedFleet(t *testing.T, s *sky) mixedFleet {
+func newMixedFleet(t *testing.T, s *cloudServer) mixedFleet {
 	f := mixedFleet{enrolled(t, s.Server, "n1", "10.0.0.1"), enrolled(t, s.Server, "n2", "10.0.0.2"), s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-1"})}
 	f.node.granted()
 	f.pinned.granted()
@@ -41,22 +41,22 @@ func newMixedFleet(t *testing.T, s *sky) mixedFleet {
 	return f
 }
 
-func (f mixedFleet) expectWholeAt(t *testing.T, server *spiretest.Server) {
+func (f mixedFleet) expectIntactAt(t *testing.T, server *spiretest.Server) {
 	t.Helper()
 	f.revoked.at(server).refused(wire.CodeRevoked)
 	// Before the instance itself, which would pin its key anew.
 	f.pinned.pod().at(server).refused(wire.CodeNeedsApproval)
 	f.pinned.at(server).granted()
 	f.node.at(server).granted().fetch(&x509.CertificateRequest{})
-	if _, held := state(t, server).Reservations["n2"]; !held {
-		t.Error("the revoked name is no longer held")
+	if _, reserved := state(t, server).Reservations["n2"]; !reserved {
+		t.Error("the revoked name is no longer reserved")
 	}
 	_, err := entryv1.NewEntryClient(adminSocket(t, server)).GetEntry(t.Context(), &entryv1.GetEntryRequest{Id: operatorsEntry})
 	must(t, err)
 }
 
 func TestABackupRestoresALostServerButNoLaterRevocation(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	f, late := newMixedFleet(t, s), enrolled(t, s.Server, "n3", "10.0.0.3")
 	backup := backUp(t, s.Server)
 	revoke(s.Server, "n3")
@@ -66,13 +66,13 @@ func TestABackupRestoresALostServerButNoLaterRevocation(t *testing.T) {
 	if restored.CAHash != s.CAHash {
 		t.Fatal("the restored server has another root")
 	}
-	f.expectWholeAt(t, restored)
+	f.expectIntactAt(t, restored)
 	late.at(restored).granted() // docs/how-to/backup.md warns of this
 }
 
 func TestAServerMovesFromSQLiteWithEveryEntry(t *testing.T) {
 	db := pgtest.Start(t)
-	s := startSky(t)
+	s := startCloudServer(t)
 	f := newMixedFleet(t, s)
 	move := []string{"database", db.URL, "--ca", db.CAFile, "--no-start"}
 	s.MustFail(move, "password authentication failed")
@@ -81,16 +81,16 @@ func TestAServerMovesFromSQLiteWithEveryEntry(t *testing.T) {
 	// So that the move alone brings the records.
 	must(t, os.RemoveAll(s.Root.Path(layout.RecordsFile)))
 	s.Start()
-	f.expectWholeAt(t, s.Server)
+	f.expectIntactAt(t, s.Server)
 	if found := db.SQL("SELECT count(*) FROM registered_entries WHERE entry_id = '" + operatorsEntry + "'"); found != "1" {
 		t.Errorf("PostgreSQL has %s of the operator's entry", found)
 	}
-	f.expectWholeAt(t, another(t, s.Server, backUp(t, s.Server)))
+	f.expectIntactAt(t, another(t, s.Server, backUp(t, s.Server)))
 }
 
 func TestAnOlderDumpBringsBackNoRevokedMachineAndLosesNoPin(t *testing.T) {
 	db := pgtest.Start(t)
-	s := startSky(t, db.InitFlags()...)
+	s := startCloudServer(t, db.InitFlags()...)
 	revoked := enrolled(t, s.Server, "n1", "10.0.0.1")
 	agent := revoked.granted()
 	dump := db.Dump()

@@ -20,14 +20,14 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest/tpm"
 )
 
-// metal is an enrolled machine whose firmware the test plays.
-type metal struct {
+// bootingMachine is an enrolled machine whose firmware the test plays.
+type bootingMachine struct {
 	*machine
 	name, logFile string
 }
 
-func newMetal(t *testing.T, server *spiretest.Server, name, address string, banks ...string) metal {
-	m := metal{&machine{t: t, server: server}, name, filepath.Join(t.TempDir(), "log")}
+func newBootingMachine(t *testing.T, server *spiretest.Server, name, address string, banks ...string) bootingMachine {
+	m := bootingMachine{&machine{t: t, server: server}, name, filepath.Join(t.TempDir(), "log")}
 	m.chip = tpmtest.StartWith(t, tpmtest.Options{Unmeasured: true, Banks: banks})
 	prover := tpm.New(tpm.Config{Device: m.chip.Socket, RunDir: t.TempDir(), EventLogFile: m.logFile})
 	m.prover, m.request = prover, attest.Request{TrustDomain: spiretest.TrustDomain, Purpose: attest.Agent}
@@ -37,7 +37,7 @@ func newMetal(t *testing.T, server *spiretest.Server, name, address string, bank
 	return m
 }
 
-func (m metal) boot(log tpmtest.Log) {
+func (m bootingMachine) boot(log tpmtest.Log) {
 	m.chip.Restart()
 	for _, event := range log {
 		m.chip.Extend(event.PCR, string(event.Data))
@@ -45,10 +45,10 @@ func (m metal) boot(log tpmtest.Log) {
 	m.sendLog(log.Bytes())
 }
 
-func (m metal) sendLog(data []byte) { must(m.t, os.WriteFile(m.logFile, data, 0o600)) }
+func (m bootingMachine) sendLog(data []byte) { must(m.t, os.WriteFile(m.logFile, data, 0o600)) }
 
 // awaitBoot waits until the server's commands know of a boot.
-func (m metal) awaitBoot(log tpmtest.Log) (found fleet.Node) {
+func (m bootingMachine) awaitBoot(log tpmtest.Log) (found fleet.Node) {
 	m.t.Helper()
 	spiretest.Eventually(m.t, "the boot of "+m.name+" to be recorded", func() bool {
 		for _, node := range listed[fleet.Node](m.t, m.server) {
@@ -86,7 +86,7 @@ var firstBoot, dbxUpdated, insecureBoot = tpmtest.Boot(true, 0), tpmtest.Boot(tr
 func TestALearntProfileRequiresSecureBootAsThePCRVouchesForIt(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
-	m := newMetal(t, server, "n1", "10.0.0.1")
+	m := newBootingMachine(t, server, "n1", "10.0.0.1")
 	learn := words("policy learn-boot rack --from n1 --require-secure-boot --yes")
 	server.MustFail(learn, "has not attested")
 	server.MustFail(words("policy learn-boot rack --from n9"), "no TPM is enrolled")
@@ -138,7 +138,7 @@ func TestALearntProfileRequiresSecureBootAsThePCRVouchesForIt(t *testing.T) {
 func TestAReportOnlyProfileAdmitsAndShowsTheMismatchEverywhere(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
-	m := newMetal(t, server, "n1", "10.0.0.1")
+	m := newBootingMachine(t, server, "n1", "10.0.0.1")
 	m.boot(firstBoot)
 	m.granted()
 	m.awaitBoot(firstBoot)
@@ -186,7 +186,7 @@ func TestAWrongPCRValueIsFoundByCheckAndDeletesNothing(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	server.Must("policy", "accept-boot", "rack", "7="+pcr7(firstBoot))
-	machines := []metal{newMetal(t, server, "n1", "10.0.0.1"), newMetal(t, server, "n2", "10.0.0.2")}
+	machines := []bootingMachine{newBootingMachine(t, server, "n1", "10.0.0.1"), newBootingMachine(t, server, "n2", "10.0.0.2")}
 	for _, m := range machines {
 		server.Must("enroll", m.name, "--replace", "--boot-profile", "rack")
 		m.boot(firstBoot)
@@ -211,10 +211,10 @@ func TestAWeakBankAttestsOnlyWithoutAProfile(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	server.Must("policy", "accept-boot", "rack", "7="+pcr7(firstBoot))
-	sha1Only, allZero := newMetal(t, server, "n1", "10.0.0.1", "sha1"), newMetal(t, server, "n2", "10.0.0.2")
+	sha1Only, allZero := newBootingMachine(t, server, "n1", "10.0.0.1", "sha1"), newBootingMachine(t, server, "n2", "10.0.0.2")
 	sha1Only.boot(firstBoot)
 	const setting = "turn on the SHA-256 PCR bank and measured boot in the firmware"
-	for _, m := range []metal{sha1Only, allZero} {
+	for _, m := range []bootingMachine{sha1Only, allZero} {
 		m.granted()
 		awaitState(t, server, m.name, fleet.Attested)
 		server.MustFail(words("policy learn-boot other --yes --from "+m.name), setting)

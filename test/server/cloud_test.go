@@ -29,7 +29,7 @@ import (
 )
 
 func TestTwoHundredVMsThatStartedDuringAnOutageJoinWhenItEnds(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.Stop()
 	var vms []*vm
 	for i := range 200 {
@@ -63,7 +63,7 @@ func TestTwoHundredVMsThatStartedDuringAnOutageJoinWhenItEnds(t *testing.T) {
 }
 
 func TestCloudAndTPMNodesJoinOneServer(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	metal := enrolled(t, s.Server, "metal", "10.0.0.1")
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
@@ -95,7 +95,7 @@ func TestCloudAndTPMNodesJoinOneServer(t *testing.T) {
 }
 
 func TestAPodWithItsOwnKeyIsRefusedAndLeavesTheNodeAlone(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 		node, before := v.granted(), state(t, s.Server).Named(v.name)
@@ -105,7 +105,7 @@ func TestAPodWithItsOwnKeyIsRefusedAndLeavesTheNodeAlone(t *testing.T) {
 			contains(t, pod.refused(wire.CodeNeedsApproval).Hint, "approve "+v.instance()+" --host-key "+pod.hostKey())
 		}
 		spiretest.Eventually(t, "the pod to be pending", func() bool {
-			return slices.ContainsFunc(listed[fleet.Stranger](t, s.Server, "--pending"), func(p fleet.Stranger) bool { return p.HostKey == pod.hostKey() })
+			return slices.ContainsFunc(listed[fleet.UnenrolledCaller](t, s.Server, "--pending"), func(p fleet.UnenrolledCaller) bool { return p.HostKey == pod.hostKey() })
 		})
 		if row := awaitState(t, s.Server, v.name, fleet.Attested); row.LastRefusal != nil || node.evicted() {
 			t.Errorf("the node was disturbed: %+v", row)
@@ -132,7 +132,7 @@ type borrowedKey struct {
 func (b borrowedKey) Identify(context.Context) (json.RawMessage, error) { return b.evidence, nil }
 
 func TestTheCloudsProofOfAnotherExchangeIsNotAccepted(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 		first := openStream(t, dial(t, s.Server))
@@ -161,7 +161,7 @@ func TestTheCloudsProofOfAnotherExchangeIsNotAccepted(t *testing.T) {
 }
 
 func TestARoleSessionNamedAfterAnInstanceIsRefused(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	c := s.clouds[0].(*fakeaws.Cloud)
 	v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 	keys := c.AssumeRole(v.described.Account, "workers", v.described.Name)
@@ -180,7 +180,7 @@ func TestARoleSessionNamedAfterAnInstanceIsRefused(t *testing.T) {
 }
 
 func TestAnInstanceNeedsAPoolAndAFreeName(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		s.launch(t, c, cloudfake.Machine{Name: "w-outsider", Outsider: true}).refused(wire.CodeNoPool)
 		contains(t, s.launch(t, c, cloudfake.Machine{Name: "db"}).refused(wire.CodeNoPool).Message, "w-*")
@@ -206,7 +206,7 @@ func TestAnInstanceNeedsAPoolAndAFreeName(t *testing.T) {
 }
 
 func TestAnInstanceIsNotAdmittedWhileTheClusterCannotBeAsked(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	known := s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-known"})
 	known.granted()
 	s.clusterDown.Store(true)
@@ -218,14 +218,14 @@ func TestAnInstanceIsNotAdmittedWhileTheClusterCannotBeAsked(t *testing.T) {
 }
 
 func TestAnInstanceThatIsANodeUnderItsHostnameNeedsApproval(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	v := s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-token"})
 	s.nodes.Store("w-token-aws", fmt.Sprintf(`{"status": {"addresses": [{"address": %q}]}}`, v.described.Addresses[0]))
 	v.refused(wire.CodeNeedsApproval)
 }
 
 func TestAPoolThatCannotBeSetUpLeavesTheLastGoodPolicy(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	v := s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-1"})
 	v.granted()
 	s.editPolicy(t, "pools:\n", "pools:\n  - {name: typo, cloud: aws, account: \"123456789012\", region: eu-west1, memberOf: autoscaling-group/w, namePattern: \"i-*\"}\n")
@@ -234,7 +234,7 @@ func TestAPoolThatCannotBeSetUpLeavesTheLastGoodPolicy(t *testing.T) {
 }
 
 func TestPoolsAreFollowedAndARunningNodeKeepsItsName(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	old := s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-old"})
 	old.granted()
 	s.editPolicy(t, `"w-*", nodeName: private-dns-name`, `"i-*"`)
@@ -255,7 +255,7 @@ func TestPoolsAreFollowedAndARunningNodeKeepsItsName(t *testing.T) {
 }
 
 func TestAVMFromAnImageWithAnothersKeyJoinsAsItself(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		original := s.launch(t, c, cloudfake.Machine{Name: "w-original"})
 		first := original.granted()
@@ -270,7 +270,7 @@ func TestAVMFromAnImageWithAnothersKeyJoinsAsItself(t *testing.T) {
 }
 
 func TestAnApprovalAdmitsAnOldInstanceAndReplacesAPin(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-old", Age: 61 * time.Minute})
 		_, command, _ := strings.Cut(v.refused(wire.CodeNeedsApproval).Hint, "run: spirelet-server ")
@@ -289,7 +289,7 @@ func TestAnApprovalAdmitsAnOldInstanceAndReplacesAPin(t *testing.T) {
 }
 
 func TestARunningFleetIsApprovedFromASpreadsheetWholeOrNotAtAll(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	file, text := filepath.Join(t.TempDir(), "fleet.csv"), "\ufeffOur fleet;;\r\nHost Key;Owner;Instance\r\n;;\r\n"
 	var vms []*vm
 	for _, c := range s.clouds {
@@ -314,7 +314,7 @@ func TestARunningFleetIsApprovedFromASpreadsheetWholeOrNotAtAll(t *testing.T) {
 }
 
 func TestANamePassesOnOnlyOnceItsInstanceIsGone(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		old := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 		former := old.granted()
@@ -338,7 +338,7 @@ func TestANamePassesOnOnlyOnceItsInstanceIsGone(t *testing.T) {
 }
 
 func TestARestartedVMIsTheSameNodeAtItsNewAddress(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 		v.granted()
@@ -355,11 +355,11 @@ func TestARestartedVMIsTheSameNodeAtItsNewAddress(t *testing.T) {
 	})
 }
 
-func TestATroubledAPIDelaysNewInstancesAndHarmsNoNode(t *testing.T) {
-	s := startSky(t)
+func TestAFailingCloudAPIDelaysNewInstancesAndHarmsNoNode(t *testing.T) {
+	s := startCloudServer(t)
 	known := s.joined(t, "w-known")
 	for _, fault := range []cloudfake.Fault{cloudfake.Throttled, cloudfake.Failing} {
-		s.Stop() // so that the server has no description to ride on
+		s.Stop() // so that the server has no cached description
 		for _, c := range s.clouds {
 			c.SetFault(fault)
 		}
@@ -387,7 +387,7 @@ func TestATroubledAPIDelaysNewInstancesAndHarmsNoNode(t *testing.T) {
 }
 
 func TestAnInstanceThatIsNotListedYetIsNotRefused(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 		c.SetState(v.id, cloud.Unlisted)
@@ -398,7 +398,7 @@ func TestAnInstanceThatIsNotListedYetIsNotRefused(t *testing.T) {
 }
 
 func TestATerminatedInstanceIsRefusedAndPruned(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	staying, leaving := s.joined(t, "w-staying"), s.joined(t, "w-leaving")
 	for _, v := range leaving {
 		v.fake.SetState(v.id, cloud.Gone)
@@ -418,7 +418,7 @@ func TestATerminatedInstanceIsRefusedAndPruned(t *testing.T) {
 }
 
 func TestTheServerPrunesGoneInstancesByItselfAndNothingElse(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	base := readPolicy(t, s.Server)
 	s.Must("enroll", "metal", "--ek", strings.Repeat("a", 64), "--address", "10.0.0.1")
 	writePolicy(t, s.Server, base)
@@ -438,8 +438,8 @@ func TestTheServerPrunesGoneInstancesByItselfAndNothingElse(t *testing.T) {
 	}
 }
 
-func TestARevokedInstanceIsOutWithEveryKey(t *testing.T) {
-	s := startSky(t)
+func TestARevokedInstanceIsRefusedWithEveryKey(t *testing.T) {
+	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
 		v := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 		a := v.granted()

@@ -150,7 +150,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		contains(t, b.as(serving, "/api/v1/nodes", nodeNamed("n1")), "403 Forbidden")
 		contains(t, b.as(b.kubeadmCertificate("old"), csrs, csrFor(t, "old")), created)
 	})
-	step("enforce strands no Node, honours exceptions, and can be undone", func() {
+	step("enforce leaves no Node unable to renew, honours exceptions, and can be undone", func() {
 		for _, name := range []string{"n1", "n2", "old"} {
 			b.Kubectl(nodeNamed(name), "create -f -")
 		}
@@ -212,7 +212,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		server.Must("readmit", "OLD", "--yes")
 		contains(t, b.as(b.kubeadmCertificate("old"), "/api/v1/nodes", nodeNamed("old")), created)
 	})
-	step("revocations at once all hold, and prune releases only the expired", func() {
+	step("concurrent revocations all take effect, and prune releases only the expired", func() {
 		var commands sync.WaitGroup
 		for i := range 4 {
 			server.Must("enroll", fmt.Sprint("r", i), "--ek", madeUpEK(i), "--address", fmt.Sprint("10.0.1.", i+1))
@@ -255,7 +255,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 	const clientCAs = "-n kube-system get configmap extension-apiserver-authentication -o jsonpath={.data.client-ca-file}"
 	next, err := host.AddRoot(server.Root, server.Domain, "", "", nil)
 	must(t, err)
-	step("the second root of an unfinished replacement keeps the guards too", func() {
+	step("the second root of an unfinished replacement keeps the admission policies too", func() {
 		text := certset.Set{next}.PEM()
 		b.TrustClients(text)
 		b.await(client, events, event, "401 Unauthorized")

@@ -29,9 +29,9 @@ func TestManufacturerCAsAreRequiredOnTopOfEnrolment(t *testing.T) {
 		m.chip.WriteNV(chainIndex, ca.Certificate.Raw)
 		return certificate
 	}
-	genuine, other, stranger := enrolled(t, server, "genuine", "10.0.0.1"), enrolled(t, server, "other", "10.0.0.2"), newMachine(t, server)
+	genuine, other, unenrolled := enrolled(t, server, "genuine", "10.0.0.1"), enrolled(t, server, "other", "10.0.0.2"), newMachine(t, server)
 	genuines := certify(genuine, plant)
-	certify(stranger, plant)
+	certify(unenrolled, plant)
 
 	cas, enrolment := filepath.Join(t.TempDir(), "cas"), readPolicy(t, server)
 	require := func(more string) {
@@ -76,7 +76,7 @@ func TestManufacturerCAsAreRequiredOnTopOfEnrolment(t *testing.T) {
 	t.Log("a genuine TPM must be enrolled, and an enrolled one genuine")
 	require("")
 	server.MustFail(words("policy check"), "refuses 1 of the working nodes", "other: no trusted manufacturer")
-	stranger.refused(wire.CodeNotEnrolled)
+	unenrolled.refused(wire.CodeNotEnrolled)
 	refusal := other.refused(wire.CodeEKCertificate)
 	contains(t, refusal.Message+refusal.Hint, "has no certificate", "tpm.ekCertificateFile", "list other in the policy's ekCertificates.except")
 	other.chip.WriteNV(rsa2048.CertificateIndex, genuines)

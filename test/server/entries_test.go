@@ -18,8 +18,8 @@ import (
 // newRevision is that of a built-in role's entry that nothing has changed. It is made in two steps.
 const newRevision = 1
 
-// cutShort leaves a node's entries as a crash between those steps does.
-func cutShort(t *testing.T, server *spiretest.Server, node string) {
+// leaveUnfinished leaves a node's entries as a crash between those steps does.
+func leaveUnfinished(t *testing.T, server *spiretest.Server, node string) {
 	for _, role := range identity.Roles() {
 		entry := storedEntry(t, server, node, string(role))
 		entry.Selectors = []*types.Selector{{Type: "spirelet", Value: "unfinished"}} // a stored format
@@ -42,18 +42,18 @@ func wantFinished(t *testing.T, server *spiretest.Server, node string, revision 
 	}
 }
 
-func TestAnEntryWhoseMakingWasCutShortHoldsItsNameAndIsFinished(t *testing.T) {
+func TestAnUnfinishedEntryLocksItsNameAndIsFinishedLater(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	m, rival := enrolled(t, server, "n1", "10.0.0.1"), newMachine(t, server)
 	m.granted()
 	wantFinished(t, server, "n1", newRevision)
 
-	cutShort(t, server, "n1")
+	leaveUnfinished(t, server, "n1")
 	server.Must("policy", "apply")
 	wantFinished(t, server, "n1", newRevision+2)
 
-	cutShort(t, server, "n1")
+	leaveUnfinished(t, server, "n1")
 	own := readPolicy(t, server)
 	writePolicy(t, server, strings.Replace(own, m.ek, rival.ek, 1))
 	rival.refused(wire.CodeNameTaken)
@@ -66,11 +66,11 @@ func TestAnEntryWhoseMakingWasCutShortHoldsItsNameAndIsFinished(t *testing.T) {
 	wantFinished(t, server, "n1", newRevision+4)
 }
 
-func TestACopyOfSuchAnEntryIsRestoredFinished(t *testing.T) {
+func TestACopyOfAnUnfinishedEntryIsRestoredFinished(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	enrolled(t, server, "n1", "10.0.0.1")
-	cutShort(t, server, "n1")
+	leaveUnfinished(t, server, "n1")
 	copied, _, err := server.Registry.Export(t.Context())
 	must(t, err)
 	must(t, server.Registry.Delete(t.Context(), state(t, server).Named("n1")...))

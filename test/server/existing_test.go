@@ -125,7 +125,7 @@ func TestInitTakesOnlyAFitRootOfAnExistingSPIRE(t *testing.T) {
 		"next 42 days": alone(newCA(t, nil, func(c *x509.Certificate) { c.NotAfter = time.Now().Add(24 * time.Hour) })),
 	} {
 		server.MustFail(initWith(file), want)
-		server.MustFail(words("join-command"), "no spirelet server")
+		server.MustFail(words("join-command"), "not a spirelet server")
 	}
 	for _, root := range []*ca{newCA(t, nil, nil), newCA(t, nil, nil)} {
 		server.Must(initWith(alone(root))...)
@@ -188,7 +188,7 @@ func (s *site) followPage() {
 	reader.Follow(t, unit)
 }
 
-// serveWithDropIn stands in for systemd. It takes only those settings on trust that our own unit has too.
+// serveWithDropIn stands in for systemd. A setting that it does not act on must be in our own unit too.
 func (s *site) serveWithDropIn(conf, dropIn string, fill func(string) string) {
 	t := s.t
 	ours, err := os.ReadFile("../../deploy/systemd/" + layout.ServerUnit)

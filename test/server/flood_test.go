@@ -36,7 +36,7 @@ func (p stalledProver) Prove(ctx context.Context, challenge json.RawMessage, bin
 	return p.Prover.Prove(ctx, challenge, binding)
 }
 
-// unacknowledging falls silent after its proof.
+// unacknowledging sends nothing after its proof.
 type unacknowledging struct{ *stream }
 
 func (s unacknowledging) Send(message []byte) error {
@@ -81,7 +81,7 @@ func flood(t *testing.T, conn *grpc.ClientConn, streams, atOnce int, messages ..
 					}
 				}
 				if err != nil {
-					t.Errorf("a stranger got no reply: %v", err)
+					t.Errorf("an unenrolled caller got no reply: %v", err)
 					return
 				}
 			}
@@ -124,8 +124,8 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 	old, fresh := enrolled(t, server, "old", "10.0.0.1"), enrolled(t, server, "fresh", "10.0.0.2")
 	old.granted()
 	awaitState(t, server, "old", fleet.Attested)
-	stranger := newMachine(t, server)
-	own, borrowed := helloWith(t, stranger.evidenceClaiming(stranger)), helloWith(t, stranger.evidenceClaiming(old))
+	unenrolled := newMachine(t, server)
+	own, borrowed := helloWith(t, unenrolled.evidenceClaiming(unenrolled)), helloWith(t, unenrolled.evidenceClaiming(old))
 
 	conn := dial(t, server)
 	resume := make(chan struct{})
@@ -144,9 +144,9 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 	}
 	challenged.Wait()
 	var probes []*stream
-	for _, claimed := range []*machine{fresh, stranger} {
+	for _, claimed := range []*machine{fresh, unenrolled} {
 		s := openStream(t, conn)
-		must(t, s.Send(helloWith(t, stranger.evidenceClaiming(claimed))))
+		must(t, s.Send(helloWith(t, unenrolled.evidenceClaiming(claimed))))
 		_, err := s.Recv()
 		must(t, err)
 		probes = append(probes, s)
@@ -159,7 +159,7 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 	flood(t, conn, 48, 4, own, huge)
 	flood(t, conn, 528, 16, huge[:wire.MaxHello+1])
 	flood(t, conn, 528, 16, own)
-	// The common line, the lane of the borrowed EK, the two nodes and the first probe.
+	// The unreserved slots, the slots reserved for the borrowed EK, the two nodes and the first probe.
 	if open := sum(t, `unproven_streams (\d+)`, metrics(t, server)); open != 1024+2+2+1 {
 		t.Errorf("%d streams are open", open)
 	}
@@ -170,7 +170,7 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 		endings = append(endings, fmt.Sprint(string(reply), err))
 	}
 	if endings[0] != endings[1] {
-		t.Errorf("a stranger can tell an enrolled EK from another: %q", endings)
+		t.Errorf("an unenrolled caller can tell an enrolled EK from another: %q", endings)
 	}
 	close(resume)
 	nodes.Wait()
@@ -192,10 +192,10 @@ func TestSlowNodesAttestThroughAFloodThatStaysBoundedAndAudited(t *testing.T) {
 	}
 }
 
-func TestInACrowdANewNodeSendsNoLogUntilSecureBootDependsOnIt(t *testing.T) {
+func TestOnABusyServerANewNodeSendsNoLogUntilSecureBootDependsOnIt(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
-	plain, secure, insecure := newMetal(t, server, "plain", "10.0.0.1"), newMetal(t, server, "secure", "10.0.0.2"), newMetal(t, server, "insecure", "10.0.0.3")
+	plain, secure, insecure := newBootingMachine(t, server, "plain", "10.0.0.1"), newBootingMachine(t, server, "secure", "10.0.0.2"), newBootingMachine(t, server, "insecure", "10.0.0.3")
 	plain.boot(firstBoot)
 	secure.boot(firstBoot)
 	insecure.boot(insecureBoot)
@@ -208,17 +208,17 @@ func TestInACrowdANewNodeSendsNoLogUntilSecureBootDependsOnIt(t *testing.T) {
 	if got := plain.awaitBoot(firstBoot).Boot.SecureBoot.State; got != "" {
 		t.Errorf("the log was read: Secure Boot is %s", got)
 	}
-	for _, m := range []metal{secure, insecure} {
+	for _, m := range []bootingMachine{secure, insecure} {
 		_, err := m.attest()
 		contains(t, fmt.Sprint(err), wire.Busy, "event log")
 	}
 	secure.granted()
 	insecure.refused(wire.CodeBootProfile)
 
-	// A node has four turns, and without one it would not be asked for its log.
+	// A node has four reserved slots, and without one it would not be asked for its log.
 	for i := range 5 {
 		if _, err := attest.Run(t.Context(), unacknowledging{openStream(t, dial(t, server))}, secure.prover, secure.request); err != nil {
-			t.Fatalf("%d grants that were never acknowledged keep their turns: %v", i, err)
+			t.Fatalf("%d grants that were never acknowledged keep their slots: %v", i, err)
 		}
 	}
 }

@@ -106,7 +106,7 @@ func TestNamedIdentitiesAreGrantedChangedAndTakenAway(t *testing.T) {
 	}
 	revision := func() int64 { return storedEntry(t, server, "n1", "backup").GetRevisionNumber() }
 
-	t.Log("a policy that lacks the identity for a while makes it nobody, and mending it reissues")
+	t.Log("a policy that lacks the identity for a while leaves it without a user, and fixing the policy reissues it")
 	edit("[backup, held]", "[held]")
 	wantSubject("backup", " [] []")
 	if got := regrant(); strings.Contains(got, "backup") || revision() != 0 {
@@ -172,7 +172,7 @@ func TestAnIdentityThatSPIRETakesNoEntryForDoesNotStopTheKubelet(t *testing.T) {
 }
 
 func TestAPoolsIdentitiesGoToItsOwnNodesAndToASuccessor(t *testing.T) {
-	s := startSky(t)
+	s := startCloudServer(t)
 	writePolicy(t, s.Server, readPolicy(t, s.Server)+"identities: [{name: logs, user: \"logs:{node}\"}, {name: old, user: old}]\n")
 	vms := s.joined(t, "w-1")
 	v := vms[slices.IndexFunc(vms, func(v *vm) bool { return v.fake.Kind() == cloud.GCP })]
@@ -196,7 +196,7 @@ func TestAPoolsIdentitiesGoToItsOwnNodesAndToASuccessor(t *testing.T) {
 	entries := state(t, s.Server).Named(v.name)
 	for _, entry := range entries {
 		if entry.Machine.ID != string(successor.id) || len(entries) != 4 {
-			t.Errorf("of %d entries, %s is held by %s", len(entries), entry.Role, entry.Machine)
+			t.Errorf("of %d entries, %s belongs to %s", len(entries), entry.Role, entry.Machine)
 		}
 	}
 }

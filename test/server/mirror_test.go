@@ -9,13 +9,13 @@ import (
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
-func TestAFirstCopyThatCannotBeWrittenIsNoLossOfTheDatastore(t *testing.T) {
+func TestAFailedFirstSaveOfTheMirrorDoesNotLookLikeALostDatastore(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	root := layout.Root(t.TempDir())
 	m, err := registry.OpenMirror(root, server.Registry)
 	must(t, err)
-	look := func() error {
+	sync := func() error {
 		records, repaired, err := m.Repair(t.Context())
 		must(t, err)
 		if repaired {
@@ -26,11 +26,11 @@ func TestAFirstCopyThatCannotBeWrittenIsNoLossOfTheDatastore(t *testing.T) {
 
 	path := root.Path(layout.RecordsFile)
 	must(t, os.MkdirAll(path, 0o700))
-	if look() == nil {
+	if sync() == nil {
 		t.Fatal("the copy was written over a folder")
 	}
 	must(t, os.Remove(path))
-	must(t, look())
+	must(t, sync())
 	_, err = os.Stat(path)
 	must(t, err)
 }

@@ -240,7 +240,7 @@ func state(t testing.TB, server *spiretest.Server) *registry.State {
 	return s
 }
 
-func listed[T fleet.Node | fleet.Stranger](t testing.TB, server *spiretest.Server, flags ...string) []T {
+func listed[T fleet.Node | fleet.UnenrolledCaller](t testing.TB, server *spiretest.Server, flags ...string) []T {
 	t.Helper()
 	var rows []T
 	must(t, json.Unmarshal([]byte(server.Must(append([]string{"nodes", "--json"}, flags...)...)), &rows))

@@ -42,11 +42,11 @@ func TestABrokenPolicyLeavesTheLastGoodOneEvenAcrossARestart(t *testing.T) {
 	awaitState(t, server, "n1", fleet.Attested)
 	writePolicy(t, server, strings.Replace(good, spiretest.APIServer, "https://127.0.0.1:2", 1))
 	if got := m.granted().APIServer; got != "https://127.0.0.1:2" {
-		t.Errorf("after the policy was mended, the grant names %s", got)
+		t.Errorf("after the policy was fixed, the grant names %s", got)
 	}
 }
 
-func TestAPolicyCutShortDeletesNothingUntilPrune(t *testing.T) {
+func TestATruncatedPolicyDeletesNothingUntilPrune(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	kept := enrolled(t, server, "kept", "10.0.0.1")
@@ -128,7 +128,7 @@ func TestOnlyPolicyApplyChangesExistingCertificates(t *testing.T) {
 	}
 	server.MustFail(words("revoke n1 --yes"), "kubeconfig")
 	if until := state(t, server).Reservations["n1"].Until; time.Until(until) < 6*24*time.Hour {
-		t.Errorf("the name is held until %v, and a certificate from before lasts a week", until)
+		t.Errorf("the name is reserved until %v, and a certificate from before lasts a week", until)
 	}
 }
 
@@ -153,7 +153,7 @@ func TestARevokedMachineStaysOutThoughThePolicyNamesIt(t *testing.T) {
 	server.Must("policy", "apply")
 	server.Must("prune", "--yes")
 	server.MustFail(words("enroll n1 --replace"), "revoked", "readmit n1")
-	server.MustFail([]string{"enroll", "n1", "--replace", "--ek", successor.ek}, "is held")
+	server.MustFail([]string{"enroll", "n1", "--replace", "--ek", successor.ek}, "is reserved")
 	awaitState(t, server, "n1", fleet.Revoked)
 
 	writePolicy(t, server, strings.Replace(readPolicy(t, server), m.ek, successor.ek, 1))
@@ -165,7 +165,7 @@ func TestARevokedMachineStaysOutThoughThePolicyNamesIt(t *testing.T) {
 	}
 }
 
-func TestEnrolsAtOnceAllLand(t *testing.T) {
+func TestConcurrentEnrolmentsAreAllSaved(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	writePolicy(t, server, "# my comment\n"+readPolicy(t, server))
@@ -219,7 +219,7 @@ func TestTheWatchdogIsFedOnlyWhileTheComposerLives(t *testing.T) {
 	next := func(within time.Duration) string {
 		must(t, systemd.SetReadDeadline(time.Now().Add(within)))
 		message := make([]byte, 100)
-		n, _, _ := systemd.ReadFrom(message) // silence is an answer
+		n, _, _ := systemd.ReadFrom(message) // a timeout is a result too
 		return string(message[:n])
 	}
 	server.Env = append(server.Env, "NOTIFY_SOCKET="+socket)

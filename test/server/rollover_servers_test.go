@@ -59,7 +59,7 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 		}
 	}
 	absent.MustFail(words("run"), "in use under another root")
-	if old, err := first.Registry.RootStatus(t.Context(), roots.Active); err != nil || old.Bundled {
+	if old, err := first.Registry.RootStatus(t.Context(), roots.Active); err != nil || old.InBundle {
 		t.Errorf("the old root is %+v: %v", old, err)
 	}
 }

@@ -48,16 +48,16 @@ func (b *bare) addNode(name string) {
 	b.Kubectl(nodeNamed(name), "create -f -")
 }
 
-// report says what the daemon of the control-plane node cp would.
+// report publishes a CA report, as the daemon of the control-plane node cp would.
 func (b *bare) report(trusts certset.Set, uses *x509.Certificate, pending ...string) {
-	held, err := json.Marshal(careport.Report{
+	report, err := json.Marshal(careport.Report{
 		Version: 1, Pending: pending,
 		Trusts:       []careport.Trust{{File: layout.APIServerCAFile, CAs: trusts.Digests()}},
 		Uses:         []careport.Use{{File: "client.pem", CA: identity.CertDigest(uses)}},
 		ControlPlane: &careport.ControlPlane{Addresses: []string{"127.0.0.1"}},
 	})
 	must(b.t, err)
-	if out, err := b.TryKubectl("", "annotate", "--overwrite", "node", "cp", layout.CAReportAnnotation+"="+string(held)); err != nil {
+	if out, err := b.TryKubectl("", "annotate", "--overwrite", "node", "cp", layout.CAReportAnnotation+"="+string(report)); err != nil {
 		b.t.Fatal(err, out)
 	}
 }
@@ -110,7 +110,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	b.TrustClients(both.PEM())
 	b.report(both, old, "the API server")
 	spiretest.Eventually(t, "the API server to accept the root", func() bool {
-		return slices.Equal(caStatus(t, server).Root.Laggards, []rollover.Laggard{{Name: "cp", Reason: "the API server must still restart, or is not running", MustMend: true}})
+		return slices.Equal(caStatus(t, server).Root.NotReady, []rollover.NotReady{{Name: "cp", Reason: "the API server must still restart, or is not running", MustFix: true}})
 	})
 	server.MustFail(append(activate, "--force"), "must still restart")
 	b.report(both, old)
@@ -132,15 +132,15 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	server.MustFail(retire, "was not revoked")
 	must(t, os.Remove(early))
 	server.Must(activate...)
-	if standing, err := server.Registry.RootStatus(ctx, old); err != nil || !standing.Tainted || signer() != next {
-		t.Fatalf("after activate, SPIRE must sign under the new root and have tainted the old: %+v, %v", standing, err)
+	if status, err := server.Registry.RootStatus(ctx, old); err != nil || !status.Tainted || signer() != next {
+		t.Fatalf("after activate, SPIRE must sign under the new root and have tainted the old: %+v, %v", status, err)
 	}
 
 	server.MustFail(words("root add --yes"), "not finished")
 	server.MustFail(append(retire, "--force"), "was not revoked", "--force does not pass over this")
-	server.MustFail(retire, "was not revoked", "cp: client.pem is still under the old one")
+	server.MustFail(retire, "was not revoked", "cp: client.pem is still under the old CA")
 	b.report(both, next)
-	server.MustFail(retire, "revoked, but not gone everywhere", "still holds the old one")
+	server.MustFail(retire, "revoked, but not gone everywhere", "still holds the old CA")
 	if line := server.Must("join-command"); strings.Count(line, "--ca-hash") != 1 || !strings.Contains(line, both.Digests()[1].String()) {
 		t.Errorf("the join line is %s", line)
 	}
@@ -148,7 +148,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	b.report(certset.Set{next}, next)
 	server.MustFail(append(retire, "--force"), "this API server still trusts the old root")
 	b.TrustClients(certset.Set{next}.PEM())
-	spiretest.Eventually(t, "the API server to drop the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 0 })
+	spiretest.Eventually(t, "the API server to drop the root", func() bool { return len(caStatus(t, server).Root.NotReady) == 0 })
 	contains(t, b.Kubectl("", published), strings.TrimSpace(string(certset.Set{old}.PEM())))
 	contains(t, server.Must(retire...), "removed the old CA from ConfigMap", "the root is replaced")
 	contains(t, server.Must(retire...), "no old root")
@@ -160,17 +160,17 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	}
 	below := newCA(t, own, nil)
 	server.MustFail([]string{"root", "add", "--yes", "--ca-cert", below.certFile, "--ca-key", below.keyFile}, "was signed by it")
-	// A dead node is named, and passed over on demand.
+	// A dead node is named, and --force skips it.
 	server.Must("root", "add", "--yes")
 	roots, err := host.ReadRoots(server.Root)
 	must(t, err)
 	b.TrustClients(roots.All().PEM())
 	b.report(roots.All(), next)
 	b.Kubectl("", "annotate node by-token "+layout.CAReportAnnotation+`={"version":1}`)
-	server.MustFail(activate, "by-token: it holds neither")
+	server.MustFail(activate, "by-token: it trusts neither")
 	// So is one that says it runs another's API server.
 	b.Kubectl("", "annotate --overwrite node by-token "+layout.CAReportAnnotation+`={"version":1,"controlPlane":{"addresses":["127.0.0.1"]}}`)
-	spiretest.Eventually(t, "the API server to accept the root", func() bool { return len(caStatus(t, server).Root.Laggards) == 1 })
+	spiretest.Eventually(t, "the API server to accept the root", func() bool { return len(caStatus(t, server).Root.NotReady) == 1 })
 	server.Must(append(activate, "--force")...)
 	b.TrustClients(certset.Set{roots.Next}.PEM())
 	b.report(certset.Set{roots.Next}, roots.Next)
@@ -227,7 +227,7 @@ func TestTheClusterMovesToANewCAOnlyStepByStep(t *testing.T) {
 	server.MustFail(append(retire, "--force"), "must hold the new CA in place of the old")
 	name(next)
 	granted(both)
-	server.MustFail(retire, "was not retired", "client.pem is still under the old one")
+	server.MustFail(retire, "was not retired", "client.pem is still under the old CA")
 	b.report(both, next)
 	server.MustFail(retire, "retired, but not gone everywhere")
 	granted(serverCA)
@@ -313,7 +313,7 @@ func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
 	}
 }
 
-func TestTheClusterLetsANodeTakeAndHandOnOnlyItsOwnTurn(t *testing.T) {
+func TestTheClusterLetsANodeTakeAndReleaseTheRestartLockOnlyForItself(t *testing.T) {
 	t.Parallel()
 	server, b := startRollover(t)
 	server.Must("cluster", "apply", "--kube-proxy=false")

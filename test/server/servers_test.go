@@ -161,7 +161,7 @@ func TestALostDatastoreReadmitsNoRevokedMachine(t *testing.T) {
 	server.Start()
 	revoked.refused(wire.CodeRevoked)
 	bystander.granted()
-	if _, held := state(t, server).Reservations["n1"]; !held {
-		t.Error("the name is no longer held")
+	if _, reserved := state(t, server).Reservations["n1"]; !reserved {
+		t.Error("the name is no longer reserved")
 	}
 }

@@ -13,9 +13,9 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// HandBack is the first half of a back-out: it lets nodes get kubeadm's
+// RestoreKubeadm is the first half of a back-out: it lets nodes get kubeadm's
 // certificates again, and gives kube-proxy back to kubeadm's DaemonSet.
-func (c *Client) HandBack(ctx context.Context, report Report) error {
+func (c *Client) RestoreKubeadm(ctx context.Context, report Report) error {
 	if err := c.Unenforce(ctx, report); err != nil {
 		return err
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// Apply brings the entries of the policy's nodes and of cloud nodes in line with it. Others are for Prune.
+// Apply brings the entries of the policy's nodes and of cloud nodes in line with it. Prune handles the rest.
 // A file, if one is named, becomes this server's policy, unless it has a mistake or the operator declines.
 func (f *Fleet) Apply(ctx context.Context, file string) error {
 	path := cmp.Or(file, f.policyFile())
@@ -31,7 +31,7 @@ func (f *Fleet) Apply(ctx context.Context, file string) error {
 			return err
 		}
 	}
-	WarnOfHost(f.root, p, f.Warn)
+	WarnAboutHost(f.root, p, f.Warn)
 	state, err := f.registry.Read(ctx)
 	if err != nil {
 		return err
@@ -55,14 +55,14 @@ func (f *Fleet) Apply(ctx context.Context, file string) error {
 		}
 		f.Report("the policy of this server is now %s (sha256 %x)", file, p.Hash)
 	}
-	if err := f.carryOut(ctx, pl, state); err != nil {
+	if err := f.execute(ctx, pl, state); err != nil {
 		return err
 	}
 	f.Report("entries: %d created, %d changed, %d deleted", len(pl.create), len(pl.update), len(pl.delete))
 	return nil
 }
 
-// question names all that the plan takes from machines, or is "" if it takes nothing.
+// question asks to confirm the names and roles that machines would lose. It is "" if there are none.
 func (pl plan) question() string {
 	const take = "Take these names from the machines that hold them"
 	switch {

@@ -52,7 +52,7 @@ func (f *Fleet) Approve(ctx context.Context, rows []inventory.Approval) error {
 	for _, approval := range approvals {
 		f.Report("approved %s", approval.Machine)
 		if pin, ok := state.Pins[approval.Machine.Instance()]; ok && pin.Machine != approval.Machine {
-			f.Warn("once this key attests as %s, the key %s is shut out", pin.Node, pin.Machine.HostKeyHash())
+			f.Warn("once this key attests as %s, the key %s is refused", pin.Node, pin.Machine.HostKeyHash())
 		}
 	}
 	return nil
@@ -73,7 +73,7 @@ func (f *Fleet) resolve(ctx context.Context, p *policy.Policy, state *registry.S
 		return machine, err
 	}
 	machine = instance.Machine(row.Kind, id, row.HostKey)
-	if !covered(p, machine) {
+	if !inPoolScope(p, machine) {
 		return machine, hint.Wrap(fmt.Errorf("no pool is in the account and region of %s", machine), "an approval does not replace a pool: add one to the policy")
 	}
 	if state.Revoked(machine) {

@@ -18,17 +18,17 @@ import (
 // freshQuote is the default agent_ttl, within which every running node attests.
 const freshQuote = time.Hour
 
-// A Lesson asks to accept the boot of a node that the operator trusts.
-type Lesson struct {
+// A LearnRequest asks to accept the boot of a node that the operator trusts.
+type LearnRequest struct {
 	// BootChange has no Set yet.
 	policy.BootChange
 	Node string
-	// PCRs may be empty, for those that the profile has, or else the usual ones.
+	// PCRs may be empty, for those that the profile has, or else the default ones.
 	PCRs []int
 }
 
 // LearnBoot shows what a node's TPM last quoted to this server, and then adds it to a profile.
-func (f *Fleet) LearnBoot(ctx context.Context, l Lesson) error {
+func (f *Fleet) LearnBoot(ctx context.Context, l LearnRequest) error {
 	s, p, err := f.surveyWithFile(ctx)
 	if err != nil {
 		return err
@@ -54,11 +54,11 @@ func (f *Fleet) LearnBoot(ctx context.Context, l Lesson) error {
 		f.Report("  PCR %-2d %s", i, l.Set[i])
 	}
 	f.Report("  Secure Boot is %s", boot.SecureBoot)
-	f.warnOfIdlePCR7(l.Set, boot.SecureBoot.State)
-	f.warnOfWeakerSet(p, l.BootChange)
-	members, misfits := s.misfits(p, profile)
-	if len(misfits) > 0 {
-		f.Warn("%d of the profile's %d nodes do not fit it even so: %.400s", len(misfits), members, strings.Join(misfits, " "))
+	f.warnIfPCR7ProvesNothing(l.Set, boot.SecureBoot.State)
+	f.warnIfWeaker(p, l.BootChange)
+	members, mismatches := s.mismatches(p, profile)
+	if len(mismatches) > 0 {
+		f.Warn("%d of the profile's %d nodes would still not fit it: %.400s", len(mismatches), members, strings.Join(mismatches, " "))
 	}
 	if err := f.Confirm(fmt.Sprintf("Accept this boot in the profile %s (%s)?", profile.Name, profile.Rules())); err != nil {
 		return err
@@ -72,8 +72,8 @@ func (f *Fleet) LearnBoot(ctx context.Context, l Lesson) error {
 	return nil
 }
 
-// freshRecord goes by the EK that the policy names now, so the quote is never
-// that of a former motherboard, or of a stranger with the same hostname.
+// freshRecord looks up the EK that the policy names now, so the quote is never that
+// of a former motherboard, or of an unenrolled caller with the same hostname.
 func (s survey) freshRecord(p *policy.Policy, name string) (activity.Record, error) {
 	node, ok := p.NodeByName(name)
 	if !ok {
@@ -93,8 +93,8 @@ func (s survey) freshRecord(p *policy.Policy, name string) (activity.Record, err
 	return record, nil
 }
 
-// misfits counts a profile's nodes, and names those whose last boot does not fit it.
-func (s survey) misfits(p *policy.Policy, profile *policy.BootProfile) (members int, names []string) {
+// mismatches counts a profile's nodes, and names those whose last boot does not fit it.
+func (s survey) mismatches(p *policy.Policy, profile *policy.BootProfile) (members int, names []string) {
 	for _, node := range p.Nodes {
 		if node.BootProfile != profile.Name {
 			continue
@@ -114,8 +114,8 @@ func AcceptBoot(path string, change policy.BootChange, c Console) error {
 	if err != nil {
 		return err
 	}
-	if c.warnOfWeakerSet(p, change) {
-		err = c.Confirm("Accept them all the same?")
+	if c.warnIfWeaker(p, change) {
+		err = c.Confirm("Accept them anyway?")
 	} else if old := p.BootProfiles[change.Profile]; old != nil && len(old.Sets) == 0 {
 		err = c.Confirm(fmt.Sprintf("The profile %s accepts any PCR values now. Accept only these?", old.Name))
 	}
@@ -125,14 +125,14 @@ func AcceptBoot(path string, change policy.BootChange, c Console) error {
 	return changeBoot(path, change, c)
 }
 
-func (c Console) warnOfIdlePCR7(set policy.PCRSet, state verify.SecureBootState) {
+func (c Console) warnIfPCR7ProvesNothing(set policy.PCRSet, state verify.SecureBootState) {
 	_, has4 := set[4]
 	if _, has7 := set[7]; has7 && !has4 && state == verify.SecureBootOff {
 		c.Warn("with Secure Boot off, PCR 7 is the same whatever the machine boots; --pcrs 4,7,8,9 covers the boot loader and the kernel")
 	}
 }
 
-func (c Console) warnOfWeakerSet(p *policy.Policy, change policy.BootChange) bool {
+func (c Console) warnIfWeaker(p *policy.Policy, change policy.BootChange) bool {
 	forgeable := change.Set.Unanchored()
 	if len(forgeable) > 0 {
 		c.Warn("any boot loader can put these values into the PCRs %v; add PCR 4, or PCR 7 with Secure Boot on, to say which one may run", forgeable)

@@ -58,7 +58,7 @@ func TestASetThatAnyBootLoaderCouldFillIsWarnedOf(t *testing.T) {
 	} {
 		var warning string
 		console := Console{Warn: func(format string, args ...any) { warning = fmt.Sprintf(format, args...) }}
-		asks := console.warnOfWeakerSet(&policy.Policy{}, policy.BootChange{Profile: "rack", Set: c.set})
+		asks := console.warnIfWeaker(&policy.Policy{}, policy.BootChange{Profile: "rack", Set: c.set})
 		if asks != (c.want != "") || !strings.Contains(warning, c.want) {
 			t.Errorf("%v: asks = %t, with the warning %q", c.set.Pairs(), asks, warning)
 		}
@@ -77,7 +77,7 @@ func TestPCR7IsWarnedOfWhenNeitherItNorPCR4BindsTheBootLoader(t *testing.T) {
 		{policy.PCRSet{7: {1}}, verify.SecureBootOn, false},
 	} {
 		var warned bool
-		Console{Warn: func(string, ...any) { warned = true }}.warnOfIdlePCR7(c.set, c.state)
+		Console{Warn: func(string, ...any) { warned = true }}.warnIfPCR7ProvesNothing(c.set, c.state)
 		if warned != c.want {
 			t.Errorf("%v with Secure Boot %s: warned = %t", c.set.Pairs(), c.state, warned)
 		}

@@ -49,7 +49,7 @@ func (c *certificateCheck) judge(record activity.Record) *attest.Refusal {
 	return refusal
 }
 
-func (c *certificateCheck) warnOfUnseen() {
+func (c *certificateCheck) warnAboutUnseen() {
 	if len(c.unseen) > 0 {
 		c.Warn("this server has not seen the EK certificates of %d nodes, such as %s; with ekCertificates.reportOnly, each sends its own when it next attests",
 			len(c.unseen), c.unseen[0])

@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/activity"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
 	"github.com/spirelet/spirelet/internal/server/verify/instance"
@@ -19,7 +22,7 @@ import (
 
 // Check returns an error that names each working node which a policy would refuse.
 func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
-	WarnOfHost(f.root, p, f.Warn)
+	WarnAboutHost(f.root, p, f.Warn)
 	if err := f.clouds.Check(p.Cloud); err != nil {
 		return err
 	}
@@ -27,7 +30,7 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
 	if err != nil {
 		return err
 	}
-	defer certificates.warnOfUnseen()
+	defer certificates.warnAboutUnseen()
 	s, err := f.survey(ctx)
 	if errors.Is(err, registry.ErrDown) {
 		f.Warn("SPIRE is not running, so the policy was not compared with the nodes")
@@ -72,10 +75,20 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy) error {
 		return nil
 	}
 	return hint.Wrap(errors.Join(slices.Insert(refused, 0, fmt.Errorf("this policy refuses %d of the working nodes", len(refused)))...),
-		"mend the file, and the nodes recover; if it is meant, run `spirelet-server policy apply` and `spirelet-server prune`")
+		"fix the file, and the nodes recover; if this is intended, run `spirelet-server policy apply` and `spirelet-server prune`")
 }
 
-// lastSeen returns what is known of the machine that holds a name, and whether it has ever attested.
+// WarnAboutHost warns about what this host lacks to serve a valid policy.
+func WarnAboutHost(root layout.Root, p *policy.Policy, warn func(format string, args ...any)) {
+	if _, err := certset.ReadSmall(p.Cluster.CAFile); err != nil {
+		warn("no node can attest until the cluster CA is there: %v", err)
+	}
+	if warning := host.AgentTTLWarning(root, p.ShortestLifetimes()); warning != "" {
+		warn("%s", warning)
+	}
+}
+
+// lastSeen returns what is known of the machine that has a name, and whether it has ever attested.
 func (s survey) lastSeen(name string) (activity.Record, bool) {
 	entries := s.state.Named(name)
 	machine := entries[0].Machine
@@ -95,7 +108,7 @@ func (f *Fleet) checkBoot(p *policy.Policy, name string, record activity.Record)
 	node, _ := admit.Enrolled(p, record.Machine())
 	switch finding := record.Boot.Finding(p, node); {
 	case finding == nil:
-		f.Warn("this server has not seen how %s booted, so that was not judged", name)
+		f.Warn("this server has not seen how %s booted, so its boot was not checked", name)
 	case finding.ReportOnly:
 		f.Warn("%s: %s (report-only)", name, finding.Message)
 	default:
@@ -115,7 +128,7 @@ func (f *Fleet) checkInstances(ctx context.Context, p *policy.Policy, s survey, 
 	}
 	for _, machine := range machines {
 		name := s.state.HeldBy(machine)[0].Name
-		if !covered(p, machine) {
+		if !inPoolScope(p, machine) {
 			refused = append(refused, fmt.Errorf("%s: no pool is in the account and region of %s", name, machine))
 			continue
 		}

@@ -33,9 +33,9 @@ func ExceptedUsers(exceptions []string) ([]string, error) {
 	return users, nil
 }
 
-// CheckStranded returns an error if a Node that is not attested would lose its
-// way to renew: it would work for up to a year, and then stop.
-func (f *Fleet) CheckStranded(ctx context.Context, client *cluster.Client, excepted []string) error {
+// CheckCanRenew returns an error if a Node that is not attested could no longer
+// renew its certificate: it would work for up to a year, and then stop.
+func (f *Fleet) CheckCanRenew(ctx context.Context, client *cluster.Client, excepted []string) error {
 	names, err := client.Nodes(ctx)
 	if err != nil {
 		return err
@@ -59,12 +59,12 @@ func (f *Fleet) CheckStranded(ctx context.Context, client *cluster.Client, excep
 	for _, node := range nodes {
 		safe[node.Name] = node.State == Attested && slices.Contains(joined, node.Name) || node.State == Revoked
 	}
-	stranded := slices.DeleteFunc(names, func(name string) bool {
+	unableToRenew := slices.DeleteFunc(names, func(name string) bool {
 		return safe[name] || slices.Contains(excepted, identity.NodeUserPrefix+name)
 	})
-	if len(stranded) == 0 {
+	if len(unableToRenew) == 0 {
 		return nil
 	}
-	return hint.Wrap(fmt.Errorf("these Nodes are not attested, and could not renew their certificates: %s", strings.Join(stranded, ", ")),
+	return hint.Wrap(fmt.Errorf("these Nodes are not attested, and could not renew their certificates: %s", strings.Join(unableToRenew, ", ")),
 		"adopt them with `spirelet join`, name them with --except, or pass --force")
 }

@@ -58,7 +58,7 @@ func (f *Fleet) Enroll(ctx context.Context, e Enrolment) error {
 		f.Warn("SPIRE is not running, so entries are made when a node first attests")
 		return nil
 	}
-	if err := f.carryOut(ctx, pl, state); err != nil {
+	if err := f.execute(ctx, pl, state); err != nil {
 		return hint.Wrap(fmt.Errorf("the policy is saved, but SPIRE's entries are not: %w", err), "once SPIRE runs, run `spirelet-server policy apply`")
 	}
 	for _, move := range pl.moves {
@@ -119,13 +119,13 @@ func (e Enrolment) write(editor *policy.Editor) ([]policy.Node, error) {
 	return nodes, err
 }
 
-// barred returns why a node of the policy may have no entries, or nil.
-func barred(state *registry.State, node policy.Node) error {
+// checkNotRevoked returns why a node of the policy may have no entries, or nil.
+func checkNotRevoked(state *registry.State, node policy.Node) error {
 	if tombstone, ok := state.Tombstones[admit.Machine(node)]; ok {
 		return hint.Wrap(fmt.Errorf("the TPM of %s is revoked", node.Name), "if it can be trusted again, run `spirelet-server readmit %s`", tombstone.Node)
 	}
-	if hold, ok := state.Reservations[node.Name]; ok {
-		return hint.Wrap(fmt.Errorf("the name %s is held for a revoked machine, whose certificates last until %s", node.Name, hold.Until.Format(time.RFC3339)),
+	if reservation, ok := state.Reservations[node.Name]; ok {
+		return hint.Wrap(fmt.Errorf("the name %s is reserved for a revoked machine, whose certificates last until %s", node.Name, reservation.Until.Format(time.RFC3339)),
 			"choose another name, or run `spirelet-server prune` after that time")
 	}
 	return nil

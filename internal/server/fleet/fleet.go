@@ -13,14 +13,14 @@ import (
 
 // Console is how an operation talks to the operator.
 type Console struct {
-	// Report tells of each change as it is made.
+	// Report announces each change as it is made.
 	Report cluster.Report
 	Warn   cluster.Report
 	// Confirm returns an error unless the operator agrees.
 	Confirm func(question string) error
 }
 
-// Fleet is the nodes of the server on this host.
+// Fleet manages the nodes of the server on this host.
 type Fleet struct {
 	Console
 	root       layout.Root

@@ -37,11 +37,11 @@ func (f *Fleet) findPools(ctx context.Context, p *policy.Policy, state *registry
 	return pools
 }
 
-// warnOfPrivileges says what revoking a node does to its privileged identities, and what it cannot do.
-func (f *Fleet) warnOfPrivileges(p *policy.Policy, state *registry.State, name string) {
+// warnAboutPrivileges says what revoking a node does to its privileged identities, and what it cannot do.
+func (f *Fleet) warnAboutPrivileges(p *policy.Policy, state *registry.State, name string) {
 	var privileged []string
 	for _, entry := range state.Named(name) {
-		// One that has left the policy may have been.
+		// An identity that is no longer in the policy may have been privileged.
 		if defined, ok := p.Identities[entry.Role]; !entry.Role.IsBuiltIn() && (defined.Privileged || !ok) {
 			privileged = append(privileged, string(entry.Role))
 		}

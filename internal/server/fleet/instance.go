@@ -24,8 +24,8 @@ func instanceName(machine identity.Machine) string {
 	return machine.String()
 }
 
-// covered reports whether some pool is in an instance's account and region.
-func covered(p *policy.Policy, machine identity.Machine) bool {
+// inPoolScope reports whether some pool is in an instance's account and region.
+func inPoolScope(p *policy.Policy, machine identity.Machine) bool {
 	return p.Cloud(machine.Kind).Covers(machine.Kind, cloud.ID(machine.ID))
 }
 
@@ -37,7 +37,7 @@ func withKey(state *registry.State, machine identity.Machine) identity.Machine {
 	return machine
 }
 
-// addInstances gives cloud nodes the policy's lifetimes and roles. Their addresses are the cloud's business.
+// addInstances gives cloud nodes the policy's lifetimes and roles. It leaves their addresses, which come from the cloud.
 func (pl *plan) addInstances(p *policy.Policy, state *registry.State, pools map[identity.Machine]policy.Pool) {
 	for _, name := range state.Names() {
 		serving := state.Serving(name)

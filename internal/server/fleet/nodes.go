@@ -38,14 +38,14 @@ type Node struct {
 	BootProfile     string            `json:"bootProfile,omitempty"`
 	LastAttestation time.Time         `json:"lastAttestation,omitzero"`
 	LastRefusal     *activity.Refusal `json:"lastRefusal,omitempty"`
-	HeldUntil       time.Time         `json:"heldUntil,omitzero"`
+	ReservedUntil   time.Time         `json:"heldUntil,omitzero"`
 	Boot            *activity.Boot    `json:"boot,omitempty"`
-	// BootMismatch is what the policy, as it is now, makes of Boot.
+	// BootMismatch is how Boot differs from the node's boot profile in the current policy.
 	BootMismatch *admit.BootFinding `json:"bootMismatch,omitempty"`
 }
 
-// Stranger is a row of `nodes --pending`. Its JSON is stable.
-type Stranger struct {
+// UnenrolledCaller is a row of `nodes --pending`. Its JSON is stable.
+type UnenrolledCaller struct {
 	EKHash    string         `json:"ekHash,omitempty"`
 	Instance  string         `json:"instance,omitempty"`
 	HostKey   string         `json:"hostKey,omitempty"`
@@ -55,7 +55,7 @@ type Stranger struct {
 	Boot      *activity.Boot `json:"boot,omitempty"`
 }
 
-// Nodes lists, by name, the nodes of the policy, and names that are still in use or held.
+// Nodes lists, by name, the nodes of the policy, and names that are still in use or reserved.
 func (f *Fleet) Nodes(ctx context.Context) ([]Node, error) {
 	p, err := f.policyInForce()
 	if err != nil {
@@ -70,8 +70,8 @@ func (f *Fleet) Nodes(ctx context.Context) ([]Node, error) {
 
 func (s survey) nodes(p *policy.Policy) []Node {
 	machines := map[string]identity.Machine{}
-	for name, hold := range s.state.Reservations {
-		machines[name] = withKey(s.state, hold.Machine)
+	for name, reservation := range s.state.Reservations {
+		machines[name] = withKey(s.state, reservation.Machine)
 	}
 	for _, name := range s.state.Names() {
 		machines[name] = s.state.Holder(name)
@@ -85,11 +85,11 @@ func (s survey) nodes(p *policy.Policy) []Node {
 		record := s.records[machine]
 		node := Node{
 			Name: name, State: Unattested, EKHash: ekHash(machine), Addresses: row.AddressStrings(), BootProfile: row.BootProfile,
-			LastAttestation: record.Attested, LastRefusal: record.Refusal, Boot: record.Boot, HeldUntil: s.state.Reservations[name].Until,
+			LastAttestation: record.Attested, LastRefusal: record.Refusal, Boot: record.Boot, ReservedUntil: s.state.Reservations[name].Until,
 			BootMismatch: record.Boot.Finding(p, row),
 		}
 		if isInstance(machine) {
-			enrolled, node.Instance, node.HostKey = covered(p, machine), machine.String(), machine.HostKeyHash()
+			enrolled, node.Instance, node.HostKey = inPoolScope(p, machine), machine.String(), machine.HostKeyHash()
 			for _, address := range s.state.Serving(name).Addresses {
 				node.Addresses = append(node.Addresses, address.String())
 			}
@@ -151,18 +151,18 @@ func (f *Fleet) Unattested(ctx context.Context) ([]Node, error) {
 }
 
 // Pending lists, newest first, the machines that proved a TPM, or an instance and a host key, that is not enrolled.
-func (f *Fleet) Pending() ([]Stranger, error) {
+func (f *Fleet) Pending() ([]UnenrolledCaller, error) {
 	p, err := f.policyInForce()
 	if err != nil {
 		return nil, err
 	}
 	records, err := activity.Read(f.root)
-	strangers := []Stranger{}
+	callers := []UnenrolledCaller{}
 	for machine, r := range records {
 		if _, enrolled := admit.Enrolled(p, machine); !enrolled && r.Node == "" {
-			strangers = append(strangers, Stranger{ekHash(machine), instanceName(machine), machine.HostKeyHash(), r.Hostname, append([]netip.Addr{}, r.Addresses...), r.Seen, r.Boot})
+			callers = append(callers, UnenrolledCaller{ekHash(machine), instanceName(machine), machine.HostKeyHash(), r.Hostname, append([]netip.Addr{}, r.Addresses...), r.Seen, r.Boot})
 		}
 	}
-	slices.SortFunc(strangers, func(a, b Stranger) int { return b.LastSeen.Compare(a.LastSeen) })
-	return strangers, err
+	slices.SortFunc(callers, func(a, b UnenrolledCaller) int { return b.LastSeen.Compare(a.LastSeen) })
+	return callers, err
 }

@@ -21,7 +21,7 @@ type plan struct {
 	evict []identity.Machine
 	// moves describes each name that a machine loses.
 	moves []string
-	// lost are those of delete whose name stays, without that role.
+	// lost are the entries in delete whose node stays, and loses only that role.
 	lost []registry.Entry
 	// skipped says why a node gets no entries, or why one stays as it is.
 	skipped []error
@@ -33,7 +33,7 @@ func makePlan(p *policy.Policy, nodes []policy.Node, state *registry.State) plan
 	var pl plan
 	claimed := map[string]bool{}
 	nodes = slices.DeleteFunc(slices.Clone(nodes), func(node policy.Node) bool {
-		err := barred(state, node)
+		err := checkNotRevoked(state, node)
 		if err != nil {
 			pl.skipped = append(pl.skipped, err)
 		}
@@ -69,7 +69,7 @@ func (pl *plan) addEntries(wanted []registry.Entry, state *registry.State) {
 		switch have, exists := state.Entry(want.Node); {
 		case !exists:
 			pl.create = append(pl.create, want)
-		case handsOver(have, want):
+		case leaksOldSubject(have, want):
 			pl.skipped = append(pl.skipped, fmt.Errorf("the identity %s of %s has new selectors and a new user, groups or etcdClient, so the new program would get the old certificate: "+
 				"give the identity a new name", want.Role, name))
 		case !have.Equal(want):
@@ -93,11 +93,11 @@ func (pl *plan) addEntries(wanted []registry.Entry, state *registry.State) {
 	}
 }
 
-// handsOver reports whether an update would give a program a subject that was
+// leaksOldSubject reports whether an update would give a program a subject that was
 // never meant for it. An agent shows an entry's cached certificate, with its
 // key, to the new selectors at once, and only then asks for the next. The
 // daemon runs as root, so it may see anything.
-func handsOver(have, want registry.Entry) bool {
+func leaksOldSubject(have, want registry.Entry) bool {
 	return have.Machine == want.Machine && len(want.Selectors) > 0 &&
 		!slices.Equal(have.Selectors, want.Selectors) && have.Stamp.Subject != want.Stamp.Subject
 }
@@ -120,8 +120,8 @@ func describe(machine identity.Machine) string {
 	return cmp.Or(instanceName(machine), "another machine")
 }
 
-// carryOut evicts first: once the entries have moved, nothing says whom a second run should evict.
-func (f *Fleet) carryOut(ctx context.Context, pl plan, state *registry.State) error {
+// execute evicts first: once the entries have moved, a second run could not tell which machines to evict.
+func (f *Fleet) execute(ctx context.Context, pl plan, state *registry.State) error {
 	if until := time.Now().Add(pl.shortened); pl.shortened > 0 && until.After(state.IssuedUntil) {
 		if err := f.registry.PutIssuedUntil(ctx, until); err != nil {
 			return err
@@ -141,11 +141,11 @@ func (f *Fleet) carryOut(ctx context.Context, pl plan, state *registry.State) er
 	if err := f.registry.Create(ctx, pl.create...); err != nil {
 		return err
 	}
-	return f.undoRevoked(ctx, pl)
+	return f.deleteRevoked(ctx, pl)
 }
 
-// undoRevoked deletes what was just written for a machine that was revoked meanwhile.
-func (f *Fleet) undoRevoked(ctx context.Context, pl plan) error {
+// deleteRevoked deletes what was just written for a machine that was revoked meanwhile.
+func (f *Fleet) deleteRevoked(ctx context.Context, pl plan) error {
 	if len(pl.create)+len(pl.update) == 0 {
 		return nil
 	}

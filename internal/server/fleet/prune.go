@@ -13,8 +13,8 @@ import (
 )
 
 // Prune deletes the entries and agents of machines that the policy no longer
-// names and of instances that are gone, and releases the names whose hold has
-// run out. Tombstones stay.
+// names and of instances that are gone, and releases the name reservations that have
+// expired. Tombstones stay.
 func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	s, p, err := f.surveyWithFile(ctx)
 	if err != nil {
@@ -26,7 +26,7 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	}
 	var pl plan
 	for _, name := range s.state.Names() {
-		if _, enrolled := p.NodeByName(name); !enrolled && !covered(p, s.state.Holder(name)) {
+		if _, enrolled := p.NodeByName(name); !enrolled && !inPoolScope(p, s.state.Holder(name)) {
 			f.Report("to delete: the entries of %s, which is not in the policy", name)
 			for _, entry := range s.state.Named(name) {
 				pl.remove(entry)
@@ -37,8 +37,8 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	if len(pl.evict) > 0 {
 		f.Report("to evict: the agents of %d machines that are not in the policy", len(pl.evict))
 	}
-	// A reserved name stays denied: a copy of a kubeadm certificate outlasts the hold.
-	expired := slices.DeleteFunc(s.expiredHolds(), p.IsReserved)
+	// A name in reservedNames stays denied, because a copy of its kubeadm certificate may still be valid.
+	expired := slices.DeleteFunc(s.expiredReservations(), p.IsReserved)
 	for _, name := range expired {
 		f.Report("to release: the name %s, whose revoked certificates have expired", name)
 	}
@@ -52,7 +52,7 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	if err := f.Confirm("Go ahead?"); err != nil {
 		return err
 	}
-	err = errors.Join(unchecked, f.carryOut(ctx, pl, s.state))
+	err = errors.Join(unchecked, f.execute(ctx, pl, s.state))
 	for _, g := range gone {
 		err = errors.Join(err, prune.Remove(ctx, f.registry, g))
 	}
@@ -68,18 +68,18 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 func (s survey) unenrolledAgents(p *policy.Policy) []identity.Machine {
 	var machines []identity.Machine
 	for machine := range s.agents {
-		if _, enrolled := admit.Enrolled(p, machine); !enrolled && !covered(p, machine) {
+		if _, enrolled := admit.Enrolled(p, machine); !enrolled && !inPoolScope(p, machine) {
 			machines = append(machines, machine)
 		}
 	}
 	return machines
 }
 
-// expiredHolds leaves out a name that still has entries: its revocation is unfinished.
-func (s survey) expiredHolds() []string {
+// expiredReservations leaves out a name that still has entries: its revocation is unfinished.
+func (s survey) expiredReservations() []string {
 	var names []string
-	for name, hold := range s.state.Reservations {
-		if s.now.After(hold.Until) && len(s.state.Named(name)) == 0 {
+	for name, reservation := range s.state.Reservations {
+		if s.now.After(reservation.Until) && len(s.state.Named(name)) == 0 {
 			names = append(names, name)
 		}
 	}

@@ -21,26 +21,26 @@ func (f *Fleet) Readmit(ctx context.Context, nameOrEK string) error {
 	if err != nil {
 		return err
 	}
-	if hold, held := state.Reservations[nameOrEK]; held && hold.Machine == (identity.Machine{}) {
-		if err := f.Confirm("Let certificates with the name " + hold.Node + " work again?"); err != nil {
+	if reservation, reserved := state.Reservations[nameOrEK]; reserved && reservation.Machine == (identity.Machine{}) {
+		if err := f.Confirm("Let certificates with the name " + reservation.Node + " work again?"); err != nil {
 			return err
 		}
-		return f.release(ctx, hold.Node)
+		return f.release(ctx, reservation.Node)
 	}
 	tombstone, err := findTombstone(state, nameOrEK)
 	if err != nil {
 		return err
 	}
 	question := fmt.Sprintf("Trust %s (%s) again?", tombstone.Node, describe(tombstone.Machine))
-	hold, held := state.Reservations[tombstone.Node]
-	if held = held && hold.Machine == tombstone.Machine; held && time.Now().Before(hold.Until) {
-		question += " Its old certificates, and any copy of them, will work until " + hold.Until.Format(time.RFC3339) + "."
+	reservation, reserved := state.Reservations[tombstone.Node]
+	if reserved = reserved && reservation.Machine == tombstone.Machine; reserved && time.Now().Before(reservation.Until) {
+		question += " Its old certificates, and any copy of them, will work until " + reservation.Until.Format(time.RFC3339) + "."
 	}
 	if err := f.Confirm(question); err != nil {
 		return err
 	}
-	if held {
-		if err := f.release(ctx, hold.Node); err != nil {
+	if reserved {
+		if err := f.release(ctx, reservation.Node); err != nil {
 			return err
 		}
 	}
@@ -77,7 +77,7 @@ func (f *Fleet) release(ctx context.Context, name string) error {
 		err = client.Allow(ctx, name)
 	}
 	if err != nil {
-		return fmt.Errorf("the name %s is still held: %w", name, err)
+		return fmt.Errorf("the name %s is still reserved: %w", name, err)
 	}
 	return f.registry.DeleteReservation(ctx, name)
 }

@@ -15,19 +15,19 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// holdMargin covers what SPIRE issues while it takes in a revocation.
-const holdMargin = 30 * time.Second
+// reservationMargin covers certificates that SPIRE issues before a revocation reaches its cache.
+const reservationMargin = 30 * time.Second
 
-// Revoke shuts a node's machine out of SPIRE and of the cluster. It does all
+// Revoke locks a node's machine out of SPIRE and of the cluster. It does all
 // that it can, and its error says what is left. With force it also denies a
-// name whose machine SPIRE does not know, or no longer.
+// name for which SPIRE knows no machine.
 func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 	p, err := f.policyInForce()
 	if err != nil {
 		return err
 	}
 	state, spireErr := f.registry.Read(ctx)
-	machine, known := holder(p, state, name)
+	machine, known := findMachine(p, state, name)
 	if !known && !force {
 		return hint.Wrap(errors.Join(fmt.Errorf("no node is called %s", name), spireErr),
 			"`spirelet-server nodes` lists them; for a name that was pruned or renamed, or a node on a token, pass --force")
@@ -35,7 +35,7 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 	if own := state.HeldBy(machine); known && len(own) > 0 && len(state.Named(name)) == 0 {
 		return hint.Wrap(fmt.Errorf("the machine that the policy calls %s has its certificates as %s", name, own[0].Name), "run `spirelet-server revoke %s`", own[0].Name)
 	}
-	f.warnOfPrivileges(p, state, name)
+	f.warnAboutPrivileges(p, state, name)
 	if err := f.Confirm(fmt.Sprintf("Revoke %s (%s), and delete its Node and pods?", name, describe(machine))); err != nil {
 		return err
 	}
@@ -48,15 +48,15 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 			f.Report("%s", done)
 		}
 	}
-	hold := newHold(p, state, name, machine, time.Now())
+	reservation := newReservation(p, state, name, machine, time.Now())
 	if spireErr == nil {
-		spireErr = f.revokeInSPIRE(ctx, state, hold)
+		spireErr = f.revokeInSPIRE(ctx, state, reservation)
 	}
-	held := "the name is held until " + hold.Until.UTC().Format(time.RFC3339) + ", or for as long as it is in the policy's reservedNames"
+	done := "the name is reserved until " + reservation.Until.UTC().Format(time.RFC3339) + ", or for as long as it is in the policy's reservedNames"
 	if machine != (identity.Machine{}) {
-		held = "the machine can no longer attest, and " + held
+		done = "the machine can no longer attest, and " + done
 	}
-	step(held, "the machine may still attest and get certificates", spireErr)
+	step(done, "the machine may still attest and get certificates", spireErr)
 	if isInstance(machine) {
 		f.Warn("also delete the VM, or a server restored from an older backup could let it back in")
 	} else if _, enrolled := admit.Enrolled(p, machine); enrolled {
@@ -72,21 +72,21 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 	}
 	if len(left) > 0 {
 		return hint.Wrap(errors.Join(slices.Insert(left, 0, fmt.Errorf("%s is only partly revoked", name))...),
-			"mend the cause, and run `spirelet-server revoke %s` again", name)
+			"fix the cause, and run `spirelet-server revoke %s` again", name)
 	}
 	return nil
 }
 
-// holder returns the machine that has, or last had, certificates with a name.
-// The policy comes last: it may name a successor already.
-func holder(p *policy.Policy, state *registry.State, name string) (identity.Machine, bool) {
+// findMachine returns the machine that has, or last had, certificates with a name.
+// The policy comes last: it may already name the machine's replacement.
+func findMachine(p *policy.Policy, state *registry.State, name string) (identity.Machine, bool) {
 	for _, entry := range state.Named(name) {
 		if entry.Machine != (identity.Machine{}) {
 			return entry.Machine, true
 		}
 	}
-	if hold, ok := state.Reservations[name]; ok {
-		return withKey(state, hold.Machine), true
+	if reservation, ok := state.Reservations[name]; ok {
+		return withKey(state, reservation.Machine), true
 	}
 	if node, ok := p.NodeByName(name); ok {
 		return admit.Machine(node), true
@@ -99,39 +99,39 @@ func holder(p *policy.Policy, state *registry.State, name string) (identity.Mach
 	return identity.Machine{}, false
 }
 
-// newHold lasts as long as any certificate with that name can.
-func newHold(p *policy.Policy, state *registry.State, name string, machine identity.Machine, now time.Time) registry.NameReservation {
+// newReservation lasts as long as any certificate with that name can.
+func newReservation(p *policy.Policy, state *registry.State, name string, machine identity.Machine, now time.Time) registry.NameReservation {
 	entries := state.Named(name)
-	if hold, ok := state.Reservations[name]; ok && len(entries) == 0 {
-		hold.Machine = machine
-		return hold // nothing was issued since
+	if reservation, ok := state.Reservations[name]; ok && len(entries) == 0 {
+		reservation.Machine = machine
+		return reservation // nothing was issued since
 	}
 	longest := max(p.Lifetimes.Client, p.Lifetimes.Serving, state.IssuedUntil.Sub(now))
 	for _, entry := range entries {
 		longest = max(longest, entry.Lifetime)
 	}
-	return registry.NameReservation{Node: name, Machine: machine, Until: now.Add(longest + holdMargin)}
+	return registry.NameReservation{Node: name, Machine: machine, Until: now.Add(longest + reservationMargin)}
 }
 
 // revokeInSPIRE writes the tombstone first, so that nothing it deletes can come back.
-func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, hold registry.NameReservation) error {
-	if hold.Machine == (identity.Machine{}) {
-		return f.registry.PutReservation(ctx, hold)
+func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, reservation registry.NameReservation) error {
+	if reservation.Machine == (identity.Machine{}) {
+		return f.registry.PutReservation(ctx, reservation)
 	}
-	if !state.Revoked(hold.Machine) {
-		if err := f.registry.PutTombstone(ctx, registry.Tombstone{Machine: hold.Machine, Node: hold.Node, Time: time.Now()}); err != nil {
+	if !state.Revoked(reservation.Machine) {
+		if err := f.registry.PutTombstone(ctx, registry.Tombstone{Machine: reservation.Machine, Node: reservation.Node, Time: time.Now()}); err != nil {
 			return err
 		}
 	}
-	if err := f.registry.PutReservation(ctx, hold); err != nil {
+	if err := f.registry.PutReservation(ctx, reservation); err != nil {
 		return err
 	}
 	// Read again: it may have attested while the operator was asked.
-	state, err := f.registry.ReadAbout(ctx, hold.Machine, hold.Node)
+	state, err := f.registry.ReadAbout(ctx, reservation.Machine, reservation.Node)
 	if err != nil {
 		return err
 	}
 	return errors.Join(
-		f.registry.Evict(ctx, hold.Machine),
-		f.registry.Delete(ctx, slices.Concat(state.Named(hold.Node), state.HeldBy(hold.Machine))...))
+		f.registry.Evict(ctx, reservation.Machine),
+		f.registry.Delete(ctx, slices.Concat(state.Named(reservation.Node), state.HeldBy(reservation.Machine))...))
 }

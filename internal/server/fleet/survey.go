@@ -32,7 +32,7 @@ func (f *Fleet) survey(ctx context.Context) (s survey, err error) {
 	return s, nil
 }
 
-// surveyWithFile is for a change. It never goes by the last good policy, which may lack nodes that are enrolled.
+// surveyWithFile is for commands that make changes. It never uses the last good policy, which may lack nodes that are enrolled.
 func (f *Fleet) surveyWithFile(ctx context.Context) (survey, *policy.Policy, error) {
 	p, err := policy.Load(f.policyFile())
 	if err != nil {

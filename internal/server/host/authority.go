@@ -25,7 +25,7 @@ import (
 
 const rootYears = 20
 
-// authority is the CA under which SPIRE rotates its own. It is the trust anchor
+// authority is the root, which signs SPIRE's intermediate CAs. It is the trust anchor
 // even if it has a parent: all else that the parent signs would otherwise be a
 // Kubernetes user.
 type authority struct {
@@ -97,7 +97,7 @@ func (a authority) check(now time.Time, clusterCAs []*x509.Certificate) error {
 	return nil
 }
 
-func unfitRoot(certFile string, cause error) error {
+func unsuitableRoot(certFile string, cause error) error {
 	return hint.Wrap(fmt.Errorf("%s cannot be SPIRE's root: %w", certFile, cause), "give a CA made for this cluster alone, or none to have one made")
 }
 

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
@@ -21,7 +20,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// caFiles are the root's and those of replacements under way. They belong together.
+// caFiles are the root's files and those of CA replacements under way. They are restored all or none.
 var caFiles = []string{
 	layout.NextRootKeyFile, layout.NextRootCertFile, layout.OldRootCertFile, layout.RevokedRootCertFile, layout.ClusterCAChangeFile,
 	layout.RootKeyFile, layout.RootCertFile, // last: it is the sign that the root exists
@@ -29,7 +28,7 @@ var caFiles = []string{
 
 var backedUp = append([]string{layout.PolicyFile, layout.ServerConfigFile, layout.ServerEnvironmentFile, layout.DatabasePasswordFile, layout.DatabaseCAFile}, caFiles...)
 
-// Backup is all that makes another host this server, or a further one. SPIRE's
+// Backup has everything needed to restore this server, or to add another. SPIRE's
 // own keys are not in it: each server makes its own under the root.
 type Backup struct {
 	Version  int       `json:"version"`
@@ -51,7 +50,7 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 	if b.Settings, err = Load(root); err != nil {
 		return nil, nil, err
 	}
-	if err := b.Settings.NeedOwnSPIRE(); err != nil {
+	if err := b.Settings.RequireManagedSPIRE(); err != nil {
 		return nil, nil, err
 	}
 	for _, path := range backedUp {
@@ -86,7 +85,7 @@ func ParseBackup(text []byte) (*Backup, error) {
 		err = b.parseFiles()
 	}
 	if err != nil {
-		return nil, hint.Wrap(fmt.Errorf("that is no whole backup: %w", err), "`spirelet-server backup FILE` on a server makes one")
+		return nil, hint.Wrap(fmt.Errorf("that is not a complete backup: %w", err), "`spirelet-server backup FILE` on a server makes one")
 	}
 	return &b, nil
 }
@@ -108,19 +107,10 @@ func (b *Backup) database() Database {
 // unpack writes those files that the host lacks, and stages the entries.
 func (b *Backup) unpack(root layout.Root, withRoot bool, report FileReport) error {
 	place := func(path string, data []byte, mode fs.FileMode) error {
-		absent := !exists(path)
 		if data == nil {
 			return nil
-		} else if absent {
-			if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-				return err
-			}
-			if err := atomicfile.Write(path, data, mode); err != nil {
-				return err
-			}
 		}
-		report(path, absent)
-		return nil
+		return writeIfAbsent(path, data, mode, report)
 	}
 	if err := errors.Join(
 		registry.Stage(root, b.Entries),
@@ -141,8 +131,8 @@ func (b *Backup) unpack(root layout.Root, withRoot bool, report FileReport) erro
 	return nil
 }
 
-// keepConfig sets the backup's server.conf beside this host's, if they differ.
-// It is not put in force, because it may name the other host's addresses.
+// keepConfig saves the backup's server.conf beside this host's, if they differ.
+// SPIRE does not use it, because it may name the other host's addresses.
 func (b *Backup) keepConfig(root layout.Root, warn func(string, ...any)) error {
 	path := root.Path(layout.ServerConfigFile)
 	own, err := os.ReadFile(path)
@@ -150,6 +140,6 @@ func (b *Backup) keepConfig(root layout.Root, warn func(string, ...any)) error {
 	if err != nil || !ok || slices.Equal(own, theirs) {
 		return err
 	}
-	warn("the backup's server.conf differs, and is in %s.backup: take over the edits that you need, and restart %s", path, layout.ServerUnit)
+	warn("the backup's server.conf differs, and is in %s.backup: copy the edits that you need, and restart %s", path, layout.ServerUnit)
 	return atomicfile.Write(path+".backup", theirs, 0o600)
 }

@@ -17,7 +17,7 @@ import (
 // from the policy's file, because kubeadm's ca.crt must hold just one CA.
 type CAChange struct {
 	Old, New certset.Set
-	// Retiring is set once nodes are granted the policy's file alone again.
+	// Retiring is set once nodes are again granted only the policy's caFile.
 	Retiring bool
 }
 

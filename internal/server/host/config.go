@@ -18,11 +18,11 @@ import (
 )
 
 const (
-	// caTTL lets SPIRE issue in full every lifetime that a policy may come to hold.
+	// caTTL lets SPIRE issue the longest lifetime that a policy allows. SPIRE caps a lifetime at a sixth of it.
 	caTTL       = 6 * policy.MaxLifetime
 	maxAgentTTL = time.Hour
 
-	// These keep what may change out of server.conf, which is written only once.
+	// server.conf is written only once, so it reads what may change from these environment variables.
 	binaryVariable       = "SPIRELET_SERVER_BINARY"
 	databaseTypeVariable = "SPIRELET_DATABASE_TYPE"
 	databaseVariable     = "SPIRELET_DATABASE"
@@ -76,7 +76,7 @@ var agentTTLLine = regexp.MustCompile(`(?m)^\s*agent_ttl\s*=\s*"([^"]*)"`)
 // AgentTTLWarning returns a sentence if server.conf does not suit these lifetimes, else "".
 func AgentTTLWarning(root layout.Root, l policy.Lifetimes) string {
 	path := root.Path(layout.ServerConfigFile)
-	text, _ := os.ReadFile(path) // a policy is also checked on hosts that are no server
+	text, _ := os.ReadFile(path) // a policy is also checked on hosts that are not servers
 	line := agentTTLLine.FindSubmatch(text)
 	if line == nil {
 		return ""

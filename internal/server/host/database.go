@@ -140,7 +140,7 @@ func connectionString(root layout.Root, address string) (string, error) {
 	return u.String(), os.Setenv("PGPASSFILE", root.Path(layout.DatabasePasswordFile))
 }
 
-// try is checkDatabase before the host's own files have changed.
+// try runs checkDatabase with temporary files, so that a failure leaves the host's own files unchanged.
 func (d Database) try(ctx context.Context, domain spiffeid.TrustDomain, anchor *x509.Certificate) (err error) {
 	dir, err := os.MkdirTemp("", "spirelet")
 	if err != nil {

@@ -12,16 +12,16 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// NeedOwnSPIRE refuses what only a server that init set up allows.
-func (s Settings) NeedOwnSPIRE() error {
+// RequireManagedSPIRE returns an error if the operator runs SPIRE, and init did not set it up.
+func (s Settings) RequireManagedSPIRE() error {
 	if !s.ExistingSPIRE {
 		return nil
 	}
-	return hint.Wrap(errors.New("this host's SPIRE is your own, and so are its configuration, its root and its datastore"), "see docs/how-to/existing-spire.md")
+	return hint.Wrap(errors.New("this host's SPIRE is your own, so spirelet does not manage its configuration, its root or its datastore"), "see docs/how-to/existing-spire.md")
 }
 
 // initExisting writes what our plugins and commands need beside the operator's
-// own SPIRE. The root is only a copy here, so another one replaces it.
+// own SPIRE. The root is only a copy here, so a later init may replace it.
 func initExisting(root layout.Root, o Options, report FileReport) error {
 	if exists(root.Path(layout.RootKeyFile)) {
 		return hint.Wrap(errors.New("this host has a SPIRE server of spirelet's own"),

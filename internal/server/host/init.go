@@ -33,7 +33,7 @@ type Options struct {
 	CACertFile, CAKeyFile string
 	// PostgreSQL is zero for SQLite, or for the database that the host has.
 	PostgreSQL Database
-	// From, if set, gives all but Listen and MetricsAddress. Address and PostgreSQL override it.
+	// From, if set, gives every setting except Listen and MetricsAddress. Address and PostgreSQL override it.
 	From *Backup
 	// ExistingRootFile, if set, names the root of a SPIRE server that the operator runs.
 	ExistingRootFile string
@@ -67,7 +67,7 @@ func Init(ctx context.Context, root layout.Root, o Options, report FileReport, w
 	if o.ExistingRootFile != "" {
 		return initExisting(root, o, report)
 	}
-	if err := old.NeedOwnSPIRE(); err != nil {
+	if err := old.RequireManagedSPIRE(); err != nil {
 		return hint.Wrap(err, "pass --existing-spire-root, as before")
 	}
 	ca, isNew, err := chooseAuthority(root, o)
@@ -102,15 +102,10 @@ func Init(ctx context.Context, root layout.Root, o Options, report FileReport, w
 		return err
 	}
 
-	path := root.Path(layout.ServerConfigFile)
-	absent := !exists(path)
-	if absent {
-		// Not for all to read: an edit may add a secret.
-		if err := atomicfile.Write(path, config, 0o600); err != nil {
-			return err
-		}
+	// Only root may read it, because an edit may add a secret.
+	if err := writeIfAbsent(root.Path(layout.ServerConfigFile), config, 0o600, report); err != nil {
+		return err
 	}
-	report(path, absent)
 	if o.From != nil {
 		if err := o.From.keepConfig(root, warn); err != nil {
 			return err
@@ -142,7 +137,7 @@ func createPolicy(root layout.Root, o Options, report FileReport) error {
 	return nil
 }
 
-// chooseDatabase never leaves a datastore that is in use: only SetDatabase takes the entries along.
+// chooseDatabase never switches away from a datastore that is in use: only SetDatabase moves the entries.
 func chooseDatabase(ctx context.Context, root layout.Root, old Settings, o Options, ca authority) (Database, error) {
 	d := o.PostgreSQL.or(storedDatabase(root, old))
 	switch {
@@ -152,6 +147,17 @@ func chooseDatabase(ctx context.Context, root layout.Root, old Settings, o Optio
 		return d, hint.Wrap(errors.New("this server has another datastore already"), "to move it, see `spirelet-server database --help`")
 	}
 	return d, d.try(ctx, o.TrustDomain, ca.certificate)
+}
+
+func writeIfAbsent(path string, data []byte, mode fs.FileMode, report FileReport) error {
+	absent := !exists(path)
+	if absent {
+		if _, err := atomicfile.Ensure(path, data, mode, 0o755); err != nil {
+			return err
+		}
+	}
+	report(path, absent)
+	return nil
 }
 
 func exists(path string) bool {
@@ -186,7 +192,7 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 	case ca.certificate != nil:
 		clusterCAs, _ := certset.ReadSmall(o.Cluster.CAFile) // a new cluster has none yet
 		if err := ca.check(time.Now(), clusterCAs); err != nil {
-			return ca, false, unfitRoot(o.CACertFile, err)
+			return ca, false, unsuitableRoot(o.CACertFile, err)
 		}
 		return ca, true, nil
 	case exists(dataDir(root)):

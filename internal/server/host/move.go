@@ -12,15 +12,15 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// SetDatabase makes d the datastore from the server's next start, which gives
-// it the present one's entries if it lacks them. Before that it has agree
-// confirm what cannot be taken along, if there is any.
-func SetDatabase(ctx context.Context, root layout.Root, d Database, agree func(omitted []string) error) error {
+// SetDatabase makes d the datastore from the server's next start, which copies
+// the present entries into it if it lacks them. If something cannot be copied,
+// it first calls confirm.
+func SetDatabase(ctx context.Context, root layout.Root, d Database, confirm func(omitted []string) error) error {
 	settings, err := Load(root)
 	if err != nil {
 		return err
 	}
-	if err := settings.NeedOwnSPIRE(); err != nil {
+	if err := settings.RequireManagedSPIRE(); err != nil {
 		return err
 	}
 	if config, err := os.ReadFile(root.Path(layout.ServerConfigFile)); err != nil {
@@ -42,8 +42,8 @@ func SetDatabase(ctx context.Context, root layout.Root, d Database, agree func(o
 		return err
 	}
 	if moves {
-		// A database that is gone is a reason to name another. The mirror then has its records.
-		if err := stageEntries(ctx, root, settings, agree); err != nil && (settings.Database == "" || !errors.Is(err, errNoExport)) {
+		// The reason to move may be that the old PostgreSQL is lost. The mirror then restores its records.
+		if err := stageEntries(ctx, root, settings, confirm); err != nil && (settings.Database == "" || !errors.Is(err, errNoExport)) {
 			return err
 		}
 	}
@@ -68,13 +68,13 @@ func export(ctx context.Context, root layout.Root, s Settings) (entries registry
 	return entries, omitted, nil
 }
 
-func stageEntries(ctx context.Context, root layout.Root, s Settings, agree func([]string) error) error {
+func stageEntries(ctx context.Context, root layout.Root, s Settings, confirm func([]string) error) error {
 	entries, omitted, err := export(ctx, root, s)
 	if err == nil && len(omitted) > 0 {
-		if err := agree(omitted); err != nil {
+		if err := confirm(omitted); err != nil {
 			return err
 		}
-		entries, _, err = export(ctx, root, s) // the answer may have taken long
+		entries, _, err = export(ctx, root, s) // entries may have changed while the operator was asked
 	}
 	if err != nil {
 		return err

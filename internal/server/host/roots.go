@@ -23,7 +23,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// Roots are this server's. During a replacement, first Next is set, and then Old.
+// Roots are this server's root certificates. During a replacement, first Next is set, and then Old.
 // Both are set if the next root was copied here before the last replacement was finished.
 type Roots struct {
 	Active, Next, Old *x509.Certificate
@@ -31,7 +31,16 @@ type Roots struct {
 	Revoked bool
 }
 
-// ReadRoots takes a swap that has begun for done.
+// ReadRoot returns the certificate that nodes pin and API servers trust.
+func ReadRoot(root layout.Root) (*x509.Certificate, error) {
+	certificates, err := certset.ReadSmall(root.Path(layout.RootCertFile))
+	if err != nil {
+		return nil, err
+	}
+	return certificates[0], nil
+}
+
+// ReadRoots treats a swap that has begun as finished.
 func ReadRoots(root layout.Root) (r Roots, err error) {
 	r.Revoked = exists(root.Path(layout.RevokedRootCertFile))
 	for path, cert := range map[string]**x509.Certificate{
@@ -84,7 +93,7 @@ func AddRoot(root layout.Root, domain spiffeid.TrustDomain, certFile, keyFile st
 		err = errors.New("it has the present root's key, or was signed by it")
 	}
 	if err != nil {
-		return nil, unfitRoot(certFile, err)
+		return nil, unsuitableRoot(certFile, err)
 	}
 	return ca.certificate, ca.save(root.Path(layout.NextRootCertFile), root.Path(layout.NextRootKeyFile))
 }
@@ -109,7 +118,7 @@ func ProbeNextRoot(root layout.Root, user string) (*tls.Certificate, error) {
 }
 
 // SwapRoot puts the next root where SPIRE reads it when it prepares a CA, and
-// so destroys the old root's key. Its first write decides; FinishSwap does the rest.
+// so destroys the old root's key. Its first write commits the swap; FinishSwap does the rest.
 func SwapRoot(root layout.Root) error {
 	active, err := ReadRoot(root)
 	if err != nil {
@@ -124,7 +133,7 @@ func SwapRoot(root layout.Root) error {
 	return FinishSwap(root)
 }
 
-// FinishSwap completes a swap that was cut short. SPIRE does not start on a key
+// FinishSwap completes a swap that was interrupted. SPIRE does not start on a key
 // and a certificate that do not match.
 func FinishSwap(root layout.Root) error {
 	old, err := certset.ReadSmall(root.Path(layout.OldRootCertFile))

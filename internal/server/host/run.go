@@ -56,8 +56,8 @@ func datastore(ctx context.Context, root layout.Root) (kind, connection string, 
 	return "postgres", connection, checkDatabase(ctx, connection, settings.TrustDomain, anchor)
 }
 
-// Start enables the unit, and returns once SPIRE answers. With anew, one that runs is restarted.
-func Start(ctx context.Context, anew bool) error {
+// Start enables the unit, and returns once SPIRE answers. With restart, one that runs is restarted.
+func Start(ctx context.Context, restart bool) error {
 	conn, err := systemd.Connect(ctx)
 	if err != nil {
 		return err
@@ -66,7 +66,7 @@ func Start(ctx context.Context, anew bool) error {
 	if err := conn.Enable(ctx, layout.ServerUnit); err != nil {
 		return err
 	}
-	if anew {
+	if restart {
 		return conn.Restart(ctx, layout.ServerUnit)
 	}
 	return conn.Start(ctx, layout.ServerUnit)

@@ -1,4 +1,4 @@
-// Package host sets up and starts the SPIRE server on this host.
+// Package host sets up, backs up and starts the SPIRE server on this host, and keeps its CA files.
 package host
 
 import (
@@ -43,7 +43,7 @@ func Load(root layout.Root) (Settings, error) {
 	path := root.Path(layout.ServerSettingsFile)
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return Settings{}, hint.Wrap(fmt.Errorf("this host is no spirelet server: %w", err), "run this on the server host, after `spirelet-server init`")
+		return Settings{}, hint.Wrap(fmt.Errorf("this host is not a spirelet server: %w", err), "run this on the server host, after `spirelet-server init`")
 	} else if err != nil {
 		return Settings{}, hint.Wrap(err, "run this as root")
 	}

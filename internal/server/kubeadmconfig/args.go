@@ -40,9 +40,7 @@ func (p component) edit() yamlfile.Value {
 
 // tidy takes out a key that a deletion has emptied, and then each empty section above it.
 func (p component) tidy(key string) {
-	if section := p.edit(); section.Get(key).Len() == 0 {
-		section.Delete(key)
-	}
+	deleteIfEmpty(p.edit(), key)
 	if last := len(p.path) - 1; last >= 0 {
 		p.config.component(p.path[:last]...).tidy(p.path[last])
 	}

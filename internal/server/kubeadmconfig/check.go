@@ -132,8 +132,8 @@ func (f etcdFiles) load(root layout.Root) (*tls.Config, error) {
 	return &tls.Config{RootCAs: roots, GetClientCertificate: show, MinVersion: tls.VersionTLS12}, errors.Join(caErr, pairErr)
 }
 
-// handshake waits for an answer of any kind: in TLS 1.3 a client learns only
-// then that its certificate was refused.
+// handshake sends a request and accepts any answer: in TLS 1.3 a client learns only
+// from the answer that its certificate was refused.
 func handshake(ctx context.Context, endpoint string, config *tls.Config) error {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()

@@ -49,7 +49,7 @@ type Config struct {
 	changed bool
 }
 
-// Parse reads a configuration that errors will call name.
+// Parse reads a configuration. name is what errors call it.
 func Parse(name string, data []byte) (*Config, error) {
 	file, err := yamlfile.Parse(name, data)
 	if err != nil {
@@ -73,7 +73,7 @@ func Parse(name string, data []byte) (*Config, error) {
 }
 
 func (c *Config) addDocument(doc yamlfile.Value) error {
-	if err := cmp.Or(doc.Pairs(anyKey), checkAge(doc)); err != nil {
+	if err := cmp.Or(doc.Pairs(anyKey), checkNotRetired(doc)); err != nil {
 		return err
 	}
 	version, kind := text(doc.Get("apiVersion")), text(doc.Get("kind"))
@@ -106,7 +106,7 @@ func (c *Config) newDocument(version, kind string) yamlfile.Value {
 	return doc
 }
 
-// checkShape makes sure that what Edit changes is what it expects. The rest is kubeadm's to judge.
+// checkShape checks the structure of the parts that Edit changes. kubeadm validates the rest.
 func (c *Config) checkShape() error {
 	return cmp.Or(
 		c.apiServer().check(clientCAFlag, kubeletCAFlag),
@@ -199,7 +199,7 @@ func (c *Config) certificatesDir() string {
 	return path.Dir(layout.ClusterCAFile)
 }
 
-// setCA replaces only the cluster CA, which our file holds too.
+// setCA points a flag at spirelet's CA file. The only value that it replaces is the cluster CA, which that file holds too.
 func (c *Config) setCA(flag string) error {
 	old := c.apiServer().get(flag)
 	switch {
@@ -216,7 +216,7 @@ func (c *Config) setCA(flag string) error {
 
 func (c *Config) unsetCA(flag string) { c.apiServer().unset(flag, layout.APIServerCAFile) }
 
-// mountCA shows our folder to the API server's pod, which gets only certificatesDir.
+// mountCA mounts the folder of spirelet's CA file in the API server's pod, where kubeadm mounts only certificatesDir.
 func (c *Config) mountCA() {
 	switch dir := path.Dir(layout.APIServerCAFile); {
 	case path.Dir(c.externalFiles().cert) == dir:

@@ -70,7 +70,7 @@ func (c *Config) externalFiles() etcdFiles {
 	return etcdFiles{text(external.Get(caFileKey)), text(external.Get(certFileKey)), text(external.Get(keyFileKey))}
 }
 
-// apiServerFiles are externalFiles, but for what apiServer.extraArgs overrides.
+// apiServerFiles are externalFiles, with the overrides of apiServer.extraArgs.
 func (c *Config) apiServerFiles() etcdFiles {
 	given, flags := c.externalFiles(), c.apiServer()
 	return etcdFiles{
@@ -90,7 +90,7 @@ func (c *Config) fillExternalEtcd(cert, key string) error {
 	}
 	for _, files := range []etcdFiles{c.externalFiles(), c.apiServerFiles()} {
 		if (files.cert == "") != (files.key == "") && !c.hasLocalEtcd() {
-			return hint.Wrap(c.errorAt(c.externalEtcd().section(), "the external etcd has half a pair: %s is given, and one of certFile and keyFile is missing", files.cert+files.key),
+			return hint.Wrap(c.errorAt(c.externalEtcd().section(), "the external etcd has an incomplete key pair: %s is given, and one of certFile and keyFile is missing", files.cert+files.key),
 				"give both, or neither to have them filled in")
 		}
 	}
@@ -125,7 +125,7 @@ func (c *Config) localEtcdFlags() [][2]string {
 	}
 }
 
-// turnEtcdClientOn does etcd's part, and reports whether the API server still needs its flags.
+// turnEtcdClientOn edits etcd's settings, and reports whether the API server still needs its flags.
 func (c *Config) turnEtcdClientOn() (needsFlags bool, err error) {
 	if c.hasLocalEtcd() {
 		return true, c.trustSVIDInLocalEtcd()
@@ -138,7 +138,7 @@ func (c *Config) turnEtcdClientOn() (needsFlags bool, err error) {
 		return false, err
 	}
 	c.note("each etcd member must trust the SPIRE roots for clients, never for peers, and run with --%s=%s", etcdNameFlag, identity.EtcdClientName)
-	// A pair that the operator gave stays, for kubeadm's own calls and for the way back.
+	// A pair that the operator gave stays, for kubeadm's own calls and for backing out.
 	return c.apiServerFiles().cert != layout.APIServerEtcdClientFile, nil
 }
 
@@ -151,7 +151,7 @@ func (c *Config) trustSVIDInLocalEtcd() error {
 		c.note("etcd's flags change too: first run `spirelet control-plane prepare-etcd` on every control-plane host, and apply this without --etcd-upgrade=false")
 	}
 	for _, flag := range c.localEtcdFlags() {
-		if err := c.claimFlag(etcd, flag[0], flag[1]); err != nil {
+		if err := c.setUnlessOverridden(etcd, flag[0], flag[1]); err != nil {
 			return err
 		}
 	}

@@ -96,8 +96,8 @@ func TestAnExternalEtcdThatCannotWorkIsRefused(t *testing.T) {
 		"    endpoints: [http://e1:2379, https://e2:2379]\n":                ":5: the etcd endpoints mix schemes",
 		"    endpoints: [\"e1:2379\"]\n":                                    `:5: the etcd endpoint "e1:2379" is not a URL`,
 		"    endpoints: {a: b}\n":                                           ":5: endpoints: expected a list",
-		secure + "    certFile: /c.crt\n":                                   ":5: the external etcd has half a pair: /c.crt",
-		secure + "    keyFile: /c.key\n":                                    ":5: the external etcd has half a pair: /c.key",
+		secure + "    certFile: /c.crt\n":                                   ":5: the external etcd has an incomplete key pair: /c.crt",
+		secure + "    keyFile: /c.key\n":                                    ":5: the external etcd has an incomplete key pair: /c.key",
 	} {
 		for _, o := range []Options{everything, only(EtcdClient)} {
 			if _, err := edit(cluster4+external(settings), o); err == nil || !strings.HasPrefix(err.Error(), "kubeadm.yaml"+want) {
@@ -107,7 +107,7 @@ func TestAnExternalEtcdThatCannotWorkIsRefused(t *testing.T) {
 	}
 }
 
-func TestAVersionThatIsTooOldIsNamedWithTheWayToMigrate(t *testing.T) {
+func TestAVersionThatIsTooOldIsNamedWithHowToMigrate(t *testing.T) {
 	_, err := edit("apiVersion: kubeadm.k8s.io/v1alpha2\nkind: MasterConfiguration\n"+external(secure), everything)
 	if err == nil || !strings.HasPrefix(err.Error(), "kubeadm.yaml:1: apiVersion kubeadm.k8s.io/v1alpha2 is too old") ||
 		!strings.Contains(hint.Of(err), "kubeadm config migrate") || !strings.Contains(hint.Of(err), "kubeadm 1.12, then 1.14, then 1.15, then 1.22") {

@@ -20,7 +20,7 @@ const (
 	EtcdClient        identity.Role = "apiserver-etcd-client"
 )
 
-// client is the settings that put one of those on the file of an output.
+// client has the flags that make one of those programs use the file that a spirelet output writes.
 type client struct {
 	name    identity.Role
 	section string
@@ -29,7 +29,7 @@ type client struct {
 }
 
 // The last two kubeconfigs are for checking the program's own callers. Left
-// alone, they would stay on a certificate that nobody watches any more.
+// alone, they would keep using kubeadm's certificate, whose expiry nobody watches any more.
 var kubeconfigFlags = []string{"kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"}
 
 var kubeletClient = client{KubeletClient, "apiServer", layout.APIServerKubeletClientFile, []string{"kubelet-client-certificate", "kubelet-client-key"}}
@@ -65,8 +65,8 @@ func ParseIdentities(words []string) ([]identity.Role, error) {
 
 func (cl client) hasKubeconfig() bool { return cl.section != "apiServer" }
 
-// volumes has the kubeconfig's folder, since a mounted file would stay the old
-// one, and the binary that the kubeconfig runs.
+// volumes are the kubeconfig's folder, and the binary that the kubeconfig runs.
+// A mount of just the file would not show a replaced one.
 func (cl client) volumes() []volume {
 	if !cl.hasKubeconfig() {
 		return nil
@@ -74,13 +74,13 @@ func (cl client) volumes() []volume {
 	return []volume{{"spirelet-credentials", path.Dir(cl.file), "Directory"}, {"spirelet-binary", layout.BinaryLink, "File"}}
 }
 
-// uses reports whether the configuration has a client on its output's file.
+// uses reports whether the configuration points a client at its output's file.
 func (c *Config) uses(cl client) bool {
 	return text(c.component(cl.section).get(cl.flags[0])) == cl.file ||
 		cl.name == EtcdClient && text(c.externalEtcd().section().Get(certFileKey)) == cl.file
 }
 
-// setIdentities puts exactly these clients on their outputs.
+// setIdentities points exactly these clients at their outputs' files.
 func (c *Config) setIdentities(on []identity.Role) error {
 	for _, cl := range clients {
 		turn := c.turnOff
@@ -102,7 +102,7 @@ func (c *Config) turnOn(cl client) error {
 	}
 	program := c.component(cl.section)
 	for _, flag := range cl.flags {
-		if err := c.claimFlag(program, flag, cl.file); err != nil {
+		if err := c.setUnlessOverridden(program, flag, cl.file); err != nil {
 			return err
 		}
 	}
@@ -126,8 +126,8 @@ func (c *Config) turnOff(cl client) error {
 	return nil
 }
 
-// claimFlag sets a flag, unless the operator has given it another value.
-func (c *Config) claimFlag(program component, flag, value string) error {
+// setUnlessOverridden sets a flag, unless the operator has given it another value.
+func (c *Config) setUnlessOverridden(program component, flag, value string) error {
 	if old := program.get(flag); !old.IsNull() && text(old) != value {
 		return hint.Wrap(c.errorAt(old, "%s has your own %s, %s", strings.Join(program.path, "."), flag, text(old)),
 			"take it out to have it set to %s, or leave that client out of --identity", value)

@@ -22,7 +22,7 @@ const (
 	probesAtOnce = 64
 )
 
-// kubelet is where the API server dials a node, and what it is shown there.
+// kubelet is where the API server dials a node, and the certificates that are served there.
 type kubelet struct {
 	node  string
 	ready bool

@@ -32,7 +32,7 @@ func ReadRunning(ctx context.Context, client *cluster.Client) (*Running, error) 
 	return &Running{client, config}, err
 }
 
-// Check refuses options that would harm the cluster's nodes, but for those in except.
+// Check refuses options that would harm the cluster's nodes, apart from those in except.
 func (r *Running) Check(ctx context.Context, o Options, except []string) error {
 	startsVerifying := o.VerifyKubelets && !r.Config.verifiesKubelets()
 	startsShowingSVID := slices.Contains(o.Identities, KubeletClient) && !r.Config.uses(kubeletClient)
@@ -79,7 +79,7 @@ func checkVerification(kubelets []kubelet, roots *x509.CertPool) error {
 		"pass --verify-kubelets=false, apply that, adopt every node with `spirelet join`, then run this again; --except NAME goes ahead without a node")
 }
 
-// checkAdopted goes by the serving certificate: only a kubelet on spirelet trusts the SPIRE root for clients.
+// checkAdopted looks at the serving certificate: only a kubelet on spirelet trusts the SPIRE root for clients.
 func checkAdopted(kubelets []kubelet) error {
 	return hint.Wrap(refuse(kubelets, "an API server with an SVID would lose `kubectl logs` and `exec`", func(k kubelet) error {
 		if k.err == nil && !k.onSpirelet() {
@@ -89,7 +89,7 @@ func checkAdopted(kubelets []kubelet) error {
 	}), "adopt every node with `spirelet join`, or leave %s out of --identity; --except NAME goes ahead without a node", KubeletClient)
 }
 
-// checkUndo passes a node that is down: the way back must not wait for a dead machine.
+// checkUndo ignores a node that is down: backing out must not wait for a dead machine.
 func checkUndo(kubelets []kubelet) error {
 	return hint.Wrap(refuse(kubelets, "no longer trusting SPIRE would cut off the kubelet", func(k kubelet) error {
 		if k.onSpirelet() {
@@ -103,7 +103,7 @@ func checkUndo(kubelets []kubelet) error {
 }
 
 // refuse returns an error that names the kubelets with a fault, if any has one.
-func refuse(kubelets []kubelet, harm string, fault func(kubelet) error) error {
+func refuse(kubelets []kubelet, consequence string, fault func(kubelet) error) error {
 	var lines []string
 	for _, k := range kubelets {
 		if err := fault(k); err != nil {
@@ -117,7 +117,7 @@ func refuse(kubelets []kubelet, harm string, fault func(kubelet) error) error {
 	if count > maxNamed {
 		lines = append(lines[:maxNamed], fmt.Sprintf("and %d more", count-maxNamed))
 	}
-	return fmt.Errorf("%s on %d of %d nodes:\n%s", harm, count, len(kubelets), strings.Join(lines, "\n"))
+	return fmt.Errorf("%s on %d of %d nodes:\n%s", consequence, count, len(kubelets), strings.Join(lines, "\n"))
 }
 
 func preferredAddress(node cluster.Node, types []string) string {

@@ -21,8 +21,8 @@ type retiredVersion struct{ name, migratedBy string }
 // the release that turns it into the next.
 var retired = []retiredVersion{{"v1alpha1", "1.11"}, {"v1alpha2", "1.12"}, {"v1alpha3", "1.14"}, {"v1beta1", "1.15"}, {"v1beta2", "1.22"}}
 
-// checkAge looks at every document, because the oldest versions have other kinds.
-func checkAge(doc yamlfile.Value) error {
+// checkNotRetired looks at every document, because the oldest versions have other kinds.
+func checkNotRetired(doc yamlfile.Value) error {
 	version := text(doc.Get("apiVersion"))
 	i := slices.IndexFunc(retired, func(r retiredVersion) bool { return group+r.name == version })
 	if i < 0 {

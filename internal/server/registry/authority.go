@@ -15,10 +15,10 @@ import (
 // ErrOtherUpstream means that SPIRE does not take its root from our files.
 var ErrOtherUpstream = errors.New("SPIRE does not sign under the root in this server's files")
 
-// RootStatus is what SPIRE makes of a root.
+// RootStatus is a root's status in SPIRE.
 type RootStatus struct {
-	// Bundled says that every agent is told to trust it.
-	Bundled bool
+	// InBundle says that every agent is told to trust it.
+	InBundle bool
 	// Signing says that this server's CA is under it.
 	Signing bool
 	// Tainted says that agents replace every certificate under it.
@@ -36,7 +36,7 @@ func (r *Registry) RootStatus(ctx context.Context, root *x509.Certificate) (s Ro
 	}
 	for _, authority := range bundle.GetX509Authorities() {
 		if root.Equal(&x509.Certificate{Raw: authority.GetAsn1()}) {
-			s.Bundled, s.Tainted = true, s.Tainted || authority.GetTainted()
+			s.InBundle, s.Tainted = true, s.Tainted || authority.GetTainted()
 		}
 	}
 	slots, err := r.authority().GetX509AuthorityState(ctx, &authorityv1.GetX509AuthorityStateRequest{})
@@ -51,8 +51,8 @@ func (r *Registry) authority() authorityv1.LocalAuthorityClient {
 	return authorityv1.NewLocalAuthorityClient(r.conn)
 }
 
-// Bundle makes every agent trust a root. Adding it twice changes nothing.
-func (r *Registry) Bundle(ctx context.Context, root *x509.Certificate) error {
+// AddToBundle makes every agent trust a root. Adding it twice changes nothing.
+func (r *Registry) AddToBundle(ctx context.Context, root *x509.Certificate) error {
 	request := &bundlev1.AppendBundleRequest{X509Authorities: []*types.X509Certificate{{Asn1: root.Raw}}}
 	if _, err := bundlev1.NewBundleClient(r.conn).AppendBundle(ctx, request); err != nil {
 		return fmt.Errorf("adding the root to SPIRE's bundle: %w", err)
@@ -60,14 +60,14 @@ func (r *Registry) Bundle(ctx context.Context, root *x509.Certificate) error {
 	return nil
 }
 
-// SignUnder has SPIRE read its root's files again, make a CA, and switch to
-// that if it is under root.
+// SignUnder makes SPIRE read its root's files again and prepare an intermediate
+// CA. It activates that CA only if root signed it.
 func (r *Registry) SignUnder(ctx context.Context, root *x509.Certificate) error {
 	prepared, err := r.authority().PrepareX509Authority(ctx, &authorityv1.PrepareX509AuthorityRequest{})
 	if err != nil {
 		return fmt.Errorf("preparing SPIRE's next CA: %w", err)
 	}
-	// SPIRE falls back on the root that it read last, without a word.
+	// SPIRE silently falls back on the root that it read last.
 	if prepared.GetPreparedAuthority().GetUpstreamAuthoritySubjectKeyId() != keyID(root) {
 		return ErrOtherUpstream
 	}
@@ -78,7 +78,7 @@ func (r *Registry) SignUnder(ctx context.Context, root *x509.Certificate) error 
 }
 
 // Taint makes agents replace every certificate under a root. SPIRE allows it
-// only for the root of the CA that it used last, and until it prepares another.
+// only for the root of its previous CA, and only until it prepares another.
 func (r *Registry) Taint(ctx context.Context, root *x509.Certificate) error {
 	if _, err := r.authority().TaintX509UpstreamAuthority(ctx, &authorityv1.TaintX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)}); err != nil {
 		return fmt.Errorf("tainting the old root: %w", err)

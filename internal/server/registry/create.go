@@ -16,17 +16,18 @@ import (
 
 // For each new entry SPIRE reads all that share a selector with it, while it holds
 // the datastore's write lock, and all nodes' built-in roles share theirs. An update
-// reads none. So such an entry starts as a draft, whose selector matches no workload.
+// reads none. So such an entry is created unfinished, with a selector that matches no
+// workload, and then updated.
 const (
-	// draftSelector is a stored format: a crash may leave it behind.
-	draftSelector = "unfinished"
-	// createBatch keeps the drafts few, and a call with named identities within callTimeout.
+	// unfinishedSelector is a stored format: a crash may leave it behind.
+	unfinishedSelector = "unfinished"
+	// createBatch keeps unfinished entries few, and a call with named identities within callTimeout.
 	createBatch = 20
 )
 
-func isDraft(e *types.Entry) bool {
+func isUnfinished(e *types.Entry) bool {
 	return slices.ContainsFunc(e.GetSelectors(), func(s *types.Selector) bool {
-		return s.GetType() == identity.Plugin && s.GetValue() == draftSelector
+		return s.GetType() == identity.Plugin && s.GetValue() == unfinishedSelector
 	})
 }
 
@@ -36,14 +37,14 @@ func (r *Registry) isBuiltIn(e *types.Entry) bool {
 	return ours && node.Role.IsBuiltIn() && e.GetId() == nodeEntryID(node)
 }
 
-// create leaves alone every entry whose ID exists, unless it is a draft of the same one.
+// create leaves alone every entry whose ID exists, but finishes an unfinished one with the same parent.
 func (r *Registry) create(ctx context.Context, entries ...*types.Entry) error {
 	for batch := range slices.Chunk(entries, createBatch) {
 		drafts := slices.Clone(batch)
 		for i, e := range batch {
 			if r.isBuiltIn(e) {
 				drafts[i] = proto.CloneOf(e)
-				drafts[i].Selectors = []*types.Selector{{Type: identity.Plugin, Value: draftSelector}}
+				drafts[i].Selectors = []*types.Selector{{Type: identity.Plugin, Value: unfinishedSelector}}
 			}
 		}
 		response, err := r.entries.BatchCreateEntry(ctx, &entryv1.BatchCreateEntryRequest{Entries: drafts})
@@ -56,12 +57,12 @@ func (r *Registry) create(ctx context.Context, entries ...*types.Entry) error {
 		// A result has the entry that was made, or one that was there with the same parent and selectors.
 		var unfinished []*types.Entry
 		for i, result := range response.GetResults() {
-			if isDraft(result.GetEntry()) {
+			if isUnfinished(result.GetEntry()) {
 				unfinished = append(unfinished, &types.Entry{Id: batch[i].GetId(), Selectors: encodeSelectors(daemonSelectors)})
 			}
 		}
-		// The selectors alone, since the name may have moved or been revoked meanwhile.
-		if err := r.updateDespite(ctx, codes.NotFound, &types.EntryMask{Selectors: true}, unfinished); err != nil {
+		// Update only the selectors, since the name may have moved or been revoked meanwhile.
+		if err := r.updateIgnoring(ctx, codes.NotFound, &types.EntryMask{Selectors: true}, unfinished); err != nil {
 			return err
 		}
 	}

@@ -28,7 +28,7 @@ type Entry struct {
 	// and empty if the certificate goes to the daemon.
 	Stamp     Stamp
 	Selectors []string
-	// Unfinished is set if its making was cut short. It holds the name, but
+	// Unfinished is set if its creation was interrupted. It locks the name, but
 	// yields no certificate until it is created again or updated.
 	Unfinished bool
 }
@@ -108,7 +108,7 @@ func decodeEntry(node identity.Node, stored *types.Entry) Entry {
 	e := Entry{Node: node, Lifetime: time.Duration(stored.GetX509SvidTtl()) * time.Second, Addresses: Addresses(stored.GetDnsNames())}
 	e.Machine, _ = identity.ParseAgentPath(stored.GetParentId().GetPath())
 	if node.Role.IsBuiltIn() {
-		e.Unfinished = isDraft(stored)
+		e.Unfinished = isUnfinished(stored)
 		return e
 	}
 	e.Stamp = FindStamp(stored.GetDnsNames())
@@ -122,7 +122,7 @@ func decodeEntry(node identity.Node, stored *types.Entry) Entry {
 }
 
 // Create makes, in order, those of the entries that are absent or unfinished. Any
-// other stays as it is, whoever holds it: read it back to know.
+// other stays as it is, even if it is another machine's: read it back to find out.
 func (r *Registry) Create(ctx context.Context, entries ...Entry) error {
 	encoded, err := r.encode(entries)
 	if err != nil {
@@ -133,11 +133,21 @@ func (r *Registry) Create(ctx context.Context, entries ...Entry) error {
 
 // Update writes over entries, which makes SPIRE issue their certificates anew.
 func (r *Registry) Update(ctx context.Context, entries ...Entry) error {
+	return r.updateFields(ctx, &types.EntryMask{ParentId: true, X509SvidTtl: true, DnsNames: true, Selectors: true}, entries)
+}
+
+// Readdress is Update for the addresses alone, so it cannot take back a name
+// that has just moved to another machine.
+func (r *Registry) Readdress(ctx context.Context, entries ...Entry) error {
+	return r.updateFields(ctx, &types.EntryMask{DnsNames: true}, entries)
+}
+
+func (r *Registry) updateFields(ctx context.Context, mask *types.EntryMask, entries []Entry) error {
 	encoded, err := r.encode(entries)
 	if err != nil {
 		return err
 	}
-	return r.update(ctx, &types.EntryMask{ParentId: true, X509SvidTtl: true, DnsNames: true, Selectors: true}, encoded...)
+	return r.update(ctx, mask, encoded...)
 }
 
 // Reissue makes SPIRE issue a certificate anew, and changes nothing of its
@@ -152,16 +162,6 @@ func (r *Registry) Reissue(ctx context.Context, node identity.Node) error {
 		return err
 	}
 	return r.update(ctx, &types.EntryMask{}, slices.DeleteFunc(stored, func(e *types.Entry) bool { return e.GetId() != nodeEntryID(node) })...)
-}
-
-// Readdress is Update for the addresses alone, so it cannot take back a name
-// that has just moved to another machine.
-func (r *Registry) Readdress(ctx context.Context, entries ...Entry) error {
-	encoded, err := r.encode(entries)
-	if err != nil {
-		return err
-	}
-	return r.update(ctx, &types.EntryMask{DnsNames: true}, encoded...)
 }
 
 // Delete removes entries. An absent one is no error.

@@ -7,98 +7,82 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
 )
 
-const mirrorVersion = 1
+const (
+	mirrorVersion = 1
+	markKind      = "copied"
+)
 
-type mirrorFile struct {
-	Version int `json:"version"`
-	// Mark names this server's own mark in the datastore.
-	Mark    string   `json:"mark,omitempty"`
-	Entries Snapshot `json:"entries"`
-}
-
-// readMirrorFile returns nil for a file that is absent.
-func readMirrorFile(path string) (*mirrorFile, error) {
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	f, err := versioned.Decode[mirrorFile](path, data, mirrorVersion)
-	if err != nil {
-		return nil, err
-	}
-	return &f, nil
-}
-
-func writeMirrorFile(path, mark string, entries Snapshot) error {
-	data, err := json.Marshal(mirrorFile{mirrorVersion, mark, entries})
-	if err == nil {
-		_, err = atomicfile.Ensure(path, append(data, '\n'), 0o600, 0o700)
-	}
-	return err
-}
-
-// Stage has the server's next start merge entries into its datastore, unless that has seen them.
-func Stage(root layout.Root, entries Snapshot) error {
-	return writeMirrorFile(root.Path(layout.StagedEntriesFile), "", entries)
-}
-
-// Mirror keeps a copy of the registry's records on this server's own disk. It
-// puts them back into a datastore that was lost or restored from an older
-// backup, where a revoked machine would otherwise be admitted again.
+// Mirror keeps a Snapshot of the records on this server's own disk. It merges
+// them back into a datastore that was lost or restored from an older backup,
+// where a revoked machine would otherwise be admitted again.
+//
+// It detects such a datastore by marks. A mark is a record, one for each server,
+// whose time grows whenever that server saves its copy. A datastore that lacks a
+// mark of a snapshot, or has an earlier one, has missed writes that the snapshot saw.
 type Mirror struct {
 	root     layout.Root
 	registry *Registry
-	// kept and staged are nil if there is none.
-	kept, staged *mirrorFile
-	// mark names this server's own mark in the datastore.
+	// saved is this server's copy, and staged is from Stage. Either may be nil.
+	saved, staged *snapshotFile
+	// mark is the name of this server's mark.
 	mark string
-	// newer is set if the copy on disk is a later release's, and must stay as it is.
-	newer bool
+	// readOnly is set if a later release wrote the copy, which must then stay as it is.
+	readOnly bool
 }
 
-// OpenMirror reads the files. With an error it still returns a mirror, of what it
-// could read: the datastore is most likely whole, and nodes must not wait for a spare.
+// OpenMirror reads the files. With an error it still returns a mirror, of what it could
+// read: the datastore is most likely intact, and a damaged copy must not keep nodes out.
 func OpenMirror(root layout.Root, r *Registry) (*Mirror, error) {
-	kept, keptErr := readMirrorFile(root.Path(layout.RecordsFile))
-	staged, stagedErr := readMirrorFile(root.Path(layout.StagedEntriesFile))
+	saved, savedErr := readSnapshotFile(root.Path(layout.RecordsFile))
+	staged, stagedErr := readSnapshotFile(root.Path(layout.StagedEntriesFile))
 	mark := rand.Text()
-	if kept != nil {
-		mark = kept.Mark
+	if saved != nil {
+		mark = saved.Mark
 	}
-	return &Mirror{root, r, kept, staged, mark, errors.Is(keptErr, versioned.ErrNewer)}, errors.Join(keptErr, stagedErr)
+	return &Mirror{root, r, saved, staged, mark, errors.Is(savedErr, versioned.ErrNewer)}, errors.Join(savedErr, stagedErr)
+}
+
+// Stage leaves entries for the Mirror to merge at the server's next start, unless
+// the datastore has seen them. It is for a restore, or a move to another datastore.
+func Stage(root layout.Root, entries Snapshot) error {
+	return snapshotFile{mirrorVersion, "", entries}.write(root.Path(layout.StagedEntriesFile))
 }
 
 // Repair gives the datastore what it has lost. It returns the datastore's
 // records, and whether it had lost any.
 func (m *Mirror) Repair(ctx context.Context) (records Snapshot, repaired bool, err error) {
-	if records, err = m.registry.Records(ctx); err != nil {
+	if records, err = m.registry.readRecords(ctx); err != nil {
 		return records, false, err
 	}
-	// The staged entries come first: they share their marks with the kept records.
-	for _, f := range []*mirrorFile{m.staged, m.kept} {
-		if f == nil || !f.Entries.AheadOf(records) {
+	// The staged entries come first. They share their marks with the saved records,
+	// so after a merge of those they would look merged too.
+	for _, f := range []*snapshotFile{m.staged, m.saved} {
+		if f == nil || !f.Entries.aheadOf(records) {
 			continue
 		}
 		if err := m.registry.Merge(ctx, f.Entries); err != nil {
 			return records, repaired, err
 		}
 		repaired = true
-		if records, err = m.registry.Records(ctx); err != nil {
+		if records, err = m.registry.readRecords(ctx); err != nil {
 			return records, repaired, err
 		}
 	}
 	return records, repaired, nil
 }
 
-// Keep stores the records that Repair returned, if they have changed.
+// Keep saves the records that Repair returned, if they have changed.
 func (m *Mirror) Keep(ctx context.Context, records Snapshot) error {
 	if m.staged != nil {
 		m.staged = nil
@@ -106,20 +90,83 @@ func (m *Mirror) Keep(ctx context.Context, records Snapshot) error {
 			return err
 		}
 	}
-	if m.newer {
-		return nil
-	}
-	if m.kept != nil && m.kept.Entries.SameRecords(records) && !m.kept.Entries.AheadOf(records) {
+	if m.readOnly || m.saved != nil && m.saved.Entries.sameRecords(records) && !m.saved.Entries.aheadOf(records) {
 		return nil
 	}
 	// The datastore first, or the copy would be ahead of a datastore that lost nothing.
-	marked, err := m.registry.Mark(ctx, records, m.mark)
+	marked, err := m.advanceMark(ctx, records)
 	if err != nil {
 		return err
 	}
-	if err := writeMirrorFile(m.root.Path(layout.RecordsFile), m.mark, marked); err != nil {
+	saved := snapshotFile{mirrorVersion, m.mark, marked}
+	if err := saved.write(m.root.Path(layout.RecordsFile)); err != nil {
 		return err
 	}
-	m.kept = &mirrorFile{Entries: marked}
+	m.saved = &saved
 	return nil
+}
+
+// advanceMark gives this server's mark a later time than it has in s, and returns s with the new mark.
+func (m *Mirror) advanceMark(ctx context.Context, s Snapshot) (Snapshot, error) {
+	at, id := time.Now(), entryID(markKind, m.mark)
+	if next := bodyOf(s.byID()[id]).Time.Add(time.Second); next.After(at) {
+		at = next
+	}
+	mark, err := m.registry.record(markKind, m.mark, recordBody{Time: at})
+	if err != nil {
+		return s, err
+	}
+	others := without(s.entries, func(e *types.Entry) bool { return e.GetId() == id })
+	return Snapshot{append(others, mark)}, m.registry.put(ctx, mark)
+}
+
+func isMark(e *types.Entry) bool {
+	return strings.HasPrefix(e.GetSpiffeId().GetPath(), recordPath(markKind, ""))
+}
+
+// aheadOf reports whether s may have seen writes that the datastore with these records has not.
+func (s Snapshot) aheadOf(records Snapshot) bool {
+	return !slices.ContainsFunc(s.entries, isMark) || slices.ContainsFunc(s.newer(records), isMark)
+}
+
+// sameRecords ignores marks. Otherwise each server's new mark would make the others save and mark again, for ever.
+func (s Snapshot) sameRecords(other Snapshot) bool {
+	texts := func(s Snapshot) (texts []string) {
+		for _, e := range without(s.entries, isMark) {
+			texts = append(texts, e.GetId()+e.GetHint())
+		}
+		slices.Sort(texts)
+		return texts
+	}
+	return slices.Equal(texts(s), texts(other))
+}
+
+// snapshotFile is a stored format.
+type snapshotFile struct {
+	Version int      `json:"version"`
+	Mark    string   `json:"mark,omitempty"`
+	Entries Snapshot `json:"entries"`
+}
+
+// readSnapshotFile returns nil for a file that is absent.
+func readSnapshotFile(path string) (*snapshotFile, error) {
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	f, err := versioned.Decode[snapshotFile](path, data, mirrorVersion)
+	if err != nil {
+		return nil, err
+	}
+	return &f, nil
+}
+
+func (f snapshotFile) write(path string) error {
+	data, err := json.Marshal(f)
+	if err == nil {
+		_, err = atomicfile.Ensure(path, append(data, '\n'), 0o600, 0o700)
+	}
+	return err
 }

@@ -14,14 +14,14 @@ import (
 type Pin struct {
 	// Machine has the key.
 	Machine identity.Machine
-	// Node and ProviderID serve while the cloud's API does not answer.
+	// Node and ProviderID are used while the cloud's API does not answer.
 	Node, ProviderID string
 	Time             time.Time
-	// Missed is when the instance was pruned for not being listed.
+	// Missed is when the instance was pruned because the cloud did not list it.
 	Missed time.Time
 }
 
-// Approval is an operator's word that a host key is an instance's own.
+// Approval records that an operator vouches for an instance's host key.
 type Approval struct {
 	Machine identity.Machine
 	Time    time.Time
@@ -31,7 +31,7 @@ func (p Pin) body() recordBody {
 	return recordBody{HostKey: p.Machine.HostKey, Node: p.Node, ProviderID: p.ProviderID, Time: p.Time, Missed: p.Missed}
 }
 
-// CreatePin pins a key, unless the instance has a pin: read it back to know.
+// CreatePin pins a key, unless the instance has a pin: read it back to find out.
 func (r *Registry) CreatePin(ctx context.Context, p Pin) error {
 	entry, err := r.record(pinKind, p.Machine.String(), p.body())
 	if err != nil {

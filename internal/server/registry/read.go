@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"fmt"
 	"strings"
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
@@ -9,6 +10,7 @@ import (
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/versioned"
 )
 
 // Read returns the whole registry.
@@ -17,24 +19,25 @@ func (r *Registry) Read(ctx context.Context) (*State, error) {
 	return state, r.readInto(ctx, state, nil)
 }
 
-// ReadAbout returns all that bears on one machine having one name, with these
+// ReadAbout returns what decides whether one machine may have one name, with these
 // named identities. The name is empty for a machine that the policy does not know.
 func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name string, identities ...identity.Role) (*State, error) {
 	state := NewState()
-	if err := r.readHeldBy(ctx, state, machine); err != nil {
+	if err := r.readEntriesOf(ctx, state, machine); err != nil {
 		return nil, err
 	}
 	records := []*types.Selector{recordSelector(tombstoneKind, machine.String())}
 	if name != "" {
-		if err := r.readRivals(ctx, state, name, append(identity.Roles(), identities...)); err != nil {
+		if err := r.readNameOwners(ctx, state, name, append(identity.Roles(), identities...)); err != nil {
 			return nil, err
 		}
-		records = append(records, recordSelector(holdKind, name))
+		records = append(records, recordSelector(reservationKind, name))
 	}
 	if machine.HostKey != "" {
 		records = append(records, recordSelector(pinKind, machine.String()), recordSelector(approvalKind, machine.String()))
 	}
-	// Last, because revoke writes the tombstone first: whoever sees the entries gone sees that.
+	// Read records last. revoke writes the tombstone before it deletes entries,
+	// so a reader that misses the entries finds the tombstone.
 	found, err := r.records.read(ctx, records)
 	if err != nil {
 		return nil, err
@@ -42,7 +45,7 @@ func (r *Registry) ReadAbout(ctx context.Context, machine identity.Machine, name
 	return state, state.decodeAll(r.domain, found)
 }
 
-func (r *Registry) readHeldBy(ctx context.Context, state *State, machine identity.Machine) error {
+func (r *Registry) readEntriesOf(ctx context.Context, state *State, machine identity.Machine) error {
 	agent, err := machine.AgentID(r.domain)
 	if err != nil {
 		return err
@@ -50,9 +53,9 @@ func (r *Registry) readHeldBy(ctx context.Context, state *State, machine identit
 	return r.readInto(ctx, state, &entryv1.ListEntriesRequest_Filter{ByParentId: r.id(agent.Path())})
 }
 
-// readRivals looks for each of a name's roles that the state lacks. Of a machine
-// that holds one it reads all, since that may have identities of any name.
-func (r *Registry) readRivals(ctx context.Context, state *State, name string, roles []identity.Role) error {
+// readNameOwners looks for each of a name's roles that the state lacks. If a machine
+// has one, it reads all that machine's entries, to find its other named identities too.
+func (r *Registry) readNameOwners(ctx context.Context, state *State, name string, roles []identity.Role) error {
 	for _, role := range roles {
 		node := identity.Node{Name: name, Role: role}
 		if _, found := state.Entry(node); found {
@@ -65,8 +68,8 @@ func (r *Registry) readRivals(ctx context.Context, state *State, name string, ro
 		if err := r.readInto(ctx, state, &entryv1.ListEntriesRequest_Filter{BySpiffeId: r.id(id.Path())}); err != nil {
 			return err
 		}
-		if rival, _ := state.Entry(node); rival.Machine != (identity.Machine{}) {
-			if err := r.readHeldBy(ctx, state, rival.Machine); err != nil {
+		if owner, _ := state.Entry(node); owner.Machine != (identity.Machine{}) {
+			if err := r.readEntriesOf(ctx, state, owner.Machine); err != nil {
 				return err
 			}
 		}
@@ -88,6 +91,17 @@ func (s *State) decodeAll(domain spiffeid.TrustDomain, stored []*types.Entry) er
 			return err
 		}
 		s.decode(domain, entry)
+	}
+	return nil
+}
+
+// checkVersion keeps a later release's entry from being skipped as the
+// operator's own: it may be a tombstone. So that it is seen, a later format
+// must keep the SPIFFE IDs, parents and selectors by which entries are found.
+func checkVersion(entry *types.Entry) error {
+	var version int
+	if _, err := fmt.Sscanf(entry.GetId(), "spirelet.v%d.", &version); err == nil && version > 1 {
+		return versioned.Newer("the SPIRE entry "+entry.GetId(), version)
 	}
 	return nil
 }
@@ -119,7 +133,7 @@ func (s *State) decode(domain spiffeid.TrustDomain, stored *types.Entry) {
 		s.Pins[machine.Instance()] = Pin{machine, body.Node, body.ProviderID, body.Time, body.Missed}
 	} else if machine, ok := machineOf(approvalKind); ok {
 		s.Approvals[machine.Instance()] = Approval{machine, body.Time}
-	} else if name, ok := keyOf(holdKind); ok {
+	} else if name, ok := keyOf(reservationKind); ok {
 		s.Reservations[name] = NameReservation{name, identity.Machine{Kind: body.Kind, ID: body.Machine}, body.Time}
 	} else if _, ok := keyOf(issuedKind); ok {
 		s.IssuedUntil = body.Time

@@ -17,12 +17,12 @@ import (
 const (
 	recordParent = "/spirelet/records"
 
-	tombstoneKind = "revoked"
-	holdKind      = "held"
-	pinKind       = "pinned"
-	approvalKind  = "approved"
-	issuedKind    = "issued"
-	issuedKey     = "until"
+	tombstoneKind   = "revoked"
+	reservationKind = "held"
+	pinKind         = "pinned"
+	approvalKind    = "approved"
+	issuedKind      = "issued"
+	issuedKey       = "until"
 )
 
 type recordBody struct {
@@ -98,14 +98,14 @@ func (r *Registry) DeleteTombstone(ctx context.Context, machine identity.Machine
 	return r.delete(ctx, entryID(tombstoneKind, machine.String()))
 }
 
-// PutReservation holds a name.
-func (r *Registry) PutReservation(ctx context.Context, h NameReservation) error {
-	return r.putRecord(ctx, holdKind, h.Node, recordBody{Kind: h.Machine.Kind, Machine: h.Machine.ID, Time: h.Until})
+// PutReservation reserves a name.
+func (r *Registry) PutReservation(ctx context.Context, n NameReservation) error {
+	return r.putRecord(ctx, reservationKind, n.Node, recordBody{Kind: n.Machine.Kind, Machine: n.Machine.ID, Time: n.Until})
 }
 
 // DeleteReservation releases a name.
 func (r *Registry) DeleteReservation(ctx context.Context, node string) error {
-	return r.delete(ctx, entryID(holdKind, node))
+	return r.delete(ctx, entryID(reservationKind, node))
 }
 
 // PutIssuedUntil sets State.IssuedUntil.

@@ -1,6 +1,9 @@
-// Package registry keeps what all servers must agree on in SPIRE's datastore:
-// which machine holds which name, and which machines are revoked. It talks to
-// SPIRE's admin socket, and decides nothing.
+// Package registry keeps what all servers must agree on in SPIRE's datastore,
+// through SPIRE's admin socket. It makes no decisions.
+//
+// An Entry lets one machine fetch one certificate. A record is a SPIRE entry that
+// yields none: a Tombstone, NameReservation, Pin or Approval. A State is both, decoded.
+// A Snapshot is a raw copy, for backups and for the Mirror, which restores lost records.
 package registry
 
 import (
@@ -29,7 +32,7 @@ const (
 	// pageSize keeps every message far below gRPC's 4 MB.
 	pageSize    = 500
 	callTimeout = time.Minute
-	window      = 1 << 20
+	windowSize  = 1 << 20
 )
 
 // ErrDown means that nothing answers on the admin socket.
@@ -41,7 +44,7 @@ type Registry struct {
 	conn    *grpc.ClientConn
 	entries entryv1.EntryClient
 	agents  agentv1.AgentClient
-	records gatherer
+	records batcher
 }
 
 // Open prepares a connection. The server need not be up yet.
@@ -50,7 +53,7 @@ func Open(root layout.Root, domain spiffeid.TrustDomain) (*Registry, error) {
 }
 
 // OpenFromPlugin is Open, but its calls wait for the socket: SPIRE takes its
-// first callers a moment before a plugin can reach that.
+// first callers a moment before a plugin can reach the admin socket.
 func OpenFromPlugin(root layout.Root, domain spiffeid.TrustDomain) (*Registry, error) {
 	return open(root, domain, true)
 }
@@ -61,7 +64,7 @@ func open(root layout.Root, domain spiffeid.TrustDomain, wait bool) (*Registry, 
 		grpc.WithUnaryInterceptor(call),
 		grpc.WithDefaultCallOptions(grpc.WaitForReady(wait)),
 		// Without these gRPC pings after each reply, to measure the bandwidth.
-		grpc.WithStaticStreamWindowSize(window), grpc.WithStaticConnWindowSize(window),
+		grpc.WithStaticStreamWindowSize(windowSize), grpc.WithStaticConnWindowSize(windowSize),
 		// The socket is local, and gRPC's own back-off would grow to two minutes.
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, MaxDelay: 250 * time.Millisecond},
@@ -104,7 +107,7 @@ func (r *Registry) id(path string) *types.SPIFFEID {
 func (r *Registry) list(ctx context.Context, filter *entryv1.ListEntriesRequest_Filter) ([]*types.Entry, error) {
 	var all []*types.Entry
 	request := &entryv1.ListEntriesRequest{Filter: filter}
-	// Other filters match a few entries, and with pages even those take a second call.
+	// Other filters match a few entries, and asking for pages would cost them a second call.
 	if filter == nil || filter.GetByParentId().GetPath() == recordParent {
 		request.PageSize = pageSize
 	}
@@ -125,10 +128,10 @@ func (r *Registry) listAnyOf(ctx context.Context, selectors []*types.Selector) (
 }
 
 func (r *Registry) update(ctx context.Context, mask *types.EntryMask, entries ...*types.Entry) error {
-	return r.updateDespite(ctx, codes.OK, mask, entries)
+	return r.updateIgnoring(ctx, codes.OK, mask, entries)
 }
 
-func (r *Registry) updateDespite(ctx context.Context, tolerated codes.Code, mask *types.EntryMask, entries []*types.Entry) error {
+func (r *Registry) updateIgnoring(ctx context.Context, tolerated codes.Code, mask *types.EntryMask, entries []*types.Entry) error {
 	for batch := range slices.Chunk(entries, pageSize) {
 		response, err := r.entries.BatchUpdateEntry(ctx, &entryv1.BatchUpdateEntryRequest{Entries: batch, InputMask: mask})
 		if err == nil {

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
-	"time"
 
 	agentv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/agent/v1"
 	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
@@ -17,21 +15,19 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-// A mark is a record whose time only grows. A datastore that lacks a mark of a
-// snapshot, or has an earlier one, is not the snapshot's, or has gone back in time.
-const markKind = "copied"
-
-// Snapshot is entries as SPIRE stores them, whatever its kind of datastore.
+// Snapshot is a copy of SPIRE's entries that fits any kind of datastore. A backup
+// has all entries, and the Mirror has the records.
 type Snapshot struct{ entries []*types.Entry }
 
-// Records returns what no policy can make again: tombstones, holds, pins and approvals.
-func (r *Registry) Records(ctx context.Context) (Snapshot, error) {
+// readRecords returns the entries that no policy can make again: tombstones,
+// name reservations, pins, approvals and marks.
+func (r *Registry) readRecords(ctx context.Context) (Snapshot, error) {
 	entries, err := r.list(ctx, &entryv1.ListEntriesRequest_Filter{ByParentId: r.id(recordParent)})
 	return Snapshot{entries}, err
 }
 
-// Export returns every entry, the operator's own too, and names what else the
-// datastore holds that will not come back by itself.
+// Export returns every entry, the operator's own too, and names what else is in
+// the datastore and would be lost without it.
 func (r *Registry) Export(ctx context.Context) (s Snapshot, omitted []string, err error) {
 	if s.entries, err = r.list(ctx, nil); err != nil {
 		return s, nil, err
@@ -52,24 +48,10 @@ func (r *Registry) Export(ctx context.Context) (s Snapshot, omitted []string, er
 	return s, omitted, errors.Join(bannedErr, onceErr, federatedErr)
 }
 
-func isMark(e *types.Entry) bool {
-	return strings.HasPrefix(e.GetSpiffeId().GetPath(), recordPath(markKind, ""))
-}
-
 func isRecord(e *types.Entry) bool { return e.GetParentId().GetPath() == recordParent }
 
-// Mark sets the mark of that name to a later time than s has for it, and returns s with it.
-func (r *Registry) Mark(ctx context.Context, s Snapshot, name string) (Snapshot, error) {
-	at, id := time.Now(), entryID(markKind, name)
-	if next := bodyOf(s.byID()[id]).Time.Add(time.Second); next.After(at) {
-		at = next
-	}
-	mark, err := r.record(markKind, name, recordBody{Time: at})
-	if err != nil {
-		return s, err
-	}
-	others := slices.DeleteFunc(slices.Clone(s.entries), func(e *types.Entry) bool { return e.GetId() == id })
-	return Snapshot{append(others, mark)}, r.put(ctx, mark)
+func without(entries []*types.Entry, drop func(*types.Entry) bool) []*types.Entry {
+	return slices.DeleteFunc(slices.Clone(entries), drop)
 }
 
 func (s Snapshot) byID() map[string]*types.Entry {
@@ -83,53 +65,35 @@ func (s Snapshot) byID() map[string]*types.Entry {
 // newer returns the records of s that other lacks, or has from an earlier time.
 func (s Snapshot) newer(other Snapshot) []*types.Entry {
 	others := other.byID()
-	return slices.DeleteFunc(slices.Clone(s.entries), func(e *types.Entry) bool {
+	return without(s.entries, func(e *types.Entry) bool {
 		have, ok := others[e.GetId()]
 		return !isRecord(e) || ok && (e.GetHint() == have.GetHint() || !bodyOf(e).Time.After(bodyOf(have).Time))
 	})
 }
 
-// AheadOf reports whether s has seen writes that the datastore with these records has not.
-func (s Snapshot) AheadOf(records Snapshot) bool {
-	return !slices.ContainsFunc(s.entries, isMark) || slices.ContainsFunc(s.newer(records), isMark)
-}
-
-// SameRecords ignores marks, or two servers would answer each other's for ever.
-func (s Snapshot) SameRecords(other Snapshot) bool {
-	texts := func(s Snapshot) (texts []string) {
-		for _, e := range s.entries {
-			if !isMark(e) {
-				texts = append(texts, e.GetId()+e.GetHint())
-			}
-		}
-		slices.Sort(texts)
-		return texts
-	}
-	return slices.Equal(texts(s), texts(other))
-}
-
 // Merge adds what the datastore lacks of s, and keeps the later of two records.
-// The marks come last, so s stays ahead of a merge that was cut short.
+// It writes the marks last, so that the Mirror repeats a merge that was interrupted.
 func (r *Registry) Merge(ctx context.Context, s Snapshot) error {
-	present, err := r.Records(ctx)
+	present, err := r.readRecords(ctx)
 	if err != nil {
 		return err
 	}
 	newer := s.newer(present)
-	if err := r.put(ctx, slices.DeleteFunc(slices.Clone(newer), isMark)...); err != nil {
+	if err := r.put(ctx, without(newer, isMark)...); err != nil {
 		return err
 	}
-	if err := r.create(ctx, slices.DeleteFunc(slices.Clone(s.entries), isRecord)...); err != nil {
+	if err := r.create(ctx, without(s.entries, isRecord)...); err != nil {
 		return err
 	}
-	if err := r.shutOutRevoked(ctx); err != nil {
+	if err := r.evictRevoked(ctx); err != nil {
 		return err
 	}
 	return r.put(ctx, slices.DeleteFunc(newer, func(e *types.Entry) bool { return !isMark(e) })...)
 }
 
-// shutOutRevoked removes what a revoked machine has again from before its revocation.
-func (r *Registry) shutOutRevoked(ctx context.Context) error {
+// evictRevoked removes the entries and agents of revoked machines, which an older
+// snapshot or datastore may have brought back.
+func (r *Registry) evictRevoked(ctx context.Context) error {
 	state, err := r.Read(ctx)
 	if err != nil {
 		return err

@@ -14,7 +14,7 @@ const stampSuffix = ".v1." + identity.Zone
 // is stored as a DNS name, since only those reach the composer, and changing it
 // makes SPIRE issue the certificate anew.
 type Stamp struct {
-	// Holder is a hash of who gets the certificate, and Subject of what it says.
+	// Holder is a hash of the selectors, and Subject of the user, groups and etcdClient.
 	Holder, Subject string
 }
 

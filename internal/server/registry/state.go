@@ -77,7 +77,7 @@ func (s *State) Serving(name string) Entry {
 	return s.entries[identity.Node{Name: name, Role: identity.KubeletServing}]
 }
 
-// Holder returns the machine that has the first entry with a name, or the zero Machine.
+// Holder returns the machine that has a node name (the parent of its first entry), or the zero Machine.
 func (s *State) Holder(name string) identity.Machine {
 	if named := s.Named(name); len(named) > 0 {
 		return named[0].Machine

@@ -11,22 +11,22 @@ import (
 
 const (
 	successionKind = "succeeded"
-	// successionTerm is how long a successor that died keeps others waiting.
+	// successionTTL is how long a claim that is never completed blocks other instances.
 	// Only SPIRE deletes the record, within five minutes of its expiry.
-	successionTerm = 5 * time.Minute
+	successionTTL = 5 * time.Minute
 	// successionMargin outlasts an attestation's writes, and a difference between servers' clocks.
 	successionMargin = time.Minute
 )
 
-// ClaimSuccession reports whether successor alone may now move the entries of
-// holder. SPIRE can create an entry if it is absent, on any number of servers,
-// but cannot change one if it is unchanged.
+// ClaimSuccession reports whether successor alone may now take over the entries
+// of holder. The claim is a new record, because SPIRE has no compare-and-swap:
+// creating an entry is its only write that is exclusive across servers.
 func (r *Registry) ClaimSuccession(ctx context.Context, holder, successor identity.Machine) (bool, error) {
 	claim, err := r.record(successionKind, holder.String(), recordBody{Kind: successor.Kind, Machine: successor.ID, Time: time.Now()})
 	if err != nil {
 		return false, err
 	}
-	claim.ExpiresAt = time.Now().Add(successionTerm).Unix()
+	claim.ExpiresAt = time.Now().Add(successionTTL).Unix()
 	if err := r.create(ctx, claim); err != nil {
 		return false, err
 	}

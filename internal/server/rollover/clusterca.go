@@ -41,7 +41,7 @@ func (r *Rollover) AddClusterCA(ctx context.Context, file string) error {
 	case change.Retiring || !change.New.Equal(next):
 		return hint.Wrap(errors.New("the last replacement is not finished"), "run `%s` first", retireClusterCA)
 	}
-	if err := r.askToAttest(ctx); err != nil {
+	if err := r.triggerAttestations(ctx); err != nil {
 		return err
 	}
 	r.Report("nodes now learn the cluster CA %s", identity.CertDigest(next[0]))
@@ -83,8 +83,9 @@ func checkClusterCA(next, old, roots certset.Set, now time.Time) error {
 	return nil
 }
 
-// askToAttest hastens the next grant, which would otherwise come with the next renewal.
-func (r *Rollover) askToAttest(ctx context.Context) error {
+// triggerAttestations reissues a certificate of each node. That makes the node attest and get
+// the new grant now, and not only at its next renewal.
+func (r *Rollover) triggerAttestations(ctx context.Context) error {
 	state, err := r.registry.Read(ctx)
 	if err != nil {
 		return err
@@ -106,7 +107,7 @@ func (r *Rollover) ClusterCAReady(ctx context.Context) error {
 	if change == nil || change.Retiring {
 		return hint.Wrap(errors.New("there is no new cluster CA"), "run `%s` first", addClusterCA)
 	}
-	if err := r.await(ctx, "do not switch the control plane yet", trustNextCA(*change)); err != nil {
+	if err := r.await(ctx, "do not switch the control plane yet", checkNewCATrusted(*change)); err != nil {
 		return err
 	}
 	r.Report("the cluster trusts the new CA")
@@ -125,10 +126,10 @@ func (r *Rollover) RetireClusterCA(ctx context.Context) error {
 		return nil
 	}
 	if !change.Retiring {
-		if err := r.await(ctx, "the old cluster CA was not retired", r.leftCA(*change)); err != nil {
+		if err := r.await(ctx, "the old cluster CA was not retired", r.checkOldCAUnused(*change)); err != nil {
 			return err
 		}
-		if change.Old, err = r.outgoing(*change); err != nil {
+		if change.Old, err = r.replacedCAs(*change); err != nil {
 			return err
 		}
 		if err := r.Confirm("Stop trusting the old cluster CA? Every kubeconfig and certificate under it is then refused."); err != nil {
@@ -140,13 +141,13 @@ func (r *Rollover) RetireClusterCA(ctx context.Context) error {
 		}
 		r.Report("nodes are granted only the new cluster CA")
 	}
-	if err := r.askToAttest(ctx); err != nil {
+	if err := r.triggerAttestations(ctx); err != nil {
 		return err
 	}
-	if err := r.await(ctx, "the old cluster CA is retired, but not gone everywhere yet", droppedCA(*change)); err != nil {
+	if err := r.await(ctx, "the old cluster CA is retired, but not gone everywhere yet", checkOldCAUntrusted(*change)); err != nil {
 		return err
 	}
-	if err := r.forget(ctx, change.Old); err != nil {
+	if err := r.dropFromCluster(ctx, change.Old); err != nil {
 		return err
 	}
 	if err := host.EndCAChange(r.root); err != nil {
@@ -156,8 +157,8 @@ func (r *Rollover) RetireClusterCA(ctx context.Context) error {
 	return nil
 }
 
-// outgoing returns the CAs that the policy's file has lost in favour of the new one.
-func (r *Rollover) outgoing(change host.CAChange) (certset.Set, error) {
+// replacedCAs returns the old CAs that are no longer in the policy's caFile, which must have the new one.
+func (r *Rollover) replacedCAs(change host.CAChange) (certset.Set, error) {
 	named, err := certset.ReadSmall(r.cluster.CAFile)
 	if err != nil {
 		return nil, err
@@ -169,24 +170,24 @@ func (r *Rollover) outgoing(change host.CAChange) (certset.Set, error) {
 	return gone, nil
 }
 
-func trustNextCA(change host.CAChange) check {
-	return func(ctx context.Context, client *cluster.Client, s survey) ([]Laggard, error) {
+func checkNewCATrusted(change host.CAChange) check {
+	return func(ctx context.Context, client *cluster.Client, s survey) ([]NotReady, error) {
 		next := change.New.Digests()[0]
-		laggards := s.lacking(change.Old.Digests(), next)
+		notReady := s.lacking(change.Old.Digests(), next)
 		pods, err := client.PodsCA(ctx)
 		if !pods.HasAny(next) {
-			laggards = append(laggards, Laggard{Name: "pods", Reason: "the ConfigMap kube-root-ca.crt lacks the new one: see the controller manager's --root-ca-file"})
+			notReady = append(notReady, NotReady{Name: "pods", Reason: "the ConfigMap kube-root-ca.crt lacks the new CA: see the controller manager's --root-ca-file"})
 		}
-		return laggards, err
+		return notReady, err
 	}
 }
 
-// leftCA also verifies every API server with the new CA alone.
-func (r *Rollover) leftCA(change host.CAChange) check {
-	return func(ctx context.Context, _ *cluster.Client, s survey) (laggards []Laggard, err error) {
-		old, err := r.outgoing(change)
+// checkOldCAUnused also verifies every API server with the new CA alone.
+func (r *Rollover) checkOldCAUnused(change host.CAChange) check {
+	return func(ctx context.Context, _ *cluster.Client, s survey) (notReady []NotReady, err error) {
+		old, err := r.replacedCAs(change)
 		if err != nil {
-			old, laggards = change.Old, []Laggard{{r.cluster.CAFile, err.Error(), true}}
+			old, notReady = change.Old, []NotReady{{r.cluster.CAFile, err.Error(), true}}
 		}
 		api, err := kubeapi.New(r.cluster.APIServer, change.New.PEM(), nil)
 		if err != nil {
@@ -196,18 +197,18 @@ func (r *Rollover) leftCA(change host.CAChange) check {
 			one := api.At(address)
 			err := one.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/livez/ping"}, nil)
 			if _, refused := errors.AsType[*tls.CertificateVerificationError](err); refused {
-				laggards = append(laggards, Laggard{address, "this API server's certificate is not under the new CA", true})
+				notReady = append(notReady, NotReady{address, "this API server's certificate is not under the new CA", true})
 			} else if err != nil && kubeapi.Code(err) == 0 {
-				laggards = append(laggards, Laggard{Name: address, Reason: "this API server cannot be asked: " + err.Error()})
+				notReady = append(notReady, NotReady{Name: address, Reason: "this API server cannot be checked: " + err.Error()})
 			}
 			one.Close()
 		}
-		return append(laggards, s.unswitched(old.Digests(), change.New.Digests()[0])...), nil
+		return append(notReady, s.notSwitched(old.Digests(), change.New.Digests()[0])...), nil
 	}
 }
 
-func droppedCA(change host.CAChange) check {
-	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+func checkOldCAUntrusted(change host.CAChange) check {
+	return func(_ context.Context, _ *cluster.Client, s survey) ([]NotReady, error) {
 		return s.trusting(change.Old.Digests()), nil
 	}
 }

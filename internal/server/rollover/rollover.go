@@ -26,7 +26,7 @@ import (
 )
 
 const (
-	lookEvery = 2 * time.Second
+	checkInterval = 2 * time.Second
 	// maxNamed keeps a refusal on one screen.
 	maxNamed = 20
 )
@@ -36,13 +36,13 @@ type Options struct {
 	fleet.Console
 	// Kubeconfig is as for cluster.Connect.
 	Kubeconfig string
-	// Wait is how long a step waits for laggards.
+	// Wait is how long a step waits for nodes and API servers that are not ready.
 	Wait time.Duration
-	// Force goes on without laggards, unless they must be mended.
+	// Force goes on without those, unless one has MustFix set.
 	Force bool
 }
 
-// Rollover is the CAs of the server on this host.
+// Rollover replaces the CAs of the server on this host.
 type Rollover struct {
 	Options
 	root     layout.Root
@@ -89,10 +89,10 @@ func (r *Rollover) clusterCA() (certset.Set, error) {
 }
 
 // A check returns what keeps a step from being taken.
-type check func(context.Context, *cluster.Client, survey) ([]Laggard, error)
+type check func(context.Context, *cluster.Client, survey) ([]NotReady, error)
 
-// look connects anew each time: the operator's kubeconfig changes with the cluster CA.
-func (r *Rollover) look(ctx context.Context, check check) ([]Laggard, error) {
+// runCheck connects anew each time: the operator's kubeconfig changes with the cluster CA.
+func (r *Rollover) runCheck(ctx context.Context, check check) ([]NotReady, error) {
 	client, err := cluster.Connect(r.Kubeconfig)
 	if err != nil {
 		return nil, err
@@ -114,32 +114,30 @@ func (r *Rollover) survey(ctx context.Context, client *cluster.Client) (s survey
 	}
 	var attested map[string]bool
 	for _, name := range slices.Sorted(maps.Keys(annotations)) {
-		n := node{name: name}
-		if annotations[name] != "" {
-			if n.held, err = careport.Parse(annotations[name]); err != nil {
-				n.silence = "its annotation " + layout.CAReportAnnotation + " cannot be read: " + err.Error()
-			}
-			s.nodes = append(s.nodes, n)
-			continue
-		}
-		if attested == nil {
+		if annotations[name] == "" && attested == nil {
 			if attested, err = r.attested(ctx); err != nil {
 				return s, err
 			}
 		}
-		if n.foreign = !attested[name]; n.foreign {
-			n.silence = "it does not run on spirelet, so its kubelet and kube-proxy are yours to see to"
-		} else {
-			n.silence = "its daemon has not reported yet"
+		n := node{name: name}
+		switch {
+		case annotations[name] != "":
+			if n.report, err = careport.Parse(annotations[name]); err != nil {
+				n.whyNoReport = "its annotation " + layout.CAReportAnnotation + " cannot be read: " + err.Error()
+			}
+		case attested[name]:
+			n.whyNoReport = "its daemon has not reported yet"
+		default:
+			n.unmanaged, n.whyNoReport = true, "it does not run on spirelet, so you must update its kubelet and kube-proxy yourself"
 		}
 		s.nodes = append(s.nodes, n)
 	}
-	if s.contested() {
+	if s.hasDisputedAPIServer() {
 		owners, err := r.owners(ctx)
 		if err != nil {
 			return s, err
 		}
-		s.disown(owners)
+		s.dropFalseClaims(owners)
 	}
 	return s, nil
 }
@@ -173,54 +171,54 @@ func (r *Rollover) attested(ctx context.Context) (map[string]bool, error) {
 	return names, err
 }
 
-// await returns nil once nothing lags. While it waits, an error is no reason to
+// await returns nil once everything is ready. While it waits, an error is no reason to
 // give up: API servers restart in the course of a step.
 func (r *Rollover) await(ctx context.Context, refusal string, check check) error {
-	deadline, told := time.Now().Add(r.Wait), ""
+	deadline, reported := time.Now().Add(r.Wait), ""
 	for {
-		laggards, err := r.look(ctx, check)
-		if err == nil && len(laggards) == 0 {
+		notReady, err := r.runCheck(ctx, check)
+		if err == nil && len(notReady) == 0 {
 			return nil
 		}
 		if !time.Now().Before(deadline) || errors.Is(err, cluster.ErrNoKubeconfig) {
 			if err != nil {
 				return fmt.Errorf("%s: %w", refusal, err)
 			}
-			return r.giveUp(refusal, laggards)
+			return r.timedOut(refusal, notReady)
 		}
 		waiting := fmt.Sprint(err)
 		if err == nil {
-			waiting = fmt.Sprintf("%d not ready, such as %s: %s", len(laggards), laggards[0].Name, laggards[0].Reason)
+			waiting = fmt.Sprintf("%d not ready, such as %s: %s", len(notReady), notReady[0].Name, notReady[0].Reason)
 		}
-		if waiting != told {
-			told = waiting
+		if waiting != reported {
+			reported = waiting
 			r.Report("waiting: %s", waiting)
 		}
-		if !retry.Sleep(ctx, lookEvery) {
+		if !retry.Sleep(ctx, checkInterval) {
 			return context.Cause(ctx)
 		}
 	}
 }
 
-func (r *Rollover) giveUp(refusal string, laggards []Laggard) error {
-	blocking := slices.IndexFunc(laggards, func(l Laggard) bool { return l.MustMend })
+func (r *Rollover) timedOut(refusal string, notReady []NotReady) error {
+	blocking := slices.IndexFunc(notReady, func(l NotReady) bool { return l.MustFix })
 	if blocking >= 0 && r.Force {
-		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, laggards[blocking].Name, laggards[blocking].Reason), "--force does not pass over this: see docs/how-to/replace-ca.md")
+		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, notReady[blocking].Name, notReady[blocking].Reason), "--force does not pass over this: see docs/how-to/replace-ca.md")
 	}
-	for _, laggard := range laggards[:min(len(laggards), maxNamed)] {
-		r.Warn("%s: %s", laggard.Name, laggard.Reason)
+	for _, item := range notReady[:min(len(notReady), maxNamed)] {
+		r.Warn("%s: %s", item.Name, item.Reason)
 	}
 	if r.Force {
-		r.Warn("going on without these %d, because of --force", len(laggards))
+		r.Warn("going on without these %d, because of --force", len(notReady))
 		return nil
 	}
-	return hint.Wrap(fmt.Errorf("%s: %d not ready", refusal, len(laggards)),
-		"run this again, with --wait 30m if you like; `spirelet-server ca status` lists them all. For nodes that are dead, and what you have seen to yourself, add --force")
+	return hint.Wrap(fmt.Errorf("%s: %d not ready", refusal, len(notReady)),
+		"run this again, with --wait 30m if you like; `spirelet-server ca status` lists them all. To skip nodes that are dead, or that you have updated yourself, add --force")
 }
 
-// forget finishes a retirement: aggregated API servers trust the cluster's own
-// copy of a client CA until it expires.
-func (r *Rollover) forget(ctx context.Context, old certset.Set) error {
+// dropFromCluster finishes a retirement. Aggregated API servers read their client CAs
+// from a ConfigMap, which would keep the old CA until it expires.
+func (r *Rollover) dropFromCluster(ctx context.Context, old certset.Set) error {
 	client, err := cluster.Connect(r.Kubeconfig)
 	if err != nil {
 		return err

@@ -29,7 +29,7 @@ const (
 
 var errUnfinished = hint.Wrap(errors.New("the last replacement is not finished"), "run `%s` first", retireRoot)
 
-func otherUpstream(err error) error {
+func explainUpstream(err error) error {
 	if !errors.Is(err, registry.ErrOtherUpstream) {
 		return err
 	}
@@ -38,7 +38,7 @@ func otherUpstream(err error) error {
 
 // AddRoot makes every node trust a second root: the operator's CA, or with no files a new one.
 func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error {
-	if err := r.settings.NeedOwnSPIRE(); err != nil {
+	if err := r.settings.RequireManagedSPIRE(); err != nil {
 		return err
 	}
 	roots, err := host.ReadRoots(r.root)
@@ -51,10 +51,10 @@ func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error 
 	if len(roots.Active.SubjectKeyId) == 0 {
 		return errors.New("the present root has no subject key identifier, so SPIRE could never revoke it")
 	}
-	if standing, err := r.registry.RootStatus(ctx, roots.Active); err != nil {
+	if status, err := r.registry.RootStatus(ctx, roots.Active); err != nil {
 		return err
-	} else if !standing.Signing {
-		return otherUpstream(registry.ErrOtherUpstream)
+	} else if !status.Signing {
+		return explainUpstream(registry.ErrOtherUpstream)
 	}
 	clusterCA, err := r.clusterCA()
 	if err != nil {
@@ -69,16 +69,16 @@ func (r *Rollover) AddRoot(ctx context.Context, certFile, keyFile string) error 
 	if err != nil {
 		return err
 	}
-	if err := r.registry.Bundle(ctx, next); err != nil {
+	if err := r.registry.AddToBundle(ctx, next); err != nil {
 		return err
 	}
-	r.Report("nodes now learn the root %s; the join line has changed, and %s is worth a new backup", identity.CertDigest(next), layout.ServerStateDir)
+	r.Report("nodes now learn the root %s; the join line has changed, and you should back up %s again", identity.CertDigest(next), layout.ServerStateDir)
 	r.Report("next: %s", activateRoot)
 	return nil
 }
 
 // ActivateRoot makes SPIRE sign under the new root, and replace every
-// certificate. With moreServers it leaves the second to the last server.
+// certificate. With moreServers it leaves the replacing to the last server.
 func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 	roots, err := host.ReadRoots(r.root)
 	if err != nil {
@@ -100,11 +100,11 @@ func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 	if err := host.FinishSwap(r.root); err != nil {
 		return err
 	}
-	if standing, err := r.registry.RootStatus(ctx, roots.Active); err != nil {
+	if status, err := r.registry.RootStatus(ctx, roots.Active); err != nil {
 		return err
-	} else if !standing.Signing {
+	} else if !status.Signing {
 		if err := r.registry.SignUnder(ctx, roots.Active); err != nil {
-			return otherUpstream(err)
+			return explainUpstream(err)
 		}
 	}
 	r.Report("this server signs under %s", identity.CertDigest(roots.Active))
@@ -114,7 +114,7 @@ func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 	}
 	if old, err := r.registry.RootStatus(ctx, roots.Old); err != nil {
 		return err
-	} else if old.Bundled && !old.Tainted {
+	} else if old.InBundle && !old.Tainted {
 		if err := r.registry.Taint(ctx, roots.Old); err != nil {
 			return err
 		}
@@ -125,11 +125,11 @@ func (r *Rollover) ActivateRoot(ctx context.Context, moreServers bool) error {
 }
 
 func (r *Rollover) swapRoot(ctx context.Context, roots host.Roots) error {
-	// `add` may have been cut short.
-	if err := r.registry.Bundle(ctx, roots.Next); err != nil {
+	// `add` may have been interrupted.
+	if err := r.registry.AddToBundle(ctx, roots.Next); err != nil {
 		return err
 	}
-	if err := r.await(ctx, "the new root was not activated", r.trustNextRoot(roots)); err != nil {
+	if err := r.await(ctx, "the new root was not activated", r.checkNewRootTrusted(roots)); err != nil {
 		return err
 	}
 	if err := r.Confirm("Sign under the new root, and destroy this server's copy of the old one's key?"); err != nil {
@@ -155,7 +155,7 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 	case added, activating:
 		return hint.Wrap(errors.New("the new root is not active yet"), "run `%s` first", activateRoot)
 	case activated:
-		if err := r.await(ctx, "the old root was not revoked", leftRoot(roots.Old)); err != nil {
+		if err := r.await(ctx, "the old root was not revoked", checkOldRootUnused(roots.Old)); err != nil {
 			return err
 		}
 		if err := r.Confirm(fmt.Sprintf("Revoke the root %s? Certificates under it are refused at once.", identity.CertDigest(roots.Old))); err != nil {
@@ -172,10 +172,10 @@ func (r *Rollover) RetireRoot(ctx context.Context) error {
 		}
 		r.Report("the root %s is revoked, and the join line has changed", identity.CertDigest(roots.Old))
 	}
-	if err := r.await(ctx, "the old root is revoked, but not gone everywhere yet", droppedRoot(roots)); err != nil {
+	if err := r.await(ctx, "the old root is revoked, but not gone everywhere yet", checkOldRootUntrusted(roots)); err != nil {
 		return err
 	}
-	if err := r.forget(ctx, certset.Set{roots.Old}); err != nil {
+	if err := r.dropFromCluster(ctx, certset.Set{roots.Old}); err != nil {
 		return err
 	}
 	if err := host.ForgetOldRoot(r.root); err != nil {
@@ -194,17 +194,17 @@ func (r *Rollover) rootStep(ctx context.Context, roots host.Roots) (Step, error)
 	}
 	old, err := r.registry.RootStatus(ctx, roots.Old)
 	switch {
-	case old.Signing || old.Bundled && !old.Tainted:
+	case old.Signing || old.InBundle && !old.Tainted:
 		return activating, err
-	case old.Bundled:
+	case old.InBundle:
 		return activated, err
 	}
 	return retiring, err
 }
 
-// trustNextRoot also tries a certificate under it at every API server.
-func (r *Rollover) trustNextRoot(roots host.Roots) check {
-	return func(ctx context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+// checkNewRootTrusted also tries a certificate under the new root at every API server.
+func (r *Rollover) checkNewRootTrusted(roots host.Roots) check {
+	return func(ctx context.Context, _ *cluster.Client, s survey) ([]NotReady, error) {
 		probe, err := host.ProbeNextRoot(r.root, probeUser)
 		if err != nil {
 			return nil, err
@@ -217,40 +217,41 @@ func (r *Rollover) trustNextRoot(roots host.Roots) check {
 		if err != nil {
 			return nil, err
 		}
-		var laggards []Laggard
+		var notReady []NotReady
 		for _, address := range s.apiServers {
 			one := api.At(address)
 			if err := one.Confirm(ctx, probeUser); errors.Is(err, kubeapi.ErrRefused) {
-				laggards = append(laggards, Laggard{address, "this API server refuses a certificate under the new root", true})
+				notReady = append(notReady, NotReady{address, "this API server refuses a certificate under the new root", true})
 			} else if err != nil {
-				laggards = append(laggards, Laggard{Name: address, Reason: "this API server cannot be asked: " + err.Error()})
+				notReady = append(notReady, NotReady{Name: address, Reason: "this API server cannot be checked: " + err.Error()})
 			}
 			one.Close()
 		}
-		return append(laggards, s.ours().lacking(certset.Set{roots.Active}.Digests(), identity.CertDigest(roots.Next))...), nil
+		return append(notReady, s.managedOnly().lacking(certset.Set{roots.Active}.Digests(), identity.CertDigest(roots.Next))...), nil
 	}
 }
 
-func leftRoot(old *x509.Certificate) check {
-	return func(_ context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
+func checkOldRootUnused(old *x509.Certificate) check {
+	return func(_ context.Context, _ *cluster.Client, s survey) ([]NotReady, error) {
 		// An API server without a daemon has no SVID.
-		return s.ours().watched().using(certset.Set{old}.Digests()), nil
+		return s.managedOnly().withDaemonsOnly().using(certset.Set{old}.Digests()), nil
 	}
 }
 
-// droppedRoot also asks every API server, where the roots' names tell them apart.
-func droppedRoot(roots host.Roots) check {
-	return func(ctx context.Context, _ *cluster.Client, s survey) ([]Laggard, error) {
-		laggards := s.ours().trusting(certset.Set{roots.Old}.Digests())
+// checkOldRootUntrusted also asks every API server which CAs it trusts. The answer
+// has only subjects, so it is of no use if both roots have the same one.
+func checkOldRootUntrusted(roots host.Roots) check {
+	return func(ctx context.Context, _ *cluster.Client, s survey) ([]NotReady, error) {
+		notReady := s.managedOnly().trusting(certset.Set{roots.Old}.Digests())
 		if bytes.Equal(roots.Old.RawSubject, roots.Active.RawSubject) {
-			return laggards, nil
+			return notReady, nil
 		}
 		for _, address := range s.apiServers {
-			// One that does not answer is judged by its daemon's report alone.
+			// An API server that does not answer is judged by its daemon's report alone.
 			if named, _ := cluster.NamesClientCA(ctx, address, roots.Old); named {
-				laggards = append(laggards, Laggard{address, "this API server still trusts the old root", true})
+				notReady = append(notReady, NotReady{address, "this API server still trusts the old root", true})
 			}
 		}
-		return laggards, nil
+		return notReady, nil
 	}
 }

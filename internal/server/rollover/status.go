@@ -34,9 +34,9 @@ type Progress struct {
 	Active []CA `json:"active"`
 	New    []CA `json:"new,omitempty"`
 	Old    []CA `json:"old,omitempty"`
-	// Next is the command to run, and Laggards are what it would refuse for.
-	Next     string    `json:"next,omitempty"`
-	Laggards []Laggard `json:"laggards"`
+	// Next is the command to run, and NotReady is what it would wait for.
+	Next     string     `json:"next,omitempty"`
+	NotReady []NotReady `json:"laggards"`
 }
 
 // CA describes a certificate.
@@ -69,19 +69,19 @@ func (r *Rollover) rootProgress(ctx context.Context) (Progress, error) {
 	if err != nil {
 		return Progress{}, err
 	}
-	p := Progress{Active: describe(roots.Active), New: describe(roots.Next), Old: describe(roots.Old), Laggards: []Laggard{}}
+	p := Progress{Active: describe(roots.Active), New: describe(roots.Next), Old: describe(roots.Old), NotReady: []NotReady{}}
 	if p.Step, err = r.rootStep(ctx, roots); err != nil {
 		return p, err
 	}
 	switch p.Step {
 	case added:
-		return r.before(ctx, p, activateRoot, r.trustNextRoot(roots))
+		return r.withNext(ctx, p, activateRoot, r.checkNewRootTrusted(roots))
 	case activating:
 		p.Next = activateRoot
 	case activated:
-		return r.before(ctx, p, retireRoot, leftRoot(roots.Old))
+		return r.withNext(ctx, p, retireRoot, checkOldRootUnused(roots.Old))
 	case retiring:
-		return r.before(ctx, p, retireRoot, droppedRoot(roots))
+		return r.withNext(ctx, p, retireRoot, checkOldRootUntrusted(roots))
 	case idle:
 	}
 	return p, nil
@@ -92,24 +92,24 @@ func (r *Rollover) clusterCAProgress(ctx context.Context) (Progress, error) {
 	if err != nil {
 		return Progress{}, err
 	}
-	p := Progress{Step: idle, Active: describe(named...), Laggards: []Laggard{}}
+	p := Progress{Step: idle, Active: describe(named...), NotReady: []NotReady{}}
 	change, err := host.ReadCAChange(r.root)
 	switch {
 	case change == nil:
 		return p, err
 	case change.Retiring:
 		p.Step, p.Old = retiring, describe(change.Old...)
-		return r.before(ctx, p, retireClusterCA, droppedCA(*change))
+		return r.withNext(ctx, p, retireClusterCA, checkOldCAUntrusted(*change))
 	case named.HasAny(change.New.Digests()...):
 		p.Step, p.Old = activated, describe(change.Old...)
-		return r.before(ctx, p, retireClusterCA, r.leftCA(*change))
+		return r.withNext(ctx, p, retireClusterCA, r.checkOldCAUnused(*change))
 	}
 	p.Step, p.New = added, describe(change.New...)
-	return r.before(ctx, p, readyClusterCA, trustNextCA(*change))
+	return r.withNext(ctx, p, readyClusterCA, checkNewCATrusted(*change))
 }
 
-func (r *Rollover) before(ctx context.Context, p Progress, next string, check check) (Progress, error) {
-	laggards, err := r.look(ctx, check)
-	p.Next, p.Laggards = next, append(p.Laggards, laggards...)
+func (r *Rollover) withNext(ctx context.Context, p Progress, next string, check check) (Progress, error) {
+	notReady, err := r.runCheck(ctx, check)
+	p.Next, p.NotReady = next, append(p.NotReady, notReady...)
 	return p, err
 }

@@ -32,7 +32,7 @@ var approvalTable = format{
 
 // Approval names a cloud instance and its host key.
 type Approval struct {
-	// Instance is for the cloud's provider to read.
+	// Instance is unparsed: its format depends on the cloud.
 	Kind, Instance string
 	HostKey        identity.Digest
 	// Place is FILE:LINE, or empty if it is from no file.
@@ -67,7 +67,7 @@ func LoadApprovals(path string) ([]Approval, error) {
 		if instance == "" {
 			return Approval{}, errors.New("the instance is missing")
 		}
-		// A list may give the two apart.
+		// The kind may be in a column of its own.
 		if kind := strings.ToLower(row[kindColumn]); kind != "" && !strings.HasPrefix(strings.ToLower(instance), kind+"/") {
 			instance = kind + "/" + instance
 		}

@@ -22,7 +22,7 @@ import (
 
 const (
 	maxSize = 32 << 20
-	// maxReported keeps a wholly wrong column from scrolling its cause away.
+	// maxReported keeps the output short when a column is wrong in every row.
 	maxReported = 10
 )
 
@@ -37,7 +37,7 @@ func Load(path string) ([]policy.Node, error) {
 }
 
 // Read returns every node of an inventory, or none and the rows at fault.
-// Errors call the inventory name. A node's Line is its line in the file.
+// name is the file's name in errors. A node's Line is its line in the file.
 func Read(name string, r io.Reader) ([]policy.Node, error) {
 	nodes, err := readRows(name, r, nodeTable, header.node)
 	if err != nil {

@@ -18,7 +18,7 @@ import (
 // random matches the parts of a challenge that are new each time, and leaves their lengths.
 var random = regexp.MustCompile(`"[A-Za-z0-9+/=]{40,}"`)
 
-func TestAClaimedEKShowsNothingAndChangesNothing(t *testing.T) {
+func TestClaimingAnothersEKRevealsNothingAndChangesNothing(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	node, revoked := enrolled(t, server, "n1", "10.0.0.1"), enrolled(t, server, "n2", "10.0.0.2")
@@ -27,7 +27,7 @@ func TestAClaimedEKShowsNothingAndChangesNothing(t *testing.T) {
 	server.MustFail(words("revoke n2 --yes"), "kubeconfig") // all but the cluster's part
 	awaitState(t, server, "n2", fleet.Revoked)
 	awaitState(t, server, "n1", fleet.Attested)
-	stranger, unknown := newMachine(t, server), newMachine(t, server)
+	unenrolled, unknown := newMachine(t, server), newMachine(t, server)
 	stored, nodes := state(t, server), listed[fleet.Node](t, server)
 	agents, err := server.Registry.Agents(context.Background())
 	must(t, err)
@@ -37,7 +37,7 @@ func TestAClaimedEKShowsNothingAndChangesNothing(t *testing.T) {
 	for _, claimed := range []*machine{unknown, node, revoked} {
 		s := openStream(t, conn)
 		var transcript []byte
-		for _, message := range [][]byte{helloWith(t, stranger.evidenceClaiming(claimed)), []byte(`{"proof":{"secret":"AAAA"}}`), []byte("{}")} {
+		for _, message := range [][]byte{helloWith(t, unenrolled.evidenceClaiming(claimed)), []byte(`{"proof":{"secret":"AAAA"}}`), []byte("{}")} {
 			must(t, s.Send(message))
 			reply, err := s.Recv()
 			transcript = fmt.Appendln(transcript, string(random.ReplaceAllFunc(reply, func(b []byte) []byte { return fmt.Append(nil, len(b)) })), err)
@@ -51,18 +51,18 @@ func TestAClaimedEKShowsNothingAndChangesNothing(t *testing.T) {
 	}
 
 	// With a TPM of its own, it takes the node's name and address.
-	stranger.request.Hostname, stranger.request.Purpose = "n1", attest.Rotation
-	stranger.claim("10.0.0.1")
-	taken, _ := json.Marshal(stranger.refused(wire.CodeNotEnrolled)) // strings always encode
-	stranger.request.Hostname = "n9"
-	stranger.claim("10.0.0.9")
-	free, _ := json.Marshal(stranger.refused(wire.CodeNotEnrolled))
+	unenrolled.request.Hostname, unenrolled.request.Purpose = "n1", attest.Rotation
+	unenrolled.claim("10.0.0.1")
+	taken, _ := json.Marshal(unenrolled.refused(wire.CodeNotEnrolled)) // strings always encode
+	unenrolled.request.Hostname = "n9"
+	unenrolled.claim("10.0.0.9")
+	free, _ := json.Marshal(unenrolled.refused(wire.CodeNotEnrolled))
 	if !bytes.Equal(bytes.Replace(bytes.Replace(taken, []byte(" n1 "), []byte(" n9 "), 1), []byte("10.0.0.1"), []byte("10.0.0.9"), 1), free) {
 		t.Errorf("a name in use got %s, and a free one %s", taken, free)
 	}
-	spiretest.Eventually(t, "only the stranger's own TPM to be pending", func() bool {
-		pending := listed[fleet.Stranger](t, server, "--pending")
-		return len(pending) == 1 && pending[0].EKHash == stranger.ek && pending[0].Hostname == "n9"
+	spiretest.Eventually(t, "only the unenrolled caller's own TPM to be pending", func() bool {
+		pending := listed[fleet.UnenrolledCaller](t, server, "--pending")
+		return len(pending) == 1 && pending[0].EKHash == unenrolled.ek && pending[0].Hostname == "n9"
 	})
 
 	agentsNow, err := server.Registry.Agents(context.Background())

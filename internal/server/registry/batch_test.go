@@ -12,20 +12,20 @@ import (
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 )
 
-// slowStore answers each call, after a while, with what it held when the call began.
+// slowStore answers each call, after a while, with what it had when the call began.
 type slowStore struct {
-	gatherer
-	held  []string
-	takes time.Duration
-	fault error
-	calls chan int
+	batcher
+	stored []string
+	takes  time.Duration
+	fault  error
+	calls  chan int
 }
 
-func newSlowStore(takes time.Duration, held ...string) *slowStore {
-	s := &slowStore{held: held, takes: takes, calls: make(chan int, 1000)}
+func newSlowStore(takes time.Duration, stored ...string) *slowStore {
+	s := &slowStore{stored: stored, takes: takes, calls: make(chan int, 1000)}
 	s.find = func(_ context.Context, selectors []*types.Selector) (found []*types.Entry, err error) {
 		for _, selector := range selectors {
-			if slices.Contains(s.held, selector.GetValue()) {
+			if slices.Contains(s.stored, selector.GetValue()) {
 				found = append(found, &types.Entry{Id: selector.GetValue(), Selectors: []*types.Selector{selector}})
 			}
 		}
@@ -63,7 +63,7 @@ func TestAReadSeesATombstoneThatCameAfterAnEarlierCallBegan(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSlowStore(time.Millisecond)
 		before := s.ask(t.Context(), "tombstone")
-		s.held = []string{"tombstone"}
+		s.stored = []string{"tombstone"}
 		after := s.ask(t.Context(), "tombstone")
 		wantAnswer(t, before, "[] <nil>")
 		wantAnswer(t, after, "[tombstone] <nil>")
@@ -74,19 +74,19 @@ func TestReadsShareBoundedCallsAndEachGetsOnlyItsOwn(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSlowStore(time.Millisecond, "1", "2")
 		var answers []<-chan string
-		for i := range 2 + maxGathered {
+		for i := range 2 + maxBatched {
 			answers = append(answers, s.ask(t.Context(), fmt.Sprint(i)))
 		}
-		for i, want := range map[int]string{1: "[1] <nil>", 2: "[2] <nil>", 3: "[] <nil>", 1 + maxGathered: "[] <nil>"} {
+		for i, want := range map[int]string{1: "[1] <nil>", 2: "[2] <nil>", 3: "[] <nil>", 1 + maxBatched: "[] <nil>"} {
 			wantAnswer(t, answers[i], want)
 		}
-		if sizes := []int{<-s.calls, <-s.calls, <-s.calls}; !slices.Equal(sizes, []int{1, maxGathered, 1}) {
+		if sizes := []int{<-s.calls, <-s.calls, <-s.calls}; !slices.Equal(sizes, []int{1, maxBatched, 1}) {
 			t.Errorf("the calls asked for %v records", sizes)
 		}
 	})
 }
 
-func TestNeitherACallThatHangsNorACallerWhoLeavesHarmsARead(t *testing.T) {
+func TestNeitherACallThatHangsNorACancelledCallerDelaysAnotherRead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newSlowStore(time.Minute, "tombstone")
 		hung := s.ask(t.Context(), "other")
@@ -96,7 +96,7 @@ func TestNeitherACallThatHangsNorACallerWhoLeavesHarmsARead(t *testing.T) {
 		began := time.Now()
 		leave()
 		wantAnswer(t, left, "[] context canceled")
-		if wantAnswer(t, stayed, "[] <nil>"); time.Since(began) > maxGatherWait {
+		if wantAnswer(t, stayed, "[] <nil>"); time.Since(began) > maxBatchWait {
 			t.Errorf("it waited %v", time.Since(began))
 		}
 		<-hung

@@ -37,8 +37,8 @@ import (
 // retryPause keeps a waiting node from spending the test's CPU and its metadata service's quota.
 const retryPause = 500 * time.Millisecond
 
-// sky is a server with a pool on each of the fake clouds.
-type sky struct {
+// cloudServer is a server with a pool on each of the fake clouds.
+type cloudServer struct {
 	*spiretest.Server
 	clouds []cloudfake.Cloud
 	// nodes holds the JSON of the cluster's Nodes by name, and clusterDown fails every request for one.
@@ -47,9 +47,9 @@ type sky struct {
 	addresses   atomic.Uint32
 }
 
-func startSky(t *testing.T, initFlags ...string) *sky {
+func startCloudServer(t *testing.T, initFlags ...string) *cloudServer {
 	t.Parallel()
-	s := &sky{clouds: []cloudfake.Cloud{fakeaws.New(), fakegcp.New(), fakeazure.New()}}
+	s := &cloudServer{clouds: []cloudfake.Cloud{fakeaws.New(), fakegcp.New(), fakeazure.New()}}
 	cluster := httptest.NewUnstartedServer(http.HandlerFunc(s.serveNode))
 	t.Cleanup(cluster.Close)
 	s.Server = spiretest.Init(t, append(initFlags, "--api-server", "https://"+cluster.Listener.Addr().String())...)
@@ -98,7 +98,7 @@ func startSky(t *testing.T, initFlags ...string) *sky {
 }
 
 // serveNode lets a node read its own Node and no other, as the Node authorizer does.
-func (s *sky) serveNode(w http.ResponseWriter, r *http.Request) {
+func (s *cloudServer) serveNode(w http.ResponseWriter, r *http.Request) {
 	name := path.Base(r.URL.Path)
 	node, exists := s.nodes.Load(name)
 	switch {
@@ -113,8 +113,8 @@ func (s *sky) serveNode(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// each runs a subtest on every cloud, side by side, since most of it is waiting for a turn at the API.
-func (s *sky) each(t *testing.T, test func(*testing.T, cloudfake.Cloud)) {
+// each runs a subtest on every cloud, side by side, since most of it is waiting for the API's rate limit.
+func (s *cloudServer) each(t *testing.T, test func(*testing.T, cloudfake.Cloud)) {
 	var running sync.WaitGroup
 	for _, c := range s.clouds {
 		running.Go(func() { t.Run(c.Kind(), func(t *testing.T) { test(t, c) }) })
@@ -122,13 +122,13 @@ func (s *sky) each(t *testing.T, test func(*testing.T, cloudfake.Cloud)) {
 	running.Wait()
 }
 
-func (s *sky) editPolicy(t *testing.T, from, to string) {
+func (s *cloudServer) editPolicy(t *testing.T, from, to string) {
 	text := readPolicy(t, s.Server)
 	contains(t, text, from)
 	writePolicy(t, s.Server, strings.ReplaceAll(text, from, to))
 }
 
-func (s *sky) newAddress() netip.Addr {
+func (s *cloudServer) newAddress() netip.Addr {
 	n := s.addresses.Add(1)
 	return netip.AddrFrom4([4]byte{10, 1, byte(n / 200), byte(1 + n%200)})
 }
@@ -144,7 +144,7 @@ type vm struct {
 }
 
 // launch puts the cloud's kind after the name, so that the clouds' subtests share none.
-func (s *sky) launch(t *testing.T, c cloudfake.Cloud, spec cloudfake.Machine) *vm {
+func (s *cloudServer) launch(t *testing.T, c cloudfake.Cloud, spec cloudfake.Machine) *vm {
 	spec.Name += "-" + c.Kind()
 	if spec.Addresses == nil {
 		spec.Addresses = []netip.Addr{s.newAddress()}
@@ -162,7 +162,7 @@ func (s *sky) launch(t *testing.T, c cloudfake.Cloud, spec cloudfake.Machine) *v
 }
 
 // joined launches a machine on each cloud, and has it attest.
-func (s *sky) joined(t *testing.T, name string) (vms []*vm) {
+func (s *cloudServer) joined(t *testing.T, name string) (vms []*vm) {
 	for _, c := range s.clouds {
 		v := s.launch(t, c, cloudfake.Machine{Name: name})
 		v.granted()

@@ -10,25 +10,25 @@ import (
 )
 
 const (
-	// maxGathered stays far below the 500 terms that SQLite allows a query.
-	maxGathered = 100
-	// maxGatherWait keeps a call that hangs from holding up the next.
-	maxGatherWait = 100 * time.Millisecond
+	// maxBatched stays far below the 500 terms that SQLite allows a query.
+	maxBatched = 100
+	// maxBatchWait keeps a call that hangs from holding up the next.
+	maxBatchWait = 100 * time.Millisecond
 )
 
-// gatherer makes one call for all the records that are asked for while an
+// batcher makes one call for all the records that are asked for while an
 // earlier call is under way. SPIRE spends more on a call than on its query.
 //
-// It is no cache: nobody joins a call that has begun, so each caller sees all
+// It is no cache: nobody joins a call that has begun, so each caller sees everything
 // that was written before it asked.
-type gatherer struct {
+type batcher struct {
 	find func(context.Context, []*types.Selector) ([]*types.Entry, error)
 
 	mu   sync.Mutex
-	last *gathering
+	last *batch
 }
 
-type gathering struct {
+type batch struct {
 	selectors []*types.Selector
 	begun     bool
 	// found and err are set once done is closed.
@@ -38,37 +38,37 @@ type gathering struct {
 }
 
 // read returns the records that have these selectors.
-func (g *gatherer) read(ctx context.Context, selectors []*types.Selector) ([]*types.Entry, error) {
+func (g *batcher) read(ctx context.Context, selectors []*types.Selector) ([]*types.Entry, error) {
 	call := g.join(selectors)
 	select {
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	case <-call.done:
 	}
-	wanted := func(held *types.Selector) bool {
-		return slices.ContainsFunc(selectors, func(s *types.Selector) bool { return s.GetValue() == held.GetValue() })
+	wanted := func(stored *types.Selector) bool {
+		return slices.ContainsFunc(selectors, func(s *types.Selector) bool { return s.GetValue() == stored.GetValue() })
 	}
 	return slices.DeleteFunc(slices.Clone(call.found), func(e *types.Entry) bool {
 		return !slices.ContainsFunc(e.GetSelectors(), wanted)
 	}), call.err
 }
 
-func (g *gatherer) join(selectors []*types.Selector) *gathering {
+func (g *batcher) join(selectors []*types.Selector) *batch {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	if earlier := g.last; earlier == nil || earlier.begun || len(earlier.selectors) >= maxGathered {
-		g.last = &gathering{done: make(chan struct{})}
+	if earlier := g.last; earlier == nil || earlier.begun || len(earlier.selectors) >= maxBatched {
+		g.last = &batch{done: make(chan struct{})}
 		go g.run(g.last, earlier)
 	}
 	g.last.selectors = append(g.last.selectors, selectors...)
 	return g.last
 }
 
-func (g *gatherer) run(call, earlier *gathering) {
+func (g *batcher) run(call, earlier *batch) {
 	if earlier != nil {
 		select {
 		case <-earlier.done:
-		case <-time.After(maxGatherWait):
+		case <-time.After(maxBatchWait):
 		}
 	}
 	g.mu.Lock()
