@@ -41,13 +41,22 @@ func (v Value) Errorf(format string, args ...any) error {
 	return v.Wrap(fmt.Errorf(format, args...))
 }
 
+// KeyError names the key under which a mistake is.
+type KeyError struct {
+	Key string
+	Err error
+}
+
+func (e KeyError) Error() string { return e.Key + ": " + e.Err.Error() }
+func (e KeyError) Unwrap() error { return e.Err }
+
 // Wrap adds v's line to err, unless err is nil or has a line already.
 func (v Value) Wrap(err error) error {
 	if _, placed := errors.AsType[*Error](err); placed || err == nil {
 		return err
 	}
 	if v.key != "" {
-		err = fmt.Errorf("%s: %w", v.key, err)
+		err = KeyError{v.key, err}
 	}
 	return &Error{v.file.name, v.node.Line, err}
 }

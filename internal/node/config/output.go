@@ -170,8 +170,8 @@ func outputError(name string, key yamlfile.Value, err error) error {
 	placed, _ := errors.AsType[*yamlfile.Error](key.Wrap(err))
 	if own, ok := errors.AsType[*yamlfile.Error](err); ok {
 		err = own.Err
-		if strings.HasPrefix(err.Error(), name+": ") { // yamlfile has named the key already
-			err = cmp.Or(errors.Unwrap(err), err)
+		if keyed, ok := errors.AsType[yamlfile.KeyError](err); ok && keyed.Key == name { // do not name it twice
+			err = keyed.Err
 		}
 	}
 	return &yamlfile.Error{File: placed.File, Line: placed.Line, Err: fmt.Errorf("output %.64s: %w", name, err)}
