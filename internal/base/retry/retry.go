@@ -33,7 +33,8 @@ func Every(interval time.Duration) Backoff { return Backoff{First: interval, Max
 
 // NextBackOff returns the wait after one more failure.
 func (b *Backoff) NextBackOff() time.Duration {
-	b.growth.InitialInterval, b.growth.MaxInterval, b.growth.Multiplier = b.First, b.Max, cmp.Or(b.Factor, 2)
+	// The library computes one wait ahead. It gets room above Max, in case Max rises by then.
+	b.growth.InitialInterval, b.growth.MaxInterval, b.growth.Multiplier = b.First, 2*b.Max, cmp.Or(b.Factor, 2)
 	wait := min(b.growth.NextBackOff(), b.Max)
 	spread := time.Duration(b.Jitter * float64(wait))
 	switch {

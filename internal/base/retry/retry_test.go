@@ -30,6 +30,9 @@ func TestWaitsGrowToTheirBoundAndStartAgainAfterAReset(t *testing.T) {
 	if b.Max = 15; b.NextBackOff() != 15 {
 		t.Error("a lowered bound does not hold for the next wait")
 	}
+	if b.Max = 100; b.NextBackOff() != 30 {
+		t.Error("the waits do not grow as soon as the bound is raised")
+	}
 }
 
 func TestJitterOnlyShortensAWait(t *testing.T) {
