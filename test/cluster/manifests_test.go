@@ -90,8 +90,8 @@ func TestDoctorReadsKubeadmsManifests(t *testing.T) {
 	}
 	got, want := append(found(doctor.Failed), found(doctor.Warning)...), []string{
 		"etcd.yaml, --peer-key-file: /etc/kubernetes/pki/etcd/peer.key is missing",
-		"kube-apiserver.yaml, --etcd-certfile: /etc/kubernetes/pki/apiserver-etcd-client.crt is not in the set that is kept in Secrets",
-		"kube-apiserver.yaml, --etcd-keyfile: /etc/kubernetes/pki/apiserver-etcd-client.key is not in the set that is kept in Secrets",
+		"kube-apiserver.yaml, --etcd-certfile: /etc/kubernetes/pki/apiserver-etcd-client.crt is in no Secret output",
+		"kube-apiserver.yaml, --etcd-keyfile: /etc/kubernetes/pki/apiserver-etcd-client.key is in no Secret output",
 	}
 	if !slices.Equal(got, want) {
 		t.Errorf("got\n%s\nwant\n%s", strings.Join(got, "\n"), strings.Join(want, "\n"))

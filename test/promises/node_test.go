@@ -105,7 +105,7 @@ func TestANewerFileIsAnErrorAndStaysAsItIs(t *testing.T) {
 		layout.StateFile:           func() error { return errorOf(state.Load(root)) },
 		layout.HostKeyFile:         func() error { return errorOf(describeHostKey(t, root)) },
 		layout.OwnerFile:           func() error { return errorOf(diskowner.Load(root)) },
-		layout.KnownCAsFile:        func() error { return errorOf((&cafiles.Keeper{Root: root}).Keep(cafiles.InForce{})) },
+		layout.KnownCAsFile:        func() error { return errorOf((&cafiles.Keeper{Root: root}).Keep(cafiles.Trusted{})) },
 		layout.ClusterCAChangeFile: func() error { return errorOf(host.ReadCAChange(root)) },
 		layout.ActivityFile:        func() error { return errorOf(activity.Read(root)) },
 	} {

@@ -270,7 +270,7 @@ func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
 		start(hosts[i], time.Minute)
 		boot(hosts[i], fmt.Sprint("cp", i), 0)
 	}
-	if err := hosts[0].Restart(ctx); !errors.Is(err, restart.ErrNotNow) || !strings.Contains(err.Error(), "cluster apply") {
+	if err := hosts[0].Restart(ctx); !errors.Is(err, restart.ErrPostponed) || !strings.Contains(err.Error(), "cluster apply") {
 		t.Fatalf("without the lock: %v", err)
 	}
 	server.Must("cluster", "apply", "--kube-proxy=false")

@@ -9,7 +9,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/controlplane"
 )
 
-func (k *Keeper) keepAPIServerCA(now InForce, known knownCAs) (unknown certset.Set, err error) {
+func (k *Keeper) keepAPIServerCA(now Trusted, known knownCAs) (unknown certset.Set, err error) {
 	current, err := certset.Read(k.Root.Path(layout.APIServerCAFile))
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && !controlplane.ManifestUsesCAFile(k.Root):
@@ -25,15 +25,15 @@ func (k *Keeper) keepAPIServerCA(now InForce, known knownCAs) (unknown certset.S
 // apiServerCAs decides what an API server trusts. It adds at once. It drops a
 // cluster CA only when both the grant and the host's own ca.crt lack it, and a root
 // only when SPIRE has revoked it and this node's own certificate does not need it.
-func apiServerCAs(current, local certset.Set, now InForce, known knownCAs) certset.Set {
+func apiServerCAs(current, local certset.Set, now Trusted, known knownCAs) certset.Set {
 	kept := current
 	if len(local) > 0 {
 		kept = kept.Without(known.ClusterCAs...)
 	}
-	if now.Whole {
+	if now.RootsFromSPIRE {
 		kept = kept.Without(known.Roots...)
 	}
-	if own := current.Anchor(now.Own); own != nil {
+	if own := current.Anchor(now.ClientChain); own != nil {
 		kept = append(certset.Set{own}, kept...)
 	}
 	return certset.Union(local, now.ClusterCA, now.Roots, kept)

@@ -18,17 +18,17 @@ import (
 	"github.com/spirelet/spirelet/internal/node/process"
 )
 
-// InForce is what the node trusts now.
-type InForce struct {
+// Trusted is what the node trusts now.
+type Trusted struct {
 	// ClusterCA has been granted, and has verified the API server.
 	ClusterCA certset.Set
 	// Roots are those of the node's own trust domain, never a federated one's.
 	Roots certset.Set
-	// Whole says that Roots came from SPIRE in this run. Those on disk may be
+	// RootsFromSPIRE says that Roots came from SPIRE in this run. Those on disk may be
 	// just the ones that a join line pinned.
-	Whole bool
-	// Own is the chain of the kubelet's client certificate, until that expires.
-	Own []*x509.Certificate
+	RootsFromSPIRE bool
+	// ClientChain is the chain of the kubelet's client certificate, until that expires.
+	ClientChain []*x509.Certificate
 }
 
 // Keeper maintains one node's CA files.
@@ -42,7 +42,7 @@ type Keeper struct {
 
 // Keep brings the files up to date. It also returns the CAs that this host's API
 // server trusts although the server has not named them.
-func (k *Keeper) Keep(now InForce) (unknown certset.Set, err error) {
+func (k *Keeper) Keep(now Trusted) (unknown certset.Set, err error) {
 	known, err := loadKnown(k.Root)
 	if err != nil {
 		return nil, err
@@ -59,8 +59,8 @@ func (k *Keeper) Keep(now InForce) (unknown certset.Set, err error) {
 
 // keepPins updates caHashes, so that a node that has lost its bundle does not fall
 // back on a revoked root. A failure to write the configuration is only logged.
-func (k *Keeper) keepPins(now InForce) {
-	if !now.Whole || now.Roots.Equal(k.pinned) {
+func (k *Keeper) keepPins(now Trusted) {
+	if !now.RootsFromSPIRE || now.Roots.Equal(k.pinned) {
 		return
 	}
 	k.pinned = now.Roots
@@ -71,7 +71,7 @@ func (k *Keeper) keepPins(now InForce) {
 
 // keepClusterCA passes a change on to a worker's pki/ca.crt, which the kubelet
 // uses again after `leave --to-kubeadm`. On a control plane, the operator edits that file.
-func (k *Keeper) keepClusterCA(now InForce, known knownCAs) error {
+func (k *Keeper) keepClusterCA(now Trusted, known knownCAs) error {
 	if slices.Equal(known.Granted, now.ClusterCA.Digests()) {
 		return nil
 	}

@@ -59,9 +59,9 @@ func (h *host) startKubelet(config string, flags ...string) (stop func()) {
 }
 
 // keep is one round of a daemon that has just started, so nothing is carried over in memory.
-func (h *host) keep(clusterCA, roots string, edits ...func(*cafiles.InForce)) certset.Set {
+func (h *host) keep(clusterCA, roots string, edits ...func(*cafiles.Trusted)) certset.Set {
 	h.t.Helper()
-	now := cafiles.InForce{ClusterCA: h.set(clusterCA), Roots: h.set(roots), Whole: true}
+	now := cafiles.Trusted{ClusterCA: h.set(clusterCA), Roots: h.set(roots), RootsFromSPIRE: true}
 	for _, edit := range edits {
 		edit(&now)
 	}
@@ -197,14 +197,14 @@ func TestTheAPIServerDropsARootOnlyWhenSPIREHasRevokedItAndTheNodeHasLeftIt(t *t
 	h := newControlPlane(t)
 	h.keep("C", "RS")
 	h.expect(layout.APIServerCAFile, "CRS")
-	h.keep("C", "S", func(now *cafiles.InForce) { now.Whole = false })
+	h.keep("C", "S", func(now *cafiles.Trusted) { now.RootsFromSPIRE = false })
 	h.expect(layout.APIServerCAFile, "CRS")
 	under := func(root rune) []*x509.Certificate {
 		return h.cas[root].Node("cp", identity.KubeletClient, time.Hour).Chain()
 	}
-	h.keep("C", "S", func(now *cafiles.InForce) { now.Own = under('R') })
+	h.keep("C", "S", func(now *cafiles.Trusted) { now.ClientChain = under('R') })
 	h.expect(layout.APIServerCAFile, "CRS")
-	h.keep("C", "S", func(now *cafiles.InForce) { now.Own = under('S') })
+	h.keep("C", "S", func(now *cafiles.Trusted) { now.ClientChain = under('S') })
 	h.expect(layout.APIServerCAFile, "CS")
 }
 
@@ -263,7 +263,7 @@ func TestThePinsFollowTheRootsAndTheRestOfTheConfigurationStays(t *testing.T) {
 			t.Errorf("got:\n%s", text)
 		}
 	}
-	h.keep("C", "S", func(now *cafiles.InForce) { now.Whole = false })
+	h.keep("C", "S", func(now *cafiles.Trusted) { now.RootsFromSPIRE = false })
 	expect(true, false)
 	h.keep("C", "RS")
 	expect(true, true)

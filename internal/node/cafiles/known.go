@@ -49,7 +49,7 @@ func (m knownCAs) save(root layout.Root) error {
 
 // learn adds the CAs trusted now. If no root is known, the node has joined another
 // server. The former server's roots are then forgotten, so that they are not removed.
-func (m knownCAs) learn(now InForce) knownCAs {
+func (m knownCAs) learn(now Trusted) knownCAs {
 	if !now.Roots.HasAny(m.Roots...) {
 		m.Roots = nil
 	}

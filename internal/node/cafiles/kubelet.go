@@ -31,7 +31,7 @@ func EnsureClientCA(root layout.Root) error {
 	return err
 }
 
-func (k *Keeper) keepClientCA(now InForce, known knownCAs) error {
+func (k *Keeper) keepClientCA(now Trusted, known knownCAs) error {
 	current, _ := certset.Read(k.Root.Path(layout.KubeletClientCAFile)) // a damaged file is written again
 	if !k.kubelet.Alive() {
 		k.kubelet, _ = kubelet.Running(k.Root)
@@ -76,7 +76,7 @@ func (k *Keeper) readKubeletAuth() (s kubeletAuth) {
 // clientCAs decides whom the kubelet authenticates. Every node's certificates
 // chain to the SPIRE roots, so a kubelet that does not authorize its clients
 // gets only the CAs that the operator gave it. In doubt, it gets no new CA.
-func clientCAs(current certset.Set, s kubeletAuth, now InForce, known knownCAs) certset.Set {
+func clientCAs(current certset.Set, s kubeletAuth, now Trusted, known knownCAs) certset.Set {
 	given := s.cas
 	if !s.casKnown {
 		given = certset.Union(s.cas, current)

@@ -81,7 +81,7 @@ func TestANodeReportsWhatItsRunningComponentsHoldAndHaveYetToLoad(t *testing.T) 
 			return client, "cp", err
 		},
 		Components: []*restart.Watcher{
-			{Name: "the kubelet", Probe: func(context.Context) restart.Need { return restart.Need{Silent: true} }},
+			{Name: "the kubelet", Probe: func(context.Context) restart.Need { return restart.Need{Unreachable: true} }},
 			{Name: "kube-proxy", Probe: func(context.Context) restart.Need { return restart.Need{} }},
 		},
 	}).Run(ctx)

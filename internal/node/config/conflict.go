@@ -33,7 +33,7 @@ func CheckOutputPath(path string) error {
 	}
 	for _, taken := range reserved {
 		if path == taken {
-			return fmt.Errorf("%s is not an output's to replace", path)
+			return fmt.Errorf("%s is reserved: no output may replace it", path)
 		}
 		if Within(path, taken) {
 			return fmt.Errorf("no output may write in %s", taken)

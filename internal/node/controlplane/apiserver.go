@@ -85,12 +85,12 @@ func (a *APIServer) Restart(ctx context.Context) error {
 	}
 	api, node, err := a.connect()
 	if err != nil {
-		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
+		return fmt.Errorf("%w: %w", restart.ErrPostponed, err)
 	}
 	defer api.Close()
 	a.unlocked, a.readySince = false, time.Time{} // even an attempt that fails may have taken the lock
 	if err := lock(ctx, api, node); err != nil {
-		return fmt.Errorf("%w: %w", restart.ErrNotNow, err)
+		return fmt.Errorf("%w: %w", restart.ErrPostponed, err)
 	}
 	delay, _ := process.Flag(p.Args, "shutdown-delay-duration")
 	grace, _ := time.ParseDuration(delay)

@@ -42,7 +42,7 @@ func (d *daemon) newComponents() components {
 		_, err := served(ctx)
 		return err
 	}}
-	kubeletProbe := kubelet.Probe(d.Root, kubelet.Sight{Served: served, Started: kubeletStart, Outgrown: d.caOutdated})
+	kubeletProbe := kubelet.Probe(d.Root, kubelet.Observer{Served: served, Started: kubeletStart, CAStoppedWorking: d.caOutdated})
 	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.caOutdated), controlplane.NewAPIServer(d.Root, host, d.Config.RestartSpread/10, d.connect)
 	return components{
 		kubelet:   watcher("the kubelet", kubeletProbe, d.Config.Kubelet.Restart, func(ctx context.Context) error { return restartUnit(ctx, layout.KubeletUnit) }),
@@ -66,7 +66,7 @@ func (d *daemon) superviseComponents(ctx context.Context) {
 
 func (c components) warnings() (warnings []status.Problem) {
 	warn := func(code string, watcher *restart.Watcher) {
-		if reason := watcher.Stale(); reason != "" {
+		if reason := watcher.PendingReason(); reason != "" {
 			warnings = append(warnings, status.NewProblem(code, watcher.Name+" needs a restart: "+reason))
 		}
 	}

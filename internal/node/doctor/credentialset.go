@@ -79,7 +79,7 @@ func (s credentialSet) judge(file controlplane.PodFile, certificates certset.Set
 	case file.Kind == controlplane.PluginFile || s.inSecret(file):
 		return nil
 	case file.Secret != "":
-		err := hint.Wrap(fmt.Errorf("is not in the set: no output writes the key %s of the Secret %s", file.Key, file.Secret), remedy, file.Key)
+		err := hint.Wrap(fmt.Errorf("is in no Secret output: no output writes the key %s of the Secret %s", file.Key, file.Secret), remedy, file.Key)
 		if !slices.ContainsFunc(s.secrets, func(o config.Output) bool { return o.Secret.Name == file.Secret }) {
 			return warning(err)
 		}
@@ -87,7 +87,7 @@ func (s credentialSet) judge(file controlplane.PodFile, certificates certset.Set
 	case !s.holdsPodFiles || file.HostPath == "":
 		return nil
 	}
-	err := hint.Wrap(errors.New("is not in the set that is kept in Secrets"), remedy, keyFor(file.HostPath))
+	err := hint.Wrap(errors.New("is in no Secret output"), remedy, keyFor(file.HostPath))
 	if len(certificates) > 0 && !certificates[0].IsCA {
 		return err
 	}

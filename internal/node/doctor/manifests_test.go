@@ -83,7 +83,7 @@ func TestAKeyThatAPodMountsAndTheSetLacksIsListed(t *testing.T) {
 	wantManifestFindings(t, map[string]string{
 		layout.ManifestDir + "/pod.yaml": podWithSecrets,
 		layout.ConfigFile:                "outputs: {app: {secret: {namespace: kube-system, name: certs, writer: app, set: [{cert: apiserver.crt, key: apiserver.key, caFile: trust}]}}}",
-	}, "failed pod.yaml, --etcd-certfile: /pki/apiserver-etcd-client.crt is not in the set")
+	}, "failed pod.yaml, --etcd-certfile: /pki/apiserver-etcd-client.crt is in no Secret output")
 }
 
 func TestAHostWithoutStaticPodsIsSkipped(t *testing.T) {

@@ -115,7 +115,7 @@ func TestRestarts(t *testing.T) {
 					}
 					return []*x509.Certificate{ca.Root}, nil
 				}
-				watcher := &restart.Watcher{Log: slog.New(slog.DiscardHandler), Probe: kubelet.Probe(root, kubelet.Sight{Served: served})}
+				watcher := &restart.Watcher{Log: slog.New(slog.DiscardHandler), Probe: kubelet.Probe(root, kubelet.Observer{Served: served})}
 				if !tc.off {
 					watcher.Restart = func(context.Context) error { restarts.Add(1); return nil }
 				}
@@ -126,7 +126,7 @@ func TestRestarts(t *testing.T) {
 				if n := restarts.Load(); n < tc.least || n > tc.most {
 					t.Errorf("%d restarts, want %d to %d", n, tc.least, tc.most)
 				}
-				if tc.off && watcher.Stale() == "" {
+				if tc.off && watcher.PendingReason() == "" {
 					t.Error("the need for a restart is not reported")
 				}
 			})
@@ -140,7 +140,7 @@ func TestAKubeletThatStartedBeforeItsSettingsChangedNeedsOneRestart(t *testing.T
 		write(t, root, layout.KubeletDropIn, nil)
 		write(t, root, layout.KubeletCAFile, []byte(svidtest.NewCA(t).PEM()))
 		write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
-		probe := kubelet.Probe(root, kubelet.Sight{
+		probe := kubelet.Probe(root, kubelet.Observer{
 			Served:  func(context.Context) ([]*x509.Certificate, error) { return []*x509.Certificate{{}}, nil },
 			Started: func(context.Context) (time.Time, error) { return started, nil },
 		})
@@ -163,7 +163,7 @@ func TestAKubeletOnTheFormerRootRestartsAfterItsDelayAndOnARevokedOneAtOnce(t *t
 	write(t, root, layout.KubeletDropIn, nil)
 	write(t, root, layout.KubeletKubeconfig, kubelet.Kubeconfig("https://cp:6443", config.ModeExec))
 	served := old.Node("node1", identity.KubeletServing, time.Hour)
-	probe := kubelet.Probe(root, kubelet.Sight{
+	probe := kubelet.Probe(root, kubelet.Observer{
 		Served:  func(context.Context) ([]*x509.Certificate, error) { return served.Chain(), nil },
 		Started: func(context.Context) (time.Time, error) { return time.Now(), nil },
 	})

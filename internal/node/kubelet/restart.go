@@ -14,34 +14,34 @@ import (
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
-// Sight holds the functions that observe the running kubelet.
-type Sight struct {
+// Observer holds the functions that observe the running kubelet.
+type Observer struct {
 	// Served returns the chain that the kubelet serves.
 	Served func(context.Context) ([]*x509.Certificate, error)
 	// Started returns when the kubelet last started.
 	Started func(context.Context) (time.Time, error)
-	// Outgrown is as in restart.Inputs.
-	Outgrown func(ctx context.Context, ca []byte) bool
+	// CAStoppedWorking is as in restart.Inputs.
+	CAStoppedWorking func(ctx context.Context, ca []byte) bool
 }
 
 // Probe returns a restart.Watcher's probe of the kubelet. Pods keep running through a restart.
-func Probe(root layout.Root, sight Sight) func(context.Context) restart.Need {
+func Probe(root layout.Root, observer Observer) func(context.Context) restart.Need {
 	// Nodes that booted together should not restart together.
 	margin := 0.22 + 0.08*rand.Float64()
-	inputs := &restart.Inputs{Root: root, CAFile: layout.KubeletCAFile, Kubeconfig: layout.KubeletKubeconfig, Outgrown: sight.Outgrown}
+	inputs := &restart.Inputs{Root: root, CAFile: layout.KubeletCAFile, Kubeconfig: layout.KubeletKubeconfig, CAStoppedWorking: observer.CAStoppedWorking}
 	return func(ctx context.Context) restart.Need {
 		if !Managed(root) {
-			return restart.Need{Silent: true}
+			return restart.Need{Unreachable: true}
 		}
-		served, err := sight.Served(ctx)
+		served, err := observer.Served(ctx)
 		if err != nil {
-			return restart.Need{Silent: true}
+			return restart.Need{Unreachable: true}
 		}
 		serving := servingNeed(root, served, margin)
 		if serving.Reason != "" && serving.Since.IsZero() {
 			return serving
 		}
-		if need := inputs.Need(ctx, func() (time.Time, error) { return sight.Started(ctx) }); need.Reason != "" || serving.Reason == "" {
+		if need := inputs.Need(ctx, func() (time.Time, error) { return observer.Started(ctx) }); need.Reason != "" || serving.Reason == "" {
 			return need
 		}
 		return serving

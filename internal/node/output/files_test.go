@@ -242,7 +242,7 @@ func TestALinkLeadsNoOutputOntoOurFilesOrAnotherOutputs(t *testing.T) {
 		w.start(`app: {pem: /srv/k8s/kubelet.conf}, state: {identity: app, pem: /srv/state/new/a},
 			first: {identity: app, pem: /srv/real/a}, late: {pem: /srv/link/a}`)
 		w.rotate("late")
-		w.wantProblem("app", status.CodeOutputFailed, "not an output's to replace")
+		w.wantProblem("app", status.CodeOutputFailed, "no output may replace it")
 		w.wantProblem("state", status.CodeOutputFailed, "no output may write in "+layout.StateDir)
 		w.wantProblem("late", status.CodeOutputFailed, "output first writes /srv/real/a too")
 		w.wantFile(layout.KubeletKubeconfig, "precious")

@@ -22,7 +22,7 @@ type Host struct {
 func (h Host) Restart(ctx context.Context, p process.Process, grace time.Duration) error {
 	if p.Contained {
 		if err := h.KubeletUp(ctx); err != nil {
-			return fmt.Errorf("%w: only the kubelet would start it again, and %w", ErrNotNow, err)
+			return fmt.Errorf("%w: only the kubelet would start it again, and %w", ErrPostponed, err)
 		}
 		return p.End(ctx, grace)
 	}

@@ -25,9 +25,9 @@ type Inputs struct {
 	CAFile string
 	// Kubeconfig may be empty.
 	Kubeconfig string
-	// Outgrown reports whether a component that has loaded this CA has stopped
+	// CAStoppedWorking reports whether a component that has loaded this CA has stopped
 	// working. If it is nil, that never happens.
-	Outgrown func(ctx context.Context, ca []byte) bool
+	CAStoppedWorking func(ctx context.Context, ca []byte) bool
 
 	mu sync.Mutex
 	// loaded is what the component is known to have read.
@@ -67,7 +67,7 @@ func (i *Inputs) Need(ctx context.Context, started func() (time.Time, error)) Ne
 	}
 	start, err := started()
 	if err != nil {
-		return Need{Silent: true}
+		return Need{Unreachable: true}
 	}
 	loadedCA, _ := certset.Parse(i.loaded.CA)
 	sameKubeconfig := bytes.Equal(now.Kubeconfig, i.loaded.Kubeconfig)
@@ -77,10 +77,10 @@ func (i *Inputs) Need(ctx context.Context, started func() (time.Time, error)) Ne
 		return Need{}
 	}
 	switch {
-	case i.Outgrown == nil:
+	case i.CAStoppedWorking == nil:
 	case i.loaded.Seen.IsZero() || !sameKubeconfig:
 		return Need{Reason: "its kubeconfig or the cluster CA changed after it started"}
-	case i.Outgrown(ctx, i.loaded.CA):
+	case i.CAStoppedWorking(ctx, i.loaded.CA):
 		return Need{Reason: "the cluster CA that it started with no longer verifies the API server"}
 	}
 	return Need{Reason: i.CAFile + " changed after it started", Since: now.Changed}

@@ -20,7 +20,7 @@ type KubeProxy struct {
 
 // NewKubeProxy takes outgrown as Inputs does.
 func NewKubeProxy(root layout.Root, host Host, outgrown func(context.Context, []byte) bool) *KubeProxy {
-	return &KubeProxy{host, Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, Outgrown: outgrown}}
+	return &KubeProxy{host, Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, CAStoppedWorking: outgrown}}
 }
 
 // find skips kubeadm's kube-proxy, which does not mount our folder.

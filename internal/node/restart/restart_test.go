@@ -67,7 +67,7 @@ func TestOneChangeIsOneRestartAfterTheNodesDelayOrAtOnceIfItCannotWait(t *testin
 				}
 				var restarts []time.Time
 				run := func(during func()) {
-					inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig, Outgrown: func(_ context.Context, loaded []byte) bool {
+					inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig, CAStoppedWorking: func(_ context.Context, loaded []byte) bool {
 						return tc.outgrown && string(loaded) == old
 					}}
 					watcher := &restart.Watcher{

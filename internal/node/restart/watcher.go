@@ -20,8 +20,8 @@ const (
 	reloadGrace = time.Second
 )
 
-// ErrNotNow marks a restart that was not begun, and may be tried again at once.
-var ErrNotNow = errors.New("its restart is held back")
+// ErrPostponed marks a restart that was not begun, and may be tried again at once.
+var ErrPostponed = errors.New("its restart is held back")
 
 // Need is the result of one probe of a component.
 type Need struct {
@@ -29,9 +29,9 @@ type Need struct {
 	Reason string
 	// Since is set if the restart is not urgent. It is when the need arose.
 	Since time.Time
-	// Silent says that the component could not be probed. It is not restarted: a
+	// Unreachable says that the component could not be probed. It is not restarted: a
 	// stopped one must stay stopped, and one that is starting reads its files anyway.
-	Silent bool
+	Unreachable bool
 }
 
 // Delay returns a component's own share of spread. It is the same in every run
@@ -58,8 +58,8 @@ type Watcher struct {
 	restarts int
 }
 
-// Stale says why a restart that is due has not been made, or returns "".
-func (w *Watcher) Stale() string {
+// PendingReason says why a restart that is due has not been made, or returns "".
+func (w *Watcher) PendingReason() string {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.stale
@@ -97,7 +97,7 @@ func (w *Watcher) Run(ctx context.Context) {
 			w.Log.Info("restarting "+w.Name, "reason", need.Reason)
 		}
 		err := w.Restart(ctx)
-		if !errors.Is(err, ErrNotNow) {
+		if !errors.Is(err, ErrPostponed) {
 			notBefore = time.Now().Add(holdOff.NextBackOff())
 		}
 		if err == nil {

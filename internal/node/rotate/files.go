@@ -106,11 +106,11 @@ func (k *fileKeeper) writeCAFiles(want sink.Installed, rootsFromSPIRE bool) erro
 	if err != nil {
 		return fmt.Errorf("the granted cluster CA: %w", err)
 	}
-	inForce := cafiles.InForce{ClusterCA: clusterCA, Roots: want.Roots.X509Authorities(), Whole: rootsFromSPIRE}
+	trusted := cafiles.Trusted{ClusterCA: clusterCA, Roots: want.Roots.X509Authorities(), RootsFromSPIRE: rootsFromSPIRE}
 	if client := want.Credentials[identity.KubeletClient]; unexpired(client, time.Now()) {
-		inForce.Own = client.Chain()
+		trusted.ClientChain = client.Chain()
 	}
-	unknown, err := k.caFiles.Keep(inForce)
+	unknown, err := k.caFiles.Keep(trusted)
 	k.unknownCA = nil
 	if len(unknown) > 0 {
 		k.unknownCA = fmt.Errorf("this host's API server trusts %q, %s, which is neither the cluster CA nor a SPIRE root", unknown[0].Subject, unknown.Digests()[0])
