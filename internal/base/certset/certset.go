@@ -4,13 +4,11 @@ package certset
 import (
 	"crypto/x509"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"slices"
-
-	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
-	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 )
@@ -21,33 +19,25 @@ type Set []*x509.Certificate
 // maxSmallFile bounds the files that the server reads, so that the cluster CA fits in a grant.
 const maxSmallFile = 128 << 10
 
-// Parse returns the certificates in PEM text, in order; there may be none. It
-// skips other blocks, such as a key kept in the same file.
+// Parse returns each certificate in PEM text once, in order; there may be none.
+// It skips other blocks, such as a key kept in the same file.
 func Parse(text []byte) (Set, error) {
-	bundle, err := x509bundle.Parse(spiffeid.TrustDomain{}, text)
-	if err != nil {
-		return nil, err
+	if block, _ := pem.Decode(text); block == nil && len(text) > 0 {
+		return nil, errors.New("no PEM blocks found")
 	}
-	return bundle.X509Authorities(), nil
+	all, err := decode(text)
+	return Union(all), err
 }
 
-// Read returns the certificates in a PEM file, at least one.
+// Read is Parse for a file, which must hold a certificate.
 func Read(path string) (Set, error) {
-	text, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
-	return parseFile(path, text)
+	all, err := read(path, os.ReadFile)
+	return Union(all), err
 }
 
-// ReadSmall is Read for a file of at most 128 KB.
-func ReadSmall(path string) (Set, error) {
-	text, err := ReadSmallFile(path)
-	if err != nil {
-		return nil, err
-	}
-	return parseFile(path, text)
-}
+// ReadSmall is Read for a file of at most 128 KB. It keeps a certificate that is
+// there twice, as Kubernetes counts that as two.
+func ReadSmall(path string) (Set, error) { return read(path, ReadSmallFile) }
 
 // ReadSmallFile returns the text of a certificate or key file of at most 128 KB.
 func ReadSmallFile(path string) ([]byte, error) {
@@ -63,15 +53,33 @@ func ReadSmallFile(path string) ([]byte, error) {
 	return text, err
 }
 
-func parseFile(path string, text []byte) (Set, error) {
-	set, err := Parse(text)
+func read(path string, readFile func(string) ([]byte, error)) (Set, error) {
+	text, err := readFile(path)
 	if err != nil {
-		return nil, fmt.Errorf("%s holds no PEM certificate that can be read: %w", path, err)
+		return nil, err
 	}
-	if len(set) == 0 {
+	all, err := decode(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	if len(all) == 0 {
 		return nil, fmt.Errorf("%s holds no PEM certificate", path)
 	}
-	return set, nil
+	return all, nil
+}
+
+func decode(text []byte) (all Set, err error) {
+	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
+		if block.Type != "CERTIFICATE" {
+			continue
+		}
+		cert, err := x509.ParseCertificate(block.Bytes)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, cert)
+	}
+	return all, nil
 }
 
 // Union returns each certificate once, in the order given.
