@@ -28,7 +28,7 @@ spec:
         [oldObject, object].all(o, !has(o.data) || o.data.all(key, key == 'holder' &&
         (o.data[key] == '' || 'system:node:' + o.data[key] == request.userInfo.username)))
       reason: Forbidden
-      message: a node may only take a free turn, and hand on its own
+      message: a node may only take the restart lock when it is free, and release its own
     - expression: >-
         !has(object.immutable) && !has(object.binaryData) &&
         ['finalizers', 'ownerReferences', 'labels', 'annotations'].all(field, field in dyn(object.metadata) ?

@@ -147,7 +147,7 @@ func (r *replacement) replaceRoot(t *testing.T) {
 	eventually(t, time.Minute, "the step is refused for the node that is off", func(ctx context.Context) error {
 		out, err := cp.Shell(ctx, "! spirelet-server root activate --yes 2>&1")
 		must(t, err)
-		return holds(out, r.off.String()+": "+layout.BundleFile+" lacks the new one")
+		return holds(out, r.off.String()+": "+layout.BundleFile+" lacks the new CA")
 	})
 	eventually(t, time.Minute, "its Node is deleted", func(ctx context.Context) error {
 		_, err := lab.Kubectl(ctx, "delete", "node", "--ignore-not-found", r.off.String())
@@ -198,7 +198,7 @@ func (r *replacement) replaceClusterCA(t *testing.T) {
 	rolloverStep(t, "cluster-ca ready"+patiently)
 	awaitAPIServer(t, cp)
 	awaitAPIServer(t, r.cp2)
-	shFails(t, cp, "spirelet-server cluster-ca retire --yes --force", "--force does not pass over this")
+	shFails(t, cp, "spirelet-server cluster-ca retire --yes --force", "--force cannot skip this")
 
 	const renew = "cp /root/new-ca/ca.crt /root/new-ca/ca.key /etc/kubernetes/pki/; kubeadm certs renew all"
 	sh(t, r.cp2, renew+"; mv "+podManifest+" /root/")

@@ -106,7 +106,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	}
 	server.MustFail(retire, "not active yet")
 	server.MustFail(activate, "refuses a certificate under the new root", "cp: "+layout.APIServerCAFile+" lacks")
-	server.MustFail(append(activate, "--force"), "--force does not pass over this")
+	server.MustFail(append(activate, "--force"), "--force cannot skip this")
 	b.TrustClients(both.PEM())
 	b.report(both, old, "the API server")
 	spiretest.Eventually(t, "the API server to accept the root", func() bool {
@@ -137,7 +137,7 @@ func TestTheClusterMovesToANewRootOnlyStepByStep(t *testing.T) {
 	}
 
 	server.MustFail(words("root add --yes"), "not finished")
-	server.MustFail(append(retire, "--force"), "was not revoked", "--force does not pass over this")
+	server.MustFail(append(retire, "--force"), "was not revoked", "--force cannot skip this")
 	server.MustFail(retire, "was not revoked", "cp: client.pem is still under the old CA")
 	b.report(both, next)
 	server.MustFail(retire, "revoked, but not gone everywhere", "still holds the old CA")
@@ -330,15 +330,15 @@ func TestTheClusterLetsANodeTakeAndReleaseTheRestartLockOnlyForItself(t *testing
 		t.Helper()
 		spiretest.Eventually(t, "a refusal of "+body, func() bool { return strings.Contains(fmt.Sprint(patch("worker", "?dryRun=All", body)), why) })
 	}
-	refused(`{"data": {"holder": "cp"}}`, "free turn")
-	refused(`{"data": {"other": ""}}`, "free turn")
+	refused(`{"data": {"holder": "cp"}}`, "restart lock when it is free")
+	refused(`{"data": {"other": ""}}`, "restart lock when it is free")
 	refused(`{"immutable": true}`, "only the holder")
 	refused(`{"metadata": {"finalizers": ["example.org/stay"]}}`, "only the holder")
 	b.Kubectl("", "-n kube-system label configmap "+layout.RestartLock+" team=platform")
 	refused(`{"metadata": {"labels": null}}`, "only the holder")
 	must(t, patch("cp", "", `{"data": {"holder": "cp"}}`))
 	for _, body := range []string{`{"data": {"holder": ""}}`, `{"data": null}`, `{"data": {"holder": "worker"}}`} {
-		refused(body, "free turn")
+		refused(body, "restart lock when it is free")
 	}
 	must(t, patch("cp", "", `{"data": {"holder": ""}}`))
 }

@@ -111,7 +111,7 @@ func (s survey) lacking(old []identity.Digest, next identity.Digest) []NotReady 
 		for _, trust := range report.Trusts {
 			has := slices.Contains(trust.CAs, next)
 			if !has && (overlap(trust.CAs, old) || trust.File == layout.APIServerCAFile) {
-				return trust.File + " lacks the new one"
+				return trust.File + " lacks the new CA"
 			}
 			anywhere = anywhere || has
 		}

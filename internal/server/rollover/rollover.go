@@ -203,7 +203,7 @@ func (r *Rollover) await(ctx context.Context, refusal string, check check) error
 func (r *Rollover) timedOut(refusal string, notReady []NotReady) error {
 	blocking := slices.IndexFunc(notReady, func(l NotReady) bool { return l.MustFix })
 	if blocking >= 0 && r.Force {
-		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, notReady[blocking].Name, notReady[blocking].Reason), "--force does not pass over this: see docs/how-to/replace-ca.md")
+		return hint.Wrap(fmt.Errorf("%s: %s: %s", refusal, notReady[blocking].Name, notReady[blocking].Reason), "--force cannot skip this: see docs/how-to/replace-ca.md")
 	}
 	for _, item := range notReady[:min(len(notReady), maxNamed)] {
 		r.Warn("%s: %s", item.Name, item.Reason)
