@@ -68,6 +68,9 @@ func (in *installer) finish(t trial) {
 	}
 	refused := errors.Is(t.answer, kubeapi.ErrRefused)
 	switch {
+	case !unexpired(t.svid, now):
+		s.fail(status.CodeInvalidSVID, errors.New("it expired before it could be installed"), now)
+		return
 	case mayReplace(s.installed, t.svid, t.answer, now):
 	case refused:
 		s.fail(status.CodeAPIRefused, t.answer, now)

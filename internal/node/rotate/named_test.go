@@ -233,3 +233,17 @@ func TestARefusedIdentityDoesNotMakeAnOverdueNodeAttestWithoutPause(t *testing.T
 		}
 	})
 }
+
+// A suspend, or a clock that is stepped, can outlast a short-lived SVID.
+func TestAnSVIDThatExpiresDuringItsTrialReplacesNothing(t *testing.T) {
+	for _, role := range []identity.Role{identity.KubeletClient, backup} {
+		withBackup(t, func(w *world, _ *workload.Credential) {
+			working, err := sink.Read(w.root, role)
+			w.must(err)
+			w.set(func() { w.answer = func(state.State) error { time.Sleep(2 * time.Minute); return nil } })
+			w.offerNew(role, func(c *x509.Certificate) { c.Subject, c.NotAfter = working.Leaf().Subject, time.Now().Add(time.Minute) })
+			w.pass(3 * time.Minute)
+			w.wantOnDisk(role, working)
+		})
+	}
+}
