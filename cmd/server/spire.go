@@ -6,7 +6,9 @@ import (
 	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/attestor"
+	"github.com/spirelet/spirelet/internal/server/composer"
 	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
 func runCommand() *cobra.Command {
@@ -27,7 +29,7 @@ func pluginCommand() *cobra.Command {
 		Short: "Serve as the NodeAttestor",
 		Args:  cobra.NoArgs,
 		Run: func(*cobra.Command, []string) {
-			attestor.ServeAttestor(layout.RootFromEnv(), newClouds(), metricsAddress)
+			attestor.Serve(layout.RootFromEnv(), newClouds(), metricsAddress)
 		},
 	}
 	addMetricsAddress(attestorCommand, &metricsAddress)
@@ -36,7 +38,8 @@ func pluginCommand() *cobra.Command {
 		Short: "Serve as the CredentialComposer",
 		Args:  cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
-			return attestor.ServeComposer(layout.RootFromEnv(), newClouds())
+			clouds := newClouds()
+			return composer.Serve(layout.RootFromEnv(), func(p *policy.Policy) error { return clouds.Check(p.Cloud) })
 		},
 	}
 	return cli.Group("plugin", "Serve as a plugin of the SPIRE server (SPIRE runs this)", attestorCommand, composerCommand)

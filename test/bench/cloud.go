@@ -134,7 +134,7 @@ func simulateDay(t *testing.T, kind string) (loads []load) {
 	provider, err := sim.newProvider(config)
 	must(t, err)
 	server := instance.NewCloud(provider, config)
-	verifier := instance.Verifier{Kind: kind, Cloud: func() (*instance.Cloud, error) { return server, nil }}
+	verifier := instance.Verifier{Kind: kind, Cloud: func(string, cloud.Config) (*instance.Cloud, error) { return server, nil }}
 
 	began := time.Now()
 	var fleet sync.WaitGroup

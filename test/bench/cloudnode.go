@@ -31,6 +31,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/cloud/aws"
 	"github.com/spirelet/spirelet/internal/server/cloud/azure"
 	"github.com/spirelet/spirelet/internal/server/cloud/gcp"
+	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/server/verify/instance"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -84,7 +85,7 @@ func (n simulatedNode) prove(ctx context.Context) error {
 	if err := errors.Join(keyErr, signErr, proveErr, err); err != nil {
 		return err
 	}
-	_, check, err := n.verifier.Challenge(ctx, evidence)
+	_, check, err := n.verifier.Challenge(verify.Request{Evidence: evidence})
 	if err == nil {
 		_, err = check(ctx, proof, binding)
 	}

@@ -31,6 +31,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/cloud/aws"
 	"github.com/spirelet/spirelet/internal/server/cloud/azure"
 	"github.com/spirelet/spirelet/internal/server/cloud/gcp"
+	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/server/verify/instance"
 	"github.com/spirelet/spirelet/pkg/attest"
 	proveaws "github.com/spirelet/spirelet/pkg/attest/aws"
@@ -244,8 +245,8 @@ func (r *recording) verify(t *testing.T, v vendor) (cloud.ID, cloud.Instance, er
 	config := cloud.Config{Settings: r.settings, Scopes: []cloud.Scope{r.fake.Scope()}, Client: &http.Client{Transport: r}}
 	provider, err := v.provider(config)
 	must(t, err)
-	verifier := instance.Verifier{Kind: r.fake.Kind(), Cloud: func() (*instance.Cloud, error) { return instance.NewCloud(provider, config), nil }}
-	_, check, err := verifier.Challenge(t.Context(), r.evidence)
+	verifier := instance.Verifier{Kind: r.fake.Kind(), Cloud: func(string, cloud.Config) (*instance.Cloud, error) { return instance.NewCloud(provider, config), nil }}
+	_, check, err := verifier.Challenge(verify.Request{Evidence: r.evidence})
 	if err != nil {
 		return "", cloud.Instance{}, err
 	}

@@ -51,7 +51,7 @@ func (e exchange) binding() attest.Binding {
 // verify returns the verifier's challenge, and what it makes of the proof.
 func (e exchange) verify(t *testing.T, verifier verify.Verifier) (json.RawMessage, verify.Facts) {
 	t.Helper()
-	challenge, check, err := verifier.Challenge(t.Context(), e.hello.Evidence)
+	challenge, check, err := verifier.Challenge(verify.Request{Evidence: e.hello.Evidence, EventLog: true, EKCertificate: true})
 	must(t, err)
 	facts, err := check(t.Context(), e.proof, e.binding())
 	must(t, err)
@@ -64,8 +64,7 @@ func TestTheServerVerifiesATPMOfVersion1(t *testing.T) {
 	random := rand.Reader
 	defer func() { rand.Reader = random }()
 	rand.Reader = io.MultiReader(bytes.NewReader(decode[tpmwire.Proof](t, e.proof).Secret), random)
-	yes := func() bool { return true }
-	challenge, facts := e.verify(t, tpm.Verifier{WantsEventLog: yes, WantsEKCertificate: yes})
+	challenge, facts := e.verify(t, tpm.Verifier{})
 
 	prints(t, "tpm/73ea352c26ee8a96ac60bf6f2bc640366cb567f66b8f985b1dc058b8bdfb86fd sha256 5e45b0f1fd05e2e6737345aec83006ef59b9fceef8adfdde2654d1e293bc8108",
 		facts.Machine, facts.Boot.Bank, fmt.Sprintf("%x", facts.Boot.PCRs[7]))
@@ -101,7 +100,7 @@ func TestTheServerVerifiesEachCloudOfVersion1(t *testing.T) {
 			}
 			provider, err := c.provider(config)
 			must(t, err)
-			_, facts := e.verify(t, instance.Verifier{Kind: e.hello.Kind, Cloud: func() (*instance.Cloud, error) { return instance.NewCloud(provider, config), nil }})
+			_, facts := e.verify(t, instance.Verifier{Kind: e.hello.Kind, Cloud: func(string, cloud.Config) (*instance.Cloud, error) { return instance.NewCloud(provider, config), nil }})
 			prints(t, c.machine, facts.Machine, facts.Machine.HostKey)
 		})
 	}

@@ -16,7 +16,7 @@ import (
 // Candidate is a machine that proved who it is.
 type Candidate struct {
 	verify.Facts
-	// Hostname and Addresses are its own word.
+	// Hostname and Addresses are its own claims, and are not verified.
 	Hostname  string
 	Addresses []netip.Addr
 }
@@ -25,7 +25,7 @@ type Candidate struct {
 // its writes, read the registry, and decide again: another server or a command
 // may have written in between.
 type Decision struct {
-	// Node is the machine's present or former name, or "" for a stranger.
+	// Node is the machine's present or former name, or "" for an unenrolled machine.
 	Node string
 	// Refusal is nil if the machine is admitted.
 	Refusal *attest.Refusal
@@ -66,7 +66,7 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	}
 	node, ok := Enrolled(p, c.Machine)
 	if !ok {
-		// No eviction: the policy may be cut short, and mending it must mend the node.
+		// No eviction: the policy may be incomplete, and fixing it must be enough to restore the node.
 		d := Decision{Refusal: notEnrolled(c)}
 		if len(own) > 0 {
 			d.Node = own[0].Name
@@ -79,8 +79,8 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	if finding != nil && !finding.ReportOnly {
 		return Decision{Node: node.Name, Refusal: &finding.Refusal, Evict: true}
 	}
-	if hold, ok := state.Reservations[node.Name]; ok {
-		return refuse(nameHeld(hold))
+	if reservation, ok := state.Reservations[node.Name]; ok {
+		return refuse(nameReserved(reservation))
 	}
 	if slices.ContainsFunc(state.Named(node.Name), func(e registry.Entry) bool { return e.Machine != c.Machine }) {
 		return refuse(nameTaken(node.Name))
@@ -120,7 +120,7 @@ func followClaims(p *policy.Policy, stored, granted, claimed []netip.Addr) []net
 }
 
 // grant describes the entries as they are stored, since those make the
-// certificates. Only commands change them, but for addresses that are dynamic.
+// certificates. Only commands change stored entries, except for dynamic addresses.
 func grant(p *policy.Policy, state *registry.State, name string, dynamic bool, wanted []registry.Entry) Decision {
 	d := Decision{Node: name}
 	for _, have := range state.Named(name) {
@@ -133,7 +133,7 @@ func grant(p *policy.Policy, state *registry.State, name string, dynamic bool, w
 		exists = exists && !entry.Unfinished
 		switch {
 		case !exists && want.Role == identity.KubeletClient:
-			// Alone, so that the loser of a race for the name leaves nothing behind.
+			// This entry locks the name. It is made alone, so that the loser of a race leaves nothing behind.
 			return Decision{Node: name, Create: []registry.Entry{want}}
 		case !exists:
 			entry, d.Create = want, append(d.Create, want)

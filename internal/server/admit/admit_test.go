@@ -36,9 +36,9 @@ nodes:
 	stored := func(node policy.Node, addresses ...string) *registry.State {
 		return registry.NewState(Entries(p, node, at(addresses...))...)
 	}
-	revoked, held, usurper := stored(fixed), registry.NewState(), fixed
+	revoked, reserved, usurper := stored(fixed), registry.NewState(), fixed
 	revoked.Tombstones[Machine(fixed)] = registry.Tombstone{Node: "fixed"}
-	held.Reservations["fixed"] = registry.NameReservation{Node: "fixed"}
+	reserved.Reservations["fixed"] = registry.NameReservation{Node: "fixed"}
 	usurper.EK = identity.Digest{9}
 
 	for name, c := range map[string]struct {
@@ -55,7 +55,7 @@ nodes:
 		"a new lease is written":                  {Machine(dhcp), at("10.0.0.6"), stored(dhcp, "10.0.0.5"), "", "false 0 1 0"},
 		"another's address is no lease":           {Machine(dhcp), at("10.0.0.1"), stored(dhcp, "10.0.0.5"), wire.CodeNoAddress, "false 0 0 0"},
 		"entries that raced with revoke go again": {Machine(fixed), nil, revoked, wire.CodeRevoked, "true 0 0 3"},
-		"a held name gets no entry":               {Machine(fixed), nil, held, wire.CodeNameTaken, "false 0 0 0"},
+		"a reserved name gets no entry":           {Machine(fixed), nil, reserved, wire.CodeNameTaken, "false 0 0 0"},
 		"a taken name stays taken":                {Machine(fixed), nil, stored(usurper), wire.CodeNameTaken, "false 0 0 0"},
 		"so does one that is half moved":          {Machine(fixed), nil, registry.NewState(Entries(p, fixed, nil)[0], Entries(p, usurper, nil)[1]), wire.CodeNameTaken, "false 0 0 0"},
 		"a node cut from the policy keeps all":    {Machine(usurper), nil, stored(usurper), wire.CodeNotEnrolled, "false 0 0 0"},

@@ -32,7 +32,7 @@ func JudgeCertificate(authorities *ekcert.Authorities, node policy.Node, sent ve
 }
 
 // WithCertificate adds the result of JudgeCertificate to a decision that admits.
-// It evicts no one: the fault may be the policy's, and mending that must mend the node.
+// It evicts no one: the fault may be the policy's, and fixing that must be enough to restore the node.
 func (d Decision) WithCertificate(p *policy.Policy, refusal *attest.Refusal) Decision {
 	switch {
 	case refusal == nil || d.Refusal != nil:

@@ -30,7 +30,7 @@ func Enrolled(p *policy.Policy, machine identity.Machine) (policy.Node, bool) {
 	return p.NodeByEK(ek)
 }
 
-// Entries returns the entries that the policy asks for, the lock on the name first.
+// Entries returns the entries that the policy asks for, first the one that locks the name.
 func Entries(p *policy.Policy, node policy.Node, claimed []netip.Addr) []registry.Entry {
 	return EntriesOf(p, Machine(node), node.Name, p.GrantAddresses(node, claimed), node.Identities...)
 }

@@ -15,7 +15,7 @@ func Stamp(granted policy.Identity) registry.Stamp {
 	return registry.NewStamp(granted.Selectors, granted.User, granted.Groups, granted.EtcdClient)
 }
 
-// namedEntries leaves out an identity that the composer would make nobody.
+// namedEntries leaves out an identity to which the composer would give no user.
 func namedEntries(p *policy.Policy, machine identity.Machine, name string, roles []identity.Role) []registry.Entry {
 	var entries []registry.Entry
 	for _, role := range roles {
@@ -29,8 +29,8 @@ func namedEntries(p *policy.Policy, machine identity.Machine, name string, roles
 	return entries
 }
 
-// InstanceIdentities returns those of a cloud machine's pool. While that is
-// not known, and so is the zero Pool, the machine keeps what it has.
+// InstanceIdentities returns the identities of a cloud machine's pool. With the
+// zero Pool, which means that the pool is not known, the machine keeps those that it has.
 func InstanceIdentities(state *registry.State, machine identity.Machine, pool policy.Pool) []identity.Role {
 	if pool.Name != "" {
 		return pool.Identities

@@ -1,6 +1,7 @@
 package admit
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
@@ -10,18 +11,17 @@ import (
 	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
-	"github.com/spirelet/spirelet/internal/server/verify/instance"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// listingDelay is how long a cloud's API may waver about a new instance.
+// listingDelay is how long a cloud's API may list a new instance in one reply and not in the next.
 const listingDelay = 10 * time.Minute
 
-// ErrNotReady is a passing fault: an instance attests before the API has caught up with it.
+// ErrNotReady is a temporary fault: an instance attests before the API has caught up with it.
 var ErrNotReady = errors.New("the cloud's API does not yet list this instance as running, with its name and address")
 
 // Question is what must be found out before a cloud machine can be judged.
-// Each is put only when all that costs less has passed.
+// Each is asked only when all cheaper checks have passed.
 type Question int
 
 // The questions, each answered by a field of Findings.
@@ -37,7 +37,7 @@ type Findings struct {
 	Now time.Time
 	// Asked is set once the cloud was asked. Even then a node that has entries may lack a Description.
 	Asked       bool
-	Description *instance.Description
+	Description *cloud.Description
 	// Name is the name about which the registry was read.
 	Name string
 	// Gone says, of the machines that hold that name, whether they are gone.
@@ -64,126 +64,120 @@ func (n ClusterNode) Is(i cloud.Instance) bool {
 	return slices.ContainsFunc(n.Addresses, func(a netip.Addr) bool { return slices.Contains(i.Addresses, a) })
 }
 
-// Gone reports whether an instance that has been listed, at the given time, is no more.
+// Gone reports whether an instance that was listed at the given time no longer exists.
 func Gone(i cloud.Instance, listed, now time.Time) bool {
 	return i.State == cloud.Gone || i.State == cloud.Unlisted && now.Sub(listed) > listingDelay
 }
 
-// applicant is a cloud machine, with all that bears on it.
-type applicant struct {
-	Findings
-	p       *policy.Policy
-	state   *registry.State
-	machine identity.Machine
-
-	pin registry.Pin
-	// pinned and approved are about this machine's key.
-	pinned, approved bool
-}
-
-// DecideInstance judges a cloud machine. Its only error is ErrNotReady. A
-// refusal names the node only if the machine has that node's key, and evicts
-// only one that is revoked.
+// DecideInstance judges a cloud machine. The first rule that applies decides. Its
+// only error is ErrNotReady. A refusal names the node only if the machine has
+// that node's host key, and evicts only a machine that is revoked.
 func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Machine, f Findings) (Decision, error) {
 	own := state.HeldBy(machine)
+	isNode := len(own) > 0
 	pin, hasPin := state.Pins[machine.Instance()]
-	a := applicant{
-		Findings: f, p: p, state: state, machine: machine, pin: pin,
-		pinned:   pin.Machine == machine || !hasPin && len(own) > 0,
-		approved: state.Approvals[machine.Instance()].Machine == machine,
-	}
+	// The host key is trusted if it is pinned or approved. Without a pin, the machine's entries count as one.
+	keyTrusted := pin.Machine == machine || !hasPin && isNode || state.Approvals[machine.Instance()].Machine == machine
 	// A node keeps its name, whatever the cloud or the pool calls it later.
-	var name string
-	if len(own) > 0 {
-		name = own[0].Name
-	} else if a.pinned || a.approved {
-		name = pin.Node
+	var ownName string
+	if isNode {
+		ownName = own[0].Name
+	} else if keyTrusted {
+		ownName = pin.Node
 	}
+	refuse := func(refusal *attest.Refusal) (Decision, error) { return Decision{Node: ownName, Refusal: refusal}, nil }
+
 	if tombstone, ok := state.Tombstones[machine.Instance()]; ok {
-		return Decision{Node: name, Refusal: revoked(tombstone), Evict: len(own) > 0, Delete: own}, nil
+		return Decision{Node: ownName, Refusal: revoked(tombstone), Evict: isNode, Delete: own}, nil
 	}
-	if hasPin && !a.pinned && !a.approved {
+	if hasPin && !keyTrusted {
 		return Decision{Refusal: otherKey(machine)}, nil
 	}
-	if !a.Asked {
-		return Decision{Node: name, Ask: AskCloud}, nil
-	}
-	d, err := a.decide(name, len(own) > 0)
-	if d.Refusal != nil {
-		d.Node = name
-	}
-	return d, err
-}
 
-func refusing(r *attest.Refusal) (Decision, error) { return Decision{Refusal: r}, nil }
-
-func (a applicant) decide(name string, known bool) (Decision, error) {
-	var described instance.Description
-	if a.Description != nil {
-		described = *a.Description
+	// What the cloud says. A node keeps working while the cloud does not answer.
+	if !f.Asked {
+		return Decision{Node: ownName, Ask: AskCloud}, nil
 	}
-	var pool policy.Pool
-	switch {
-	case described.State == cloud.Gone, described.Current && !a.pin.Time.IsZero() && Gone(described.Instance, a.pin.Time, a.Now):
-		return refusing(instanceGone(a.machine))
-	case described.State == cloud.Running && (known || len(described.Addresses) > 0): // a half-listed one may lack its groups too
+	vm := *cmp.Or(f.Description, &cloud.Description{})
+	running := vm.State == cloud.Running
+	fullyListed := running && len(vm.Addresses) > 0 // until then it may lack its groups too
+	if vm.State == cloud.Gone || vm.Current && !pin.Time.IsZero() && Gone(vm.Instance, pin.Time, f.Now) {
+		return refuse(instanceGone(machine))
+	}
+	if !isNode && !fullyListed || vm.Current && vm.State == cloud.Stopped {
+		return Decision{Node: ownName}, ErrNotReady
+	}
+	pool, name := policy.Pool{}, ownName
+	if running {
 		var refusal *attest.Refusal
-		if pool, name, refusal = FindPool(a.p, a.machine, described.Instance, name); refusal != nil {
-			return refusing(refusal)
+		if pool, name, refusal = FindPool(p, machine, vm.Instance, ownName); refusal != nil {
+			return refuse(refusal)
 		}
-	case !known, described.Current && described.State == cloud.Stopped:
-		return Decision{Node: name}, ErrNotReady
 	}
+
+	// What the policy and the records say of the name, the age and the addresses.
 	if name == "" {
 		return Decision{}, ErrNotReady
 	}
-	if refusal := checkFree(a.p, name); refusal != nil {
-		return refusing(refusal)
+	if p.IsReserved(name) {
+		return refuse(nameInUse(name, "the policy's reserved names", renameHint))
 	}
-	if a.Name != name {
+	if _, enrolled := p.NodeByName(name); enrolled {
+		return refuse(nameInUse(name, "a node that is enrolled by its TPM", renameHint))
+	}
+	if f.Name != name {
 		return Decision{Node: name, Ask: AskRegistry}, nil
 	}
-	if hold, ok := a.state.Reservations[name]; ok {
-		return refusing(nameHeldFromInstance(hold))
+	if reservation, ok := state.Reservations[name]; ok {
+		return refuse(nameReservedFromInstance(reservation))
 	}
-	if age := a.Now.Sub(described.Created); !a.pinned && !a.approved && age >= pool.MaxAge {
-		return refusing(tooOld(a.machine, pool))
+	if !keyTrusted && f.Now.Sub(vm.Created) >= pool.MaxAge {
+		return refuse(tooOld(machine, pool))
 	}
-
-	serving := a.state.Serving(name)
+	serving := state.Serving(name)
 	addresses := serving.Addresses
-	if described.State == cloud.Running && len(described.Addresses) > 0 && (described.Current || serving.Machine != a.machine) {
-		if addresses = a.p.FreeAddresses(described.Addresses); len(addresses) == 0 {
-			return refusing(addressTaken(described.Addresses))
-		}
-	} else if serving.Machine != a.machine {
+	if serving.Machine != machine && !fullyListed {
 		return Decision{Node: name}, ErrNotReady
 	}
-	wanted := EntriesOf(a.p, a.machine, name, addresses, InstanceIdentities(a.state, a.machine, pool)...)
-	if d := a.claim(name, described.Instance, wanted); d.Refusal != nil || !d.Settled() {
+	if serving.Machine != machine || fullyListed && vm.Current {
+		if addresses = p.FreeAddresses(vm.Addresses); len(addresses) == 0 {
+			return refuse(addressTaken(vm.Addresses))
+		}
+	}
+
+	// Who else has the name, in SPIRE or in the cluster.
+	switch d := checkHolders(state, machine, name, vm.Instance, keyTrusted, f); {
+	case d.Refusal != nil:
+		return refuse(d.Refusal)
+	case d.Ask != 0:
 		return d, nil
 	}
-	d := grant(a.p, a.state, name, true, wanted)
-	d.ProviderID = a.pin.ProviderID
+
+	// Admitted. Each of these writes is followed by another decision.
+	if running && (pin.Machine != machine || !pin.Missed.IsZero()) { // a pin needs the provider ID
+		next := registry.Pin{Machine: machine, Node: name, ProviderID: vm.ProviderID, Time: f.Now}
+		return Decision{Node: name, Pin: &next, Repin: pin.Machine != identity.Machine{}}, nil
+	}
+	wanted := EntriesOf(p, machine, name, addresses, InstanceIdentities(state, machine, pool)...)
+	if d := takeOver(state, machine, name, wanted); !d.Settled() {
+		return d, nil
+	}
+	d := grant(p, state, name, true, wanted)
+	d.ProviderID = pin.ProviderID
 	return d, nil
 }
 
-// claim takes the steps to the name, one for each look at the registry: the
-// questions, the pin, and the entries of whoever held it.
-func (a applicant) claim(name string, described cloud.Instance, wanted []registry.Entry) Decision {
-	d := Decision{Node: name}
-	var held, succeeds bool
-	for _, entry := range a.state.Named(name) {
+// checkHolders returns a refusal, a question, or the zero Decision if the machine may have the name.
+func checkHolders(state *registry.State, machine identity.Machine, name string, vm cloud.Instance, keyTrusted bool, f Findings) Decision {
+	var hasName, succeeds bool
+	for _, entry := range state.Named(name) {
 		holder := entry.Machine
-		gone, asked := a.Gone[holder]
-		switch {
-		case holder == a.machine:
-			held = true
-			continue
-		case holder.Instance() == a.machine.Instance() && (a.approved || a.pinned):
-			held = true
-		case holder.Instance() == a.machine.Instance():
-			return Decision{Refusal: otherKey(a.machine)}
+		sameInstance := holder.Instance() == machine.Instance()
+		switch gone, asked := f.Gone[holder]; {
+		case holder == machine, sameInstance && keyTrusted:
+			hasName = true
+		case sameInstance:
+			return Decision{Refusal: otherKey(machine)}
 		case holder.HostKey == "":
 			return Decision{Refusal: nameInUse(name, "another machine", "remove that node, and "+onServer+"prune")}
 		case !asked:
@@ -193,8 +187,41 @@ func (a applicant) claim(name string, described cloud.Instance, wanted []registr
 		default:
 			succeeds = true
 		}
-		if !slices.Contains(d.Displace, holder) {
-			d.Displace = append(d.Displace, holder)
+	}
+	if hasName {
+		return Decision{}
+	}
+
+	// A Node that joined another way has no entries, so only the cluster knows of it.
+	node := f.Node
+	if node == nil {
+		return Decision{Node: name, Ask: AskCluster}
+	}
+	same := node.Is(vm)
+	// A group's replacement VM may have the provider ID of one that was pruned before it came.
+	older := !node.Heartbeat.IsZero() && node.Heartbeat.Before(vm.Created)
+	predecessor := succeeds && (same || !node.Ready) || same && older && !node.Ready
+	switch {
+	case !node.Exists, same && keyTrusted, predecessor && !node.ControlPlane:
+		return Decision{}
+	case same:
+		// It runs pods already, however young it is, and any of them may be the caller.
+		return Decision{Refusal: alreadyANode(machine, name)}
+	case node.ControlPlane:
+		return Decision{Refusal: nameInUse(name, "a control-plane node", renameHint)}
+	}
+	return Decision{Refusal: nameInUse(name, "another Node of the cluster", renameHint+"; or, if that Node's machine is gone, run: kubectl delete node "+name)}
+}
+
+// takeOver gives the machine the name's entries that other machines have, and deletes those that it does not want.
+func takeOver(state *registry.State, machine identity.Machine, name string, wanted []registry.Entry) Decision {
+	d := Decision{Node: name}
+	for _, entry := range state.Named(name) {
+		if entry.Machine == machine {
+			continue
+		}
+		if !slices.Contains(d.Displace, entry.Machine) {
+			d.Displace = append(d.Displace, entry.Machine)
 		}
 		if i := slices.IndexFunc(wanted, func(want registry.Entry) bool { return want.Role == entry.Role }); i >= 0 {
 			d.Move = append(d.Move, wanted[i])
@@ -202,40 +229,7 @@ func (a applicant) claim(name string, described cloud.Instance, wanted []registr
 			d.Delete = append(d.Delete, entry)
 		}
 	}
-	if !held {
-		if a.Node == nil {
-			return Decision{Node: name, Ask: AskCluster}
-		}
-		if refusal := a.checkCluster(name, described, succeeds); refusal != nil {
-			return Decision{Refusal: refusal}
-		}
-	}
-	if a.pin.Machine != a.machine || !a.pin.Missed.IsZero() {
-		if described.State != cloud.Running {
-			return d // a pin needs the provider ID, and waits for the API
-		}
-		pin := registry.Pin{Machine: a.machine, Node: name, ProviderID: described.ProviderID, Time: a.Now}
-		return Decision{Node: name, Pin: &pin, Repin: a.pin.Machine != identity.Machine{}}
-	}
 	return d
-}
-
-// checkCluster guards the Nodes that joined another way, and so have no entries.
-func (a applicant) checkCluster(name string, described cloud.Instance, succeeds bool) *attest.Refusal {
-	same := a.Node.Is(described)
-	// A group's replacement VM may have the provider ID of one that was pruned before it came.
-	older := !a.Node.Heartbeat.IsZero() && a.Node.Heartbeat.Before(described.Created)
-	predecessor := succeeds && (same || !a.Node.Ready) || same && older && !a.Node.Ready
-	switch {
-	case !a.Node.Exists, same && (a.approved || a.pinned), predecessor && !a.Node.ControlPlane:
-		return nil
-	case same:
-		// It runs pods already, however young it is, and any of them may be the caller.
-		return alreadyANode(a.machine, name)
-	case a.Node.ControlPlane:
-		return nameInUse(name, "a control-plane node", renameHint)
-	}
-	return nameInUse(name, "another Node of the cluster", renameHint+"; or, if that Node's machine is gone, run: kubectl delete node "+name)
 }
 
 // FindPool returns the first pool that holds an instance and allows its name,
@@ -257,14 +251,4 @@ func FindPool(p *policy.Policy, machine identity.Machine, i cloud.Instance, held
 		}
 	}
 	return policy.Pool{}, "", refusal
-}
-
-func checkFree(p *policy.Policy, name string) *attest.Refusal {
-	if p.IsReserved(name) {
-		return nameInUse(name, "the policy's reserved names", renameHint)
-	}
-	if _, enrolled := p.NodeByName(name); enrolled {
-		return nameInUse(name, "a node that is enrolled by its TPM", renameHint)
-	}
-	return nil
 }

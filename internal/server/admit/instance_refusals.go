@@ -64,9 +64,9 @@ func nameInUse(name, holder, hint string) *attest.Refusal {
 	return &attest.Refusal{Code: wire.CodeNameTaken, Message: fmt.Sprintf("the name %s belongs to %s", name, holder), Hint: hint}
 }
 
-func nameHeldFromInstance(h registry.NameReservation) *attest.Refusal {
-	refusal := nameHeld(h)
-	refusal.Hint = fmt.Sprintf("%s; or, after %s, "+onServer+"prune", renameHint, h.Until.Format(time.RFC3339))
+func nameReservedFromInstance(r registry.NameReservation) *attest.Refusal {
+	refusal := nameReserved(r)
+	refusal.Hint = fmt.Sprintf("%s; or, after %s, "+onServer+"prune", renameHint, r.Until.Format(time.RFC3339))
 	return refusal
 }
 
@@ -74,6 +74,6 @@ func addressTaken(addresses []netip.Addr) *attest.Refusal {
 	return &attest.Refusal{
 		Code:    wire.CodeNoAddress,
 		Message: fmt.Sprintf("the policy gives this instance's addresses %v to nodes that are enrolled by their TPMs", addresses),
-		Hint:    "give the VM another address, or mend the policy",
+		Hint:    "give the VM another address, or fix the policy",
 	}
 }

@@ -12,7 +12,6 @@ import (
 	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
-	"github.com/spirelet/spirelet/internal/server/verify/instance"
 )
 
 // scene is a young instance of a pool, with every question answered in its favour.
@@ -86,7 +85,7 @@ pools: [{name: a, cloud: gcp, project: prod, region: us-east1, memberOf: instanc
 	} {
 		s := scene{state: registry.NewState(), Findings: Findings{
 			Now: now, Asked: true, Name: "w-1", Gone: map[identity.Machine]bool{}, Node: &ClusterNode{},
-			Description: &instance.Description{Current: true, Instance: cloud.Instance{
+			Description: &cloud.Description{Current: true, Instance: cloud.Instance{
 				State: cloud.Running, Account: "prod", Region: "us-east1", Groups: []string{"instance-group/w"}, Name: "w-1", Addresses: address, Created: now,
 			}},
 		}}

@@ -14,7 +14,7 @@ import (
 
 const onServer = "on the server, run: spirelet-server "
 
-// notEnrolled goes to strangers, so it holds only what the caller itself said.
+// notEnrolled goes to unenrolled callers, so it holds only what the caller itself said.
 // The hint gets pasted into a root shell: nothing but a valid name and a bare
 // address may enter it.
 func notEnrolled(c Candidate) *attest.Refusal {
@@ -42,10 +42,10 @@ func revoked(t registry.Tombstone) *attest.Refusal {
 	}
 }
 
-func nameHeld(h registry.NameReservation) *attest.Refusal {
+func nameReserved(r registry.NameReservation) *attest.Refusal {
 	return &attest.Refusal{
 		Code:    wire.CodeNameTaken,
-		Message: fmt.Sprintf("the name %s is held for a revoked machine, whose certificates last until %s", h.Node, h.Until.Format(time.RFC3339)),
+		Message: fmt.Sprintf("the name %s is held for a revoked machine, whose certificates last until %s", r.Node, r.Until.Format(time.RFC3339)),
 		Hint:    "enrol this machine under another name; or, after that time, " + onServer + "prune",
 	}
 }

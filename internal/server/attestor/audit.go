@@ -1,7 +1,6 @@
 package attestor
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -19,35 +18,33 @@ const (
 	failed  = "error"
 )
 
-// maxUnlogged strangers wait for the log. Past that their lines are only counted,
-// or a slow journal would let their streams pile up.
-const maxUnlogged = 1024
-
-// audit writes the one line of an attestation. It names a machine only if that was proved.
-func (e *exchange) audit(err error, took time.Duration) {
+// audit counts an attestation, and logs its one line.
+func (a *attestor) audit(c caller, out outcome, err error, took time.Duration) {
 	result, code := granted, ""
 	if refusal, ok := errors.AsType[*attest.Refusal](err); ok {
 		result, code = refused, refusal.Code
 	} else if err != nil {
 		result = failed
 	}
-	e.metrics.observe(e.kind, e.purpose, result, code, took)
-	if err != nil && e.node == "" {
-		if e.logging.enter(context.Background()) != nil {
-			e.metrics.unlogged.Inc()
-			return
-		}
-		defer e.logging.leave()
+	a.metrics.observe(c.hello.Kind, c.hello.Purpose, result, code, took)
+	write := func() { a.writeAuditLine(c, out, result, code, err, took) }
+	if err == nil || out.node != "" {
+		write()
+	} else if !a.throttle.Log(write) {
+		a.metrics.unlogged.Inc()
 	}
+}
 
+// writeAuditLine names a machine only if it was proved.
+func (a *attestor) writeAuditLine(c caller, out outcome, result, code string, err error, took time.Duration) {
 	fields := []any{
-		"node", e.node, "kind", e.kind, "purpose", e.purpose, "result", result, "code", code, "keys", e.keys,
-		"machine", e.candidate.Machine.ID, "took", took.Round(time.Millisecond).String(),
+		"node", out.node, "kind", c.hello.Kind, "purpose", c.hello.Purpose, "result", result, "code", code, "keys", c.hello.Keys,
+		"machine", out.candidate.Machine.ID, "took", took.Round(time.Millisecond).String(),
 	}
-	if e.candidate.Machine.ID == "" && e.claimed.ID != "" {
-		fields = append(fields, "claimed", e.claimed.ID)
+	if out.candidate.Machine.ID == "" && c.claimed.ID != "" {
+		fields = append(fields, "claimed", c.claimed.ID)
 	}
-	if boot := e.candidate.Boot; boot != nil {
+	if boot := out.candidate.Boot; boot != nil {
 		var values []string
 		for _, i := range slices.Sorted(maps.Keys(boot.PCRs)) {
 			values = append(values, fmt.Sprintf("%d=%x", i, boot.PCRs[i]))
@@ -58,16 +55,16 @@ func (e *exchange) audit(err error, took time.Duration) {
 		}
 	}
 	if err != nil {
-		e.log.Warn("attestation", append(fields, "reason", fmt.Sprintf("%.4000s", err))...)
+		a.log.Warn("attestation", append(fields, "reason", fmt.Sprintf("%.4000s", err))...)
 		return
 	}
-	if len(e.warnings) > 0 {
+	if len(out.warnings) > 0 {
 		var reasons, codes []string
-		for _, warning := range e.warnings {
+		for _, warning := range out.warnings {
 			reasons, codes = append(reasons, warning.Message), append(codes, warning.Code)
 		}
-		e.log.Warn("attestation", append(fields, "reason", strings.Join(reasons, "; "), "warning", strings.Join(codes, ","))...)
+		a.log.Warn("attestation", append(fields, "reason", strings.Join(reasons, "; "), "warning", strings.Join(codes, ","))...)
 		return
 	}
-	e.log.Info("attestation", append(fields, "reason", "")...)
+	a.log.Info("attestation", append(fields, "reason", "")...)
 }

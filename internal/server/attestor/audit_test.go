@@ -12,11 +12,9 @@ import (
 
 func TestTheAuditLineHasEveryWarning(t *testing.T) {
 	var log strings.Builder
-	e := exchange{
-		attestor: &attestor{metrics: newMetrics(), log: hclog.New(&hclog.LoggerOptions{Output: &log, JSONFormat: true})},
-		warnings: []attest.Refusal{{Code: wire.CodeBootProfile, Message: "other PCRs"}, {Code: wire.CodeEKCertificate, Message: "no maker"}},
-	}
-	e.audit(nil, 0)
+	a := &attestor{metrics: newMetrics(), log: hclog.New(&hclog.LoggerOptions{Output: &log, JSONFormat: true})}
+	warnings := []attest.Refusal{{Code: wire.CodeBootProfile, Message: "other PCRs"}, {Code: wire.CodeEKCertificate, Message: "no maker"}}
+	a.audit(caller{}, outcome{warnings: warnings}, nil, 0)
 	for _, want := range []string{`"warning":"boot-profile,ek-certificate"`, `"reason":"other PCRs; no maker"`} {
 		if !strings.Contains(log.String(), want) {
 			t.Errorf("no %s in %s", want, &log)

@@ -3,7 +3,6 @@ package attestor
 import (
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
@@ -12,23 +11,22 @@ import (
 // secureBootOf has a machine show a boot, with the evidence "EK/AK".
 func secureBootOf(a *attestor, ek, ak string, pcr7 []byte, boot verify.Boot) verify.SecureBootState {
 	boot.Bank, boot.PCRs = policy.Bank, map[int][]byte{7: pcr7}
-	e := &exchange{attestor: a, evidence: ek + "/" + ak, candidate: admit.Candidate{Facts: verify.Facts{Machine: fakeMachine(ek), Boot: &boot}}}
-	e.knownLog = a.knownLogs.of(fakeMachine(ek), e.evidence)
-	_ = e.readEventLog(a.policy.current()) // it was asked for its log
-	return boot.SecureBoot.State
+	c := caller{evidenceHash: ek + "/" + ak, knownLog: a.knownLogs.of(fakeMachine(ek), ek+"/"+ak)}
+	secureBoot, _ := a.readSecureBoot(a.policy.Current(), c, verify.Facts{Machine: fakeMachine(ek), Boot: &boot}, true)
+	return secureBoot.State
 }
 
-func TestTheEventLogOfAStrangerIsNotParsed(t *testing.T) {
+func TestTheEventLogOfAnUnenrolledCallerIsNotParsed(t *testing.T) {
 	a, _ := testAttestor(t, "node")
 	log := tpmtest.Boot(true, 0)
-	for ek, want := range map[string]verify.SecureBootState{"node": verify.SecureBootOn, "stranger": ""} {
+	for ek, want := range map[string]verify.SecureBootState{"node": verify.SecureBootOn, "unenrolled": ""} {
 		if got := secureBootOf(a, ek, "ak", log.PCR(7), verify.Boot{EventLog: log.Bytes()}); got != want {
 			t.Errorf("%s: Secure Boot is %q", ek, got)
 		}
 	}
 }
 
-func TestAKnownLogVouchesOnlyForItsOwnPCRAndEvidence(t *testing.T) {
+func TestAKnownLogCountsOnlyForItsOwnPCRAndEvidence(t *testing.T) {
 	on, off := tpmtest.Boot(true, 0), tpmtest.Boot(false, 0)
 	for name, test := range map[string]struct {
 		ek, ak string

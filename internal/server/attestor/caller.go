@@ -1,58 +1,74 @@
 package attestor
 
 import (
-	"context"
 	"crypto/sha256"
 	"encoding/hex"
 
-	"google.golang.org/grpc/metadata"
-
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/server/throttle"
 	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-const (
-	// forwardedHost is the host that the caller dialled. SPIRE passes it on at any length.
-	forwardedHost = "x-untrusted-forwarded-host"
-	maxHost       = 1 << 10
-)
+// caller is what the server knows from a hello, before anything is proved.
+type caller struct {
+	hello        wire.Hello
+	rawHello     []byte
+	evidenceHash string
+	// claimed is the TPM that the evidence names, if any.
+	claimed identity.Machine
+	// known is set if a node last attested with this evidence. An EK is public, but
+	// evidence also holds the attestation key or host key, which only the server is
+	// shown. So only that node can repeat it. That earns a reserved slot, and proves nothing.
+	known    bool
+	knownLog knownLog
 
-// checkHost keeps a stream from holding megabytes in a header.
-func checkHost(ctx context.Context) error {
-	for _, host := range metadata.ValueFromIncomingContext(ctx, forwardedHost) {
-		if len(host) > maxHost {
-			return badMessage("the server's name is longer than %d bytes", maxHost)
-		}
-	}
-	return nil
+	// The rest is what the policy said at the hello. It chooses how the caller is throttled
+	// and what it is asked for. It may be out of date after a wait, so it admits no one.
+	enrolledAs         string
+	needsLog           bool
+	wantsEKCertificate bool
+	cloud              cloud.Config
 }
 
-// recognise returns the lane of a caller that may be a node, before it has proved anything.
-//
-// An EK is public. But evidence also holds the attestation key or the host key,
-// which stays the same and is shown to no one but the server. So only the node
-// can repeat the evidence that it last attested with. That earns it a place,
-// and nothing else.
-func (e *exchange) recognise(hello wire.Hello) lane {
+func (a *attestor) recognise(hello wire.Hello, raw []byte) caller {
 	sum := sha256.Sum256(hello.Evidence)
-	e.evidence = hex.EncodeToString(sum[:])
-	if claimant, ok := e.verifiers[hello.Kind].(verify.Claimant); ok {
-		e.claimed = claimant.Claim(hello.Evidence)
+	c := caller{hello: hello, rawHello: raw, evidenceHash: hex.EncodeToString(sum[:])}
+	if claimant, ok := a.verifiers[hello.Kind].(verify.Claimant); ok {
+		c.claimed = claimant.Claim(hello.Evidence)
 	}
-	if e.known = e.activity.Knows(e.evidence); e.known {
-		e.knownLog = e.knownLogs.of(e.claimed, e.evidence)
-		return lane{key: e.evidence}
+	if c.known = a.activity.Knows(c.evidenceHash); c.known {
+		c.knownLog = a.knownLogs.of(c.claimed, c.evidenceHash)
 	}
-	if _, enrolled := admit.Enrolled(e.policy.current(), e.claimed); enrolled {
-		return lane{key: e.claimed.ID, claimed: true}
+	p := a.policy.Current()
+	if row, enrolled := admit.Enrolled(p, c.claimed); enrolled {
+		c.enrolledAs, c.needsLog = row.Name, needsLog(p, row)
 	}
-	return lane{}
+	c.wantsEKCertificate, c.cloud = p.EKCertificates.TrustedCAs != "", p.Cloud(hello.Kind)
+	return c
 }
 
-// isStranger reports whether the caller proved a TPM that is not enrolled, as
-// anyone can with keys made in software.
-func (e *exchange) isStranger() bool {
-	_, enrolled := admit.Enrolled(e.policy.current(), e.candidate.Machine)
-	return !enrolled && e.candidate.Machine.HostKey == ""
+// forThrottle describes the caller to the throttle.
+func (c caller) forThrottle() throttle.Caller {
+	t := throttle.Caller{Purpose: attest.Purpose(c.hello.Purpose), EK: c.claimed.ID, Enrolled: c.enrolledAs != ""}
+	if c.known {
+		t.KnownEvidence = c.evidenceHash
+	}
+	return t
+}
+
+// forVerifier describes the caller to its verifier. It must not depend on whether
+// the claimed EK is enrolled, or the challenge would show that to anyone.
+func (c caller) forVerifier(withLog bool) verify.Request {
+	return verify.Request{
+		Evidence:      c.hello.Evidence,
+		Known:         c.known,
+		EventLog:      withLog, // even if no profile needs it, so that Secure Boot is known before one does
+		KnownLog:      c.knownLog.digest,
+		EKCertificate: c.wantsEKCertificate,
+		Cloud:         c.cloud,
+	}
 }

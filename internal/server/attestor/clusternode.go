@@ -13,9 +13,9 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/server/admit"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/server/policy"
-	"github.com/spirelet/spirelet/internal/server/verify/instance"
 )
 
 const (
@@ -23,9 +23,9 @@ const (
 	maxNodeSize       = 4 << 20
 )
 
-// nodeFor returns the Node of that name or, if there is none, one that the
-// instance already is under another of its names. kubeadm on AWS takes the hostname.
-func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, described *instance.Description) (*admit.ClusterNode, error) {
+// nodeFor returns the Node of that name. If there is none, it looks for a Node of
+// this instance under its other names: kubeadm on AWS names a Node after the hostname.
+func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, described *cloud.Description) (*admit.ClusterNode, error) {
 	node, err := a.clusterNode(ctx, p, name)
 	if err != nil || node.Exists || described == nil {
 		return node, err
@@ -42,7 +42,7 @@ func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, d
 	return node, nil
 }
 
-// clusterNode asks the API server about a name as the node of that name, who
+// clusterNode reads a Node with a certificate of that node's name, since a node
 // may read its own Node. So the server needs no kubeconfig and no other right.
 func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, name string) (*admit.ClusterNode, error) {
 	authorities, err := host.ClusterCA(a.root, p.Cluster.CAFile)
@@ -82,7 +82,7 @@ func getNode(ctx context.Context, url string, config *tls.Config) (*admit.Cluste
 		Spec struct {
 			ProviderID string `json:"providerID"`
 		} `json:"spec"`
-		// Status is a word in the API server's own errors.
+		// Status is an object in a Node, but a string in an error.
 		Status json.RawMessage `json:"status"`
 	}
 	err = json.NewDecoder(io.LimitReader(response.Body, maxNodeSize)).Decode(&object)

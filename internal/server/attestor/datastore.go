@@ -4,24 +4,27 @@ import (
 	"context"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/base/systemd"
+	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
 const (
 	shortestMirrorPause = 5 * time.Second
 	longestMirrorPause  = time.Minute
-	// Between those, the pause is this many times as long as the last look took.
+	// Between those, the pause is this many times as long as the last repair took.
 	mirrorPauseFactor = 100
 )
 
-// watchDatastore lets attestations begin once the datastore has all that this
-// server has seen in it, and then keeps the server's copy current.
+// watchDatastore puts back the records that the datastore has lost, lets
+// attestations begin, and then keeps this server's copy of the records current.
 func (a *attestor) watchDatastore(ctx context.Context) {
 	m, err := registry.OpenMirror(a.root, a.registry)
 	if err != nil {
 		a.log.Error("a copy of the revocations and pinned keys is not used", "reason", err.Error())
 	}
-	if a.registry.Await(ctx) != nil { // SPIRE's start is no part of a look's time
+	if a.registry.Await(ctx) != nil { // so that SPIRE's start does not lengthen the first pause
 		return
 	}
 	for opened := false; ; {
@@ -44,10 +47,8 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 			opened = true
 			close(a.repaired)
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, pause) {
 			return
-		case <-time.After(pause):
 		}
 	}
 }
@@ -59,4 +60,15 @@ func (a *attestor) awaitRepair(ctx context.Context) error {
 	case <-ctx.Done():
 		return errDatastore
 	}
+}
+
+// feedWatchdog has systemd restart SPIRE if either plugin dies, since SPIRE never
+// restarts a plugin. The watchdog starts only when the unit is ready, so a slow
+// datastore does not trip it.
+func (a *attestor) feedWatchdog(ctx context.Context) {
+	if a.awaitRepair(ctx) != nil {
+		return
+	}
+	systemd.NotifyReady()
+	systemd.FeedWatchdog(ctx, func() bool { return host.ComposerRuns(a.root) })
 }

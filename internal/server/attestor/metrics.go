@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/server/host"
 )
 
@@ -37,7 +38,7 @@ func newMetrics() metrics {
 		}, []string{"kind", "purpose"}),
 		unlogged: prometheus.NewCounter(prometheus.CounterOpts{
 			Name: metricsPrefix + "audit_lines_lost_total",
-			Help: "Failed attestations of strangers that left no audit line, because the log was too slow.",
+			Help: "Failed attestations of unenrolled callers that left no audit line, because the log was too slow.",
 		}),
 	}
 }
@@ -57,10 +58,18 @@ type policyInfo struct{ *attestor }
 func (policyInfo) Describe(out chan<- *prometheus.Desc) { out <- policyInfoDesc }
 
 func (p policyInfo) Collect(out chan<- prometheus.Metric) {
-	out <- prometheus.MustNewConstMetric(policyInfoDesc, prometheus.GaugeValue, 1, p.domain.Name(), hex.EncodeToString(p.policy.current().Hash[:]))
+	out <- prometheus.MustNewConstMetric(policyInfoDesc, prometheus.GaugeValue, 1, p.domain.Name(), hex.EncodeToString(p.policy.Current().Hash[:]))
 }
 
-// serveMetrics keeps trying while the port is busy: nodes matter more than graphs.
+func (a *attestor) bootMismatches(mode string, reportOnly bool) prometheus.Collector {
+	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+		Name:        metricsPrefix + "boot_mismatch_nodes",
+		Help:        "Nodes whose last quote does not fit their boot profile.",
+		ConstLabels: prometheus.Labels{"mode": mode},
+	}, func() float64 { return float64(a.activity.BootMismatches(a.policy.Current(), reportOnly)) })
+}
+
+// serveMetrics keeps trying while the port is taken, since that must not stop attestations.
 func (a *attestor) serveMetrics(ctx context.Context) {
 	gauge := func(name, help string, value func() float64) prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricsPrefix + name, Help: help}, value)
@@ -76,9 +85,9 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 	collected := prometheus.NewRegistry()
 	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
 		a.bootMismatches("enforced", false), a.bootMismatches("report-only", true),
-		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.gate.size()) }),
-		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.current().Nodes)) }),
-		flag("policy_valid", "1 if the policy file is the policy in force, else 0.", a.policy.valid),
+		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.throttle.Open()) }),
+		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.Current().Nodes)) }),
+		flag("policy_valid", "1 if the policy file is the policy in force, else 0.", a.policy.FileIsValid),
 		flag("datastore_up", "1 if the datastore answered at the last look, else 0.", a.datastoreUp.Load),
 		policyInfo{a},
 		gauge("root_expiry_timestamp_seconds", "When the root expires; 0 if it cannot be read.", func() float64 {
@@ -97,9 +106,6 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 		if err := server.ListenAndServe(); ctx.Err() == nil {
 			a.log.Warn("metrics are not served", "reason", err.Error())
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(metricsRetry):
-		}
+		retry.Sleep(ctx, metricsRetry)
 	}
 }

@@ -5,28 +5,27 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/server/prune"
 )
 
 const pruneInterval = 15 * time.Minute
 
-// pruneGone removes what gone instances leave behind. It runs here, and not in
-// a unit of its own, to share the directories and their pace.
+// pruneGone removes what deleted instances leave behind. It runs here, and not
+// in a unit of its own, to share the attestor's cache and its part of the clouds' quotas.
 func (a *attestor) pruneGone(ctx context.Context) {
 	for a.registry.Await(ctx) == nil {
 		if err := a.pruneOnce(ctx); err != nil && ctx.Err() == nil {
 			a.log.Warn("gone instances were not all pruned", "reason", err.Error())
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, pruneInterval) {
 			return
-		case <-time.After(pruneInterval):
 		}
 	}
 }
 
 func (a *attestor) pruneOnce(ctx context.Context) error {
-	p := a.policy.current()
+	p := a.policy.Current()
 	if len(p.Pools) == 0 {
 		return nil
 	}
@@ -38,10 +37,10 @@ func (a *attestor) pruneOnce(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// A node that still attests costs no call. This also leaves a gone one's
-	// entries for a successor, which needs them to take over its Node.
-	silent := func(machine identity.Machine) bool { return agents[machine].Before(time.Now()) }
-	gone, err := prune.Find(ctx, a.clouds, p, state, silent, false)
+	// The cloud is asked only about nodes whose agent has expired. Until then a deleted
+	// instance keeps its entries, which a successor needs to take over its Node.
+	expired := func(machine identity.Machine) bool { return agents[machine].Before(time.Now()) }
+	gone, err := prune.Find(ctx, a.clouds, p, state, expired, false)
 	for _, g := range gone {
 		if err := prune.Remove(ctx, a.registry, g); err != nil {
 			return err

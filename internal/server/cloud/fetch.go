@@ -5,7 +5,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"time"
 )
+
+// RequestTimeout bounds one request to a cloud.
+const RequestTimeout = 15 * time.Second
 
 // Fetch returns a reply with its whole body, unless that has more than limit
 // bytes. The reply's Body reads the same again, and needs no closing.

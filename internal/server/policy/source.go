@@ -14,8 +14,8 @@ import (
 // file's time unchanged.
 const timestampGrain = 2 * time.Second
 
-// Source follows a policy file. It is safe for concurrent use.
-type Source struct {
+// source follows a policy file. It is safe for concurrent use.
+type source struct {
 	path   string
 	report func(*Policy, error)
 	checks []func(*Policy) error
@@ -27,12 +27,12 @@ type Source struct {
 	read    [sha256.Size]byte // the hash of what was last parsed
 }
 
-// NewSource reads the policy at path. From then on report is called once for
+// newSource reads the policy at path. From then on report is called once for
 // each change: with the new policy, or with the one that stays in force and the
-// reason. It must not call the Source. A policy that fails one of the checks
-// counts as invalid. If the first is, the Source comes with the error.
-func NewSource(path string, report func(*Policy, error), checks ...func(*Policy) error) (*Source, error) {
-	s := &Source{path: path, checks: checks, report: func(*Policy, error) {}}
+// reason. It must not call the source. A policy that fails one of the checks
+// counts as invalid. If the first is, the source comes with the error.
+func newSource(path string, report func(*Policy, error), checks ...func(*Policy) error) (*source, error) {
+	s := &source{path: path, checks: checks, report: func(*Policy, error) {}}
 	s.refresh()
 	if report != nil {
 		s.report = report
@@ -41,7 +41,7 @@ func NewSource(path string, report func(*Policy, error), checks ...func(*Policy)
 }
 
 // Current returns the newest valid policy, or nil. It costs one stat while the file is unchanged.
-func (s *Source) Current() *Policy {
+func (s *source) Current() *Policy {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.refresh()
@@ -49,14 +49,14 @@ func (s *Source) Current() *Policy {
 }
 
 // Err returns why the file on disk is not the policy in force, or nil if it is.
-func (s *Source) Err() error {
+func (s *source) Err() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.refresh()
 	return s.err
 }
 
-func (s *Source) refresh() {
+func (s *source) refresh() {
 	// Stat follows symlinks, so a swapped link or folder shows as another file.
 	info, err := os.Stat(s.path)
 	if err == nil && s.settled != nil && os.SameFile(info, s.settled) &&
@@ -94,7 +94,7 @@ func (s *Source) refresh() {
 	s.report(p, nil)
 }
 
-func (s *Source) fail(err error) {
+func (s *source) fail(err error) {
 	if s.err == nil || s.err.Error() != err.Error() {
 		s.report(s.good, err)
 	}

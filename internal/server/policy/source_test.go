@@ -11,17 +11,17 @@ import (
 func withNode(name string) string { return head + "nodes:\n" + row(name, name, "10.0.0.1") }
 
 // follow returns a source of the policy at path, and what it has reported.
-func follow(t *testing.T, path string) (*Source, *[]error) {
+func follow(t *testing.T, path string) (*source, *[]error) {
 	t.Helper()
 	reports := new([]error)
-	s, err := NewSource(path, func(_ *Policy, err error) { *reports = append(*reports, err) })
+	s, err := newSource(path, func(_ *Policy, err error) { *reports = append(*reports, err) })
 	if err != nil {
 		t.Fatal(err)
 	}
 	return s, reports
 }
 
-func wantNode(t *testing.T, s *Source, name string) {
+func wantNode(t *testing.T, s *source, name string) {
 	t.Helper()
 	if got := s.Current().Nodes[0].Name; got != name {
 		t.Fatalf("the policy in force has node %s, want %s", got, name)
@@ -54,7 +54,7 @@ func TestABadFileLeavesTheLastGoodPolicyAndIsReportedOnce(t *testing.T) {
 func TestAServerDoesNotStartOnABadPolicy(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "policy.yaml")
 	write(t, path, "")
-	if _, err := NewSource(path, nil); err == nil {
+	if _, err := newSource(path, nil); err == nil {
 		t.Error("no error")
 	}
 }

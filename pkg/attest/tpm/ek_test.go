@@ -15,7 +15,6 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/server/verify/ekcert"
-	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
@@ -43,7 +42,7 @@ func wantEK(t *testing.T, p *Prover, key crypto.PublicKey) {
 
 func attestWithCertificate(t *testing.T, p *Prover) verify.Facts {
 	t.Helper()
-	facts, err := exchangeWith(t.Context(), p, verifier.Verifier{WantsEKCertificate: yes})
+	facts, err := exchangeWith(t.Context(), p, verify.Request{EKCertificate: true})
 	check(t, err)
 	return facts
 }
@@ -233,7 +232,7 @@ func TestAFaultOfNVIsNeitherAnotherEKNorAMissingCertificate(t *testing.T) {
 			return nil
 		})
 		wantFault(t, proverAt(t, r.socket), "NV index", "", tpm2.TPMRCValue)
-		if _, err := exchangeWith(t.Context(), settled, verifier.Verifier{WantsEKCertificate: yes}); !isAny(err, tpm2.TPMRCValue) {
+		if _, err := exchangeWith(t.Context(), settled, verify.Request{EKCertificate: true}); !isAny(err, tpm2.TPMRCValue) {
 			t.Errorf("got %v", err)
 		}
 	}

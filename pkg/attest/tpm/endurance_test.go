@@ -17,7 +17,7 @@ import (
 	"github.com/google/go-tpm/tpm2"
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
-	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
+	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
 
@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 		os.Exit(m.Run())
 	}
 	for range workerAttestations {
-		facts, err := exchangeWith(context.Background(), New(config), verifier.Verifier{WantsEKCertificate: yes})
+		facts, err := exchangeWith(context.Background(), New(config), verify.Request{EKCertificate: true})
 		if err != nil {
 			fmt.Fprintln(os.Stderr, err)
 			os.Exit(1)

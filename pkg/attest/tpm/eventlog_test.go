@@ -8,11 +8,8 @@ import (
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/server/verify"
-	verifier "github.com/spirelet/spirelet/internal/server/verify/tpm"
 	"github.com/spirelet/spirelet/internal/testkit/tpmtest"
 )
-
-func yes() bool { return true }
 
 func TestTheEventLogIsSentWhenAskedForAndItsLackStopsNoAttestation(t *testing.T) {
 	p := proverAt(t, tpmtest.Start(t).Socket)
@@ -28,7 +25,7 @@ func TestTheEventLogIsSentWhenAskedForAndItsLackStopsNoAttestation(t *testing.T)
 		"":                                                         "",
 	} {
 		p.config.EventLogFile = file
-		facts, err := exchangeWith(t.Context(), p, verifier.Verifier{WantsEventLog: yes})
+		facts, err := exchangeWith(t.Context(), p, verify.Request{EventLog: true})
 		if err != nil || string(facts.Boot.EventLog) != want {
 			t.Errorf("%q: got %+.20v, %v", file, facts.Boot, err)
 		}
@@ -42,10 +39,10 @@ func TestAnEventLogThatTheServerKnowsIsNotSentAgain(t *testing.T) {
 	chip := tpmtest.Start(t)
 	p := proverAt(t, chip.Socket)
 	p.config.EventLogFile = writeFile(t, filepath.Join(t.TempDir(), "log"), "log")
-	known := verify.WithKnownLog(t.Context(), tpmwire.LogDigest([]byte("log"), mustAttest(t, p).Boot.PCRs))
+	known := tpmwire.LogDigest([]byte("log"), mustAttest(t, p).Boot.PCRs)
 	sends := func(want string) {
 		t.Helper()
-		facts, err := exchangeWith(known, p, verifier.Verifier{WantsEventLog: yes})
+		facts, err := exchangeWith(t.Context(), p, verify.Request{EventLog: true, KnownLog: known})
 		if err != nil || string(facts.Boot.EventLog) != want || facts.Boot.SameLog != (want == "") {
 			t.Errorf("got %+.20v, %v, want the log %q", facts.Boot, err, want)
 		}

@@ -30,15 +30,16 @@ func proverAt(t *testing.T, device string) *Prover {
 
 // exchange runs the prover against the real verifier.
 func exchange(ctx context.Context, p *Prover) (verify.Facts, error) {
-	return exchangeWith(ctx, p, verifier.Verifier{})
+	return exchangeWith(ctx, p, verify.Request{})
 }
 
-func exchangeWith(ctx context.Context, p *Prover, v verifier.Verifier) (verify.Facts, error) {
+func exchangeWith(ctx context.Context, p *Prover, request verify.Request) (verify.Facts, error) {
 	evidence, err := p.Identify(ctx)
 	if err != nil {
 		return verify.Facts{}, err
 	}
-	challenge, check, err := v.Challenge(ctx, evidence)
+	request.Evidence = evidence
+	challenge, check, err := verifier.Verifier{}.Challenge(request)
 	if err != nil {
 		return verify.Facts{}, err
 	}

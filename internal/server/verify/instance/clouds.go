@@ -12,44 +12,45 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/time/rate"
 
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/cloud"
-	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 const (
-	requestTimeout = 15 * time.Second
-	proofBurst     = 100
-	idleConns      = 32
+	proofBurst = 100
+	idleConns  = 32
 )
 
 // Cloud is one cloud under one configuration.
 type Cloud struct {
 	cloud.Provider
-	*Directory
+	*cloud.Directory
 	config cloud.Config
 	proofs *rate.Limiter
-	// stranger is held by the one caller of unknown evidence that waits for proofs.
-	stranger chan struct{}
+	// unknownCaller admits one caller with unknown evidence at a time to the proofs limiter.
+	unknownCaller chan struct{}
 }
 
-// NewCloud puts a directory before a provider.
+// Description is cloud.Description under the name that package fleet uses.
+type Description = cloud.Description
+
+// NewCloud adds a cache and rate limits to a provider.
 func NewCloud(provider cloud.Provider, config cloud.Config) *Cloud {
-	return &Cloud{provider, newDirectory(provider), config, rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst), make(chan struct{}, 1)}
+	proofs := rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst)
+	return &Cloud{provider, cloud.NewDirectory(provider), config, proofs, make(chan struct{}, 1)}
 }
 
-// awaitProof paces the proofs. Anyone can send one that only the cloud can
-// refute, so callers that have not attested before stand in a line of their own.
-func (c *Cloud) awaitProof(ctx context.Context) error {
-	if !verify.IsKnownCaller(ctx) {
+// awaitQuota paces the proofs. Anyone can send one that only the cloud can
+// refute, so callers that have not attested before wait in a queue of their own.
+func (c *Cloud) awaitQuota(ctx context.Context, known bool) error {
+	if !known {
 		select {
-		case c.stranger <- struct{}{}:
-			defer func() { <-c.stranger }()
+		case c.unknownCaller <- struct{}{}:
+			defer func() { <-c.unknownCaller }()
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
@@ -128,11 +129,11 @@ func newClient(caFile string) (*http.Client, error) {
 		transport.TLSClientConfig = &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12}
 	}
 	noRedirect := func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
-	return &http.Client{Transport: transport, CheckRedirect: noRedirect, Timeout: requestTimeout}, nil
+	return &http.Client{Transport: transport, CheckRedirect: noRedirect, Timeout: cloud.RequestTimeout}, nil
 }
 
-// proxy keeps the server's own credentials from a proxy. They come from a
-// metadata service, and nothing else is reached over plain HTTP or a link-local address.
+// proxy never sends plain HTTP or a link-local address through a proxy. Only the
+// metadata service is reached that way, and its replies hold the server's credentials.
 func proxy(r *http.Request) (*url.URL, error) {
 	if ip, _ := netip.ParseAddr(r.URL.Hostname()); r.URL.Scheme != "https" || ip.IsLinkLocalUnicast() {
 		return nil, nil

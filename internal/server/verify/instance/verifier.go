@@ -1,6 +1,5 @@
-// Package instance is what the server does alike for every cloud: it checks
-// the host key beside the cloud's proof, and looks instances up within the
-// cloud's quotas.
+// Package instance verifies a VM on any cloud: it checks the host key itself,
+// and has the cloud's provider check the rest, within the cloud's quotas.
 package instance
 
 import (
@@ -26,14 +25,14 @@ const maxProof = 32 << 10
 // key is the instance's own: a pod can bring another.
 type Verifier struct {
 	Kind string
-	// Cloud returns the cloud as it is set up now.
-	Cloud func() (*Cloud, error)
+	// Cloud is Clouds.Get, except in tests.
+	Cloud func(kind string, config cloud.Config) (*Cloud, error)
 }
 
 // Challenge implements verify.Verifier. The nonce is all that a cloud machine needs.
-func (v Verifier) Challenge(_ context.Context, text json.RawMessage) (json.RawMessage, verify.Check, error) {
+func (v Verifier) Challenge(r verify.Request) (json.RawMessage, verify.Check, error) {
 	var evidence hostkey.Evidence
-	if err := json.Unmarshal(text, &evidence); err != nil {
+	if err := json.Unmarshal(r.Evidence, &evidence); err != nil {
 		return nil, nil, refuse(wire.CodeBadEvidence, "the evidence cannot be read")
 	}
 	parsed, err := x509.ParsePKIXPublicKey(evidence.HostKey)
@@ -45,7 +44,7 @@ func (v Verifier) Challenge(_ context.Context, text json.RawMessage) (json.RawMe
 	if err != nil {
 		return nil, nil, err
 	}
-	c, err := v.Cloud()
+	c, err := v.Cloud(v.Kind, r.Cloud)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -57,12 +56,12 @@ func (v Verifier) Challenge(_ context.Context, text json.RawMessage) (json.RawMe
 		if err := json.Unmarshal(text, &proof); err != nil {
 			return verify.Facts{}, refuse(wire.CodeBadProof, "the proof cannot be read")
 		}
-		// First, because the cloud's part may cost a request.
+		// Checked first, because the cloud's part may cost a request.
 		if !ecdsa.VerifyASN1(key, binding[:], proof.Signature) {
 			return verify.Facts{}, refuse(wire.CodeBadProof, "the host key did not sign this exchange")
 		}
-		if err := c.awaitProof(ctx); err != nil {
-			return verify.Facts{}, fmt.Errorf("waiting for a turn to verify the cloud's proof: %w", err)
+		if err := c.awaitQuota(ctx, r.Known); err != nil {
+			return verify.Facts{}, fmt.Errorf("waiting for quota to verify the cloud's proof: %w", err)
 		}
 		id, err := c.Verify(ctx, evidence.Cloud, proof.Cloud, binding)
 		if err != nil {

@@ -38,7 +38,7 @@ func (p *meteredProvider) Verify(context.Context, json.RawMessage, json.RawMessa
 }
 
 // metered returns a function that attests with a host key of its own, as anyone can.
-func metered(t *testing.T) (*meteredProvider, func(ctx context.Context, cloudProof string) error) {
+func metered(t *testing.T) (*meteredProvider, func(known bool, cloudProof string) error) {
 	provider := new(meteredProvider)
 	c := NewCloud(provider, cloud.Config{})
 	key, _ := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
@@ -46,26 +46,28 @@ func metered(t *testing.T) (*meteredProvider, func(ctx context.Context, cloudPro
 	evidence, _ := json.Marshal(hostkey.Evidence{HostKey: public})
 	var binding attest.Binding
 	signature, _ := ecdsa.SignASN1(rand.Reader, key, binding[:])
-	_, check, err := Verifier{Cloud: func() (*Cloud, error) { return c, nil }}.Challenge(t.Context(), evidence)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return provider, func(ctx context.Context, cloudProof string) error {
+	verifier := Verifier{Cloud: func(string, cloud.Config) (*Cloud, error) { return c, nil }}
+	return provider, func(known bool, cloudProof string) error {
+		_, check, err := verifier.Challenge(verify.Request{Evidence: evidence, Known: known})
+		if err != nil {
+			t.Error(err)
+			return err
+		}
 		proof, _ := json.Marshal(hostkey.Proof{Signature: signature, Cloud: json.RawMessage(`"` + cloudProof + `"`)})
-		_, err := check(ctx, proof, binding)
+		_, err = check(t.Context(), proof, binding)
 		return err
 	}
 }
 
-func TestStrangersStayWithinTheQuotaAndHoldUpNoNode(t *testing.T) {
+func TestUnknownCallersStayWithinTheQuotaAndDelayNoNode(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		provider, prove := metered(t)
 		for range 3 * proofBurst {
-			go func() { _ = prove(t.Context(), "") }()
+			go func() { _ = prove(false, "") }()
 		}
 		synctest.Wait()
 		began := time.Now()
-		if err := prove(verify.WithKnownCaller(t.Context()), ""); err != nil || time.Since(began) > 3*proofInterval {
+		if err := prove(true, ""); err != nil || time.Since(began) > 3*proofInterval {
 			t.Errorf("a node got %v after %v", err, time.Since(began))
 		}
 		if asked := provider.asked.Load(); asked > proofBurst+2 {
@@ -76,7 +78,7 @@ func TestStrangersStayWithinTheQuotaAndHoldUpNoNode(t *testing.T) {
 
 func TestALongProofIsRefusedBeforeItWaits(t *testing.T) {
 	provider, prove := metered(t)
-	if err := prove(t.Context(), strings.Repeat("x", maxProof)); err == nil || provider.asked.Load() > 0 {
+	if err := prove(false, strings.Repeat("x", maxProof)); err == nil || provider.asked.Load() > 0 {
 		t.Errorf("got %v", err)
 	}
 }
@@ -86,7 +88,7 @@ func TestAHostKeyThatIsNotOnItsCurveIsRefused(t *testing.T) {
 	public, _ := x509.MarshalPKIXPublicKey(key.Public())
 	public[len(public)-1] ^= 1
 	evidence, _ := json.Marshal(hostkey.Evidence{HostKey: public})
-	if _, _, err := (Verifier{}).Challenge(t.Context(), evidence); err == nil || !strings.Contains(err.Error(), wire.CodeBadEvidence) {
+	if _, _, err := (Verifier{}).Challenge(verify.Request{Evidence: evidence}); err == nil || !strings.Contains(err.Error(), wire.CodeBadEvidence) {
 		t.Errorf("got %v", err)
 	}
 }

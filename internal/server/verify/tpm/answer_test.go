@@ -13,6 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/verify"
 )
 
 func TestAValidProofYieldsTheEKHashAndThePCRs(t *testing.T) {
@@ -38,7 +39,7 @@ func TestAValidProofYieldsTheEKHashAndThePCRs(t *testing.T) {
 func TestTheLargestProofFitsTheWireAndYieldsOnlyWhatWasAskedFor(t *testing.T) {
 	for _, asked := range []bool{true, false} {
 		f := newForger(t, 1)
-		f.verifier = Verifier{WantsEventLog: func() bool { return asked }, WantsEKCertificate: func() bool { return asked }}
+		f.request = verify.Request{EventLog: asked, EKCertificate: asked}
 		evidence := f.evidence()
 		evidence.Bank = tpmwire.SHA384
 		g := f.answer(evidence)

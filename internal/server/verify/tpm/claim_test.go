@@ -10,6 +10,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/verify"
 )
 
 func TestBadEvidenceIsRefused(t *testing.T) {
@@ -70,12 +71,12 @@ func TestBadEvidenceIsRefused(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			evidence := f.evidence()
 			test.change(&evidence)
-			_, _, err := Verifier{}.Challenge(t.Context(), encode(t, evidence))
+			_, _, err := Verifier{}.Challenge(verify.Request{Evidence: encode(t, evidence)})
 			wantRefusal(t, err, wire.CodeBadEvidence, test.want)
 		})
 	}
 	t.Run("not an object", func(t *testing.T) {
-		_, _, err := Verifier{}.Challenge(t.Context(), []byte(`"text"`))
+		_, _, err := Verifier{}.Challenge(verify.Request{Evidence: []byte(`"text"`)})
 		wantRefusal(t, err, wire.CodeBadEvidence, errEvidenceFormat)
 	})
 }
@@ -114,7 +115,7 @@ func TestEveryMachineIsAskedForTheSamePCRsInItsOwnBank(t *testing.T) {
 func TestFieldsOfALaterReleaseAreIgnored(t *testing.T) {
 	later := func(message []byte, field string) []byte { return append([]byte("{"+field+","), message[1:]...) }
 	f := newForger(t, 1)
-	_, _, err := Verifier{}.Challenge(t.Context(), later(encode(t, f.evidence()), `"ekCertificates":["AAAA"]`))
+	_, _, err := Verifier{}.Challenge(verify.Request{Evidence: later(encode(t, f.evidence()), `"ekCertificates":["AAAA"]`)})
 	check(t, err)
 	g := f.answer(f.evidence())
 	_, err = g.verify(t.Context(), later(g.message(), `"imaLog":"AAAA"`), binding)

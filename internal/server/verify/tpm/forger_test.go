@@ -27,10 +27,10 @@ var binding = attest.Binding(sha256.Sum256([]byte("this exchange")))
 // forger is a TPM in software, which signs what a real one would not. Its keys
 // are fixed, so that a fuzzer's input means the same in every run.
 type forger struct {
-	t        testing.TB
-	ek       *ecdh.PrivateKey
-	ak       *ecdsa.PrivateKey
-	verifier Verifier
+	t       testing.TB
+	ek      *ecdh.PrivateKey
+	ak      *ecdsa.PrivateKey
+	request verify.Request
 	// otherAK is presented in the place of ak.
 	otherAK *tpm2.TPMTPublic
 }
@@ -112,7 +112,8 @@ type forgery struct {
 }
 
 func (f forger) answer(evidence tpmwire.Evidence) *forgery {
-	message, verifyProof, err := f.verifier.Challenge(f.t.Context(), encode(f.t, evidence))
+	f.request.Evidence = encode(f.t, evidence)
+	message, verifyProof, err := Verifier{}.Challenge(f.request)
 	check(f.t, err)
 	challenge := decode[tpmwire.Challenge](f.t, message)
 	g := &forgery{forger: f, verify: verifyProof, info: &tpm2.TPMSQuoteInfo{}}
@@ -150,7 +151,7 @@ func (g *forgery) submit() (verify.Facts, error) {
 
 func challengeFor(t testing.TB, evidence tpmwire.Evidence) (tpmwire.Challenge, verify.Check) {
 	t.Helper()
-	message, verifyProof, err := Verifier{}.Challenge(t.Context(), encode(t, evidence))
+	message, verifyProof, err := Verifier{}.Challenge(verify.Request{Evidence: encode(t, evidence)})
 	check(t, err)
 	return decode[tpmwire.Challenge](t, message), verifyProof
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -30,7 +31,7 @@ func FuzzEvidence(f *testing.F) {
 		f.Add(tpm2.Marshal(ekType.Template), tpm2.Marshal(tpmwire.AKTemplate()), "sha1")
 	}
 	f.Fuzz(func(t *testing.T, ek, ak []byte, bank string) {
-		_, verifyProof, err := Verifier{}.Challenge(t.Context(), encode(t, tpmwire.Evidence{EK: ek, AK: ak, Bank: tpmwire.Bank(bank)}))
+		_, verifyProof, err := Verifier{}.Challenge(verify.Request{Evidence: encode(t, tpmwire.Evidence{EK: ek, AK: ak, Bank: tpmwire.Bank(bank)})})
 		if err != nil {
 			wantPrintableRefusal(t, err, wire.CodeBadEvidence)
 			return
@@ -78,7 +79,7 @@ func FuzzExchange(f *testing.F) {
 	g.EventLog, g.EKCertificate, g.EKIntermediates = []byte("log"), []byte("certificate"), []byte("chain")
 	f.Add([]byte(encode(f, seed.evidence())), []byte(g.message()))
 	f.Fuzz(func(t *testing.T, evidence, proof []byte) {
-		_, verifyProof, err := Verifier{}.Challenge(t.Context(), evidence)
+		_, verifyProof, err := Verifier{}.Challenge(verify.Request{Evidence: evidence})
 		if err != nil {
 			wantPrintableRefusal(t, err, wire.CodeBadEvidence)
 			return

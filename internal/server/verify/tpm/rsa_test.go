@@ -12,6 +12,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/verify"
 )
 
 func rsaAK(modulus []byte) tpm2.TPMTPublic {
@@ -66,7 +67,7 @@ func TestAWeakOrUnrestrictedRSAAttestationKeyIsRefused(t *testing.T) {
 	for want, ak := range map[error]tpm2.TPMTPublic{errAKInvalid: rsaAK(bytes.Repeat([]byte{0xff}, 128)), errAKTemplate: unrestricted} {
 		evidence := newForger(t, 1).evidence()
 		evidence.AK = tpm2.Marshal(ak)
-		_, _, err := Verifier{}.Challenge(t.Context(), encode(t, evidence))
+		_, _, err := Verifier{}.Challenge(verify.Request{Evidence: encode(t, evidence)})
 		wantRefusal(t, err, wire.CodeBadEvidence, want)
 	}
 }

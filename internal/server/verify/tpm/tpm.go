@@ -23,21 +23,25 @@ import (
 // Kind names the evidence that Verifier checks.
 const Kind = tpmwire.Kind
 
-// Verifier is a verify.Verifier. It asks the same of every machine, so a
-// challenge cannot show a stranger whether one is enrolled.
-type Verifier struct {
-	// WantsEventLog and WantsEKCertificate say whether the facts should hold
-	// these. Nil means no.
-	WantsEventLog, WantsEKCertificate func() bool
-}
+// Verifier is a verify.Verifier and a verify.Claimant.
+type Verifier struct{}
 
-var _ verify.Verifier = Verifier{}
+var _ verify.Claimant = Verifier{}
 
 var errAnswered = errors.New("the challenge was answered already")
 
-// Challenge implements verify.Verifier.
-func (v Verifier) Challenge(ctx context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
+// Claim implements verify.Claimant.
+func (Verifier) Claim(evidence json.RawMessage) identity.Machine {
 	c := &claim{message: evidence}
+	if run([]func() error{c.decode, c.checkEKTemplate, c.parseEK, c.hashEK}) != nil {
+		return identity.Machine{}
+	}
+	return identity.Machine{Kind: Kind, ID: c.ekHash.Hex()}
+}
+
+// Challenge implements verify.Verifier.
+func (Verifier) Challenge(r verify.Request) (json.RawMessage, verify.Check, error) {
+	c := &claim{message: r.Evidence}
 	if err := run(c.steps()); err != nil {
 		return nil, nil, &attest.Refusal{
 			Code:    wire.CodeBadEvidence,
@@ -45,9 +49,7 @@ func (v Verifier) Challenge(ctx context.Context, evidence json.RawMessage) (json
 			Hint:    "run `spirelet identity` on the node; if the node's release is newer than the server's, upgrade the server",
 		}
 	}
-	c.challenge.EventLog = v.WantsEventLog != nil && v.WantsEventLog() && !verify.IsWithoutLog(ctx)
-	c.challenge.KnownLog = verify.KnownLog(ctx)
-	c.challenge.EKCertificate = v.WantsEKCertificate != nil && v.WantsEKCertificate()
+	c.challenge.EventLog, c.challenge.KnownLog, c.challenge.EKCertificate = r.EventLog, r.KnownLog, r.EKCertificate
 	challenge, err := json.Marshal(c.challenge)
 	if err != nil {
 		return nil, nil, err

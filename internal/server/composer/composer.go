@@ -1,4 +1,7 @@
-package attestor
+// Package composer is SPIRE's CredentialComposer plugin. The API server believes
+// the subject of every certificate that SPIRE signs. So the composer gives nodes'
+// SVIDs their Kubernetes users and groups, and removes both from every other SVID.
+package composer
 
 import (
 	"bytes"
@@ -11,6 +14,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
+	"github.com/spiffe/spire-plugin-sdk/pluginmain"
 	composerv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/plugin/server/credentialcomposer/v1"
 	configv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/service/common/config/v1"
 	"google.golang.org/grpc/codes"
@@ -18,6 +22,8 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
@@ -32,8 +38,18 @@ const (
 	tagIP  = 7
 )
 
-// composer gives nodes' SVIDs their Kubernetes subjects, and makes every other
-// SVID nobody: the API server trusts all that SPIRE signs.
+// Serve runs the plugin until SPIRE ends it. check must refuse the policies that the attestor refuses.
+func Serve(root layout.Root, check func(*policy.Policy) error) error {
+	lock, err := host.HoldComposerLock(root)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	c := &composer{root: root, named: newNamedIdentities(root, check)}
+	pluginmain.Serve(composerv1.CredentialComposerPluginServer(c), configv1.ConfigServiceServer(c))
+	return nil
+}
+
 type composer struct {
 	composerv1.UnimplementedCredentialComposerServer
 	configv1.UnimplementedConfigServer
@@ -81,7 +97,7 @@ func (c *composer) ComposeWorkloadX509SVID(_ context.Context, request *composerv
 	return &composerv1.ComposeWorkloadX509SVIDResponse{Attributes: attributes}, err
 }
 
-// compose takes nothing from a node's draft but the addresses and the stamp.
+// compose takes only the addresses and the stamp from SPIRE's draft of a node's SVID.
 func (c *composer) compose(domain spiffeid.TrustDomain, id spiffeid.ID, draft *composerv1.X509SVIDAttributes) (*composerv1.X509SVIDAttributes, error) {
 	node, ours := identity.ParseID(id)
 	if !ours || !id.MemberOf(domain) {
@@ -100,7 +116,7 @@ func (c *composer) compose(domain spiffeid.TrustDomain, id spiffeid.ID, draft *c
 }
 
 // composeNamed never fails. An agent answers no new caller until it has all of
-// that caller's SVIDs, so one that cannot be issued would hold back the kubelet's.
+// that caller's SVIDs, so one that cannot be issued would delay the kubelet's.
 func (c *composer) composeNamed(node identity.Node, draft *composerv1.X509SVIDAttributes) *composerv1.X509SVIDAttributes {
 	granted, ok := c.named.lookUp(node, registry.FindStamp(draft.GetDnsSans()))
 	if !ok {
@@ -147,7 +163,7 @@ func anonymous(draft *composerv1.X509SVIDAttributes) *composerv1.X509SVIDAttribu
 	}
 }
 
-// namesZone reports whether an earlier composer's own list of names may hold one of ours.
+// namesZone reports whether a SAN extension from an earlier composer may hold a name in identity.Zone.
 func namesZone(extension *composerv1.X509Extension) bool {
 	return extension.GetOid() == oidSAN && bytes.Contains(bytes.ToLower(extension.GetValue()), []byte(identity.Zone))
 }

@@ -1,7 +1,6 @@
 package attestor
 
 import (
-	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -9,13 +8,12 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/protocol/wire"
-	"github.com/spirelet/spirelet/internal/server/admit"
-	"github.com/spirelet/spirelet/internal/server/policy"
+	"github.com/spirelet/spirelet/internal/server/throttle"
 	"github.com/spirelet/spirelet/internal/server/verify"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-func challenged(callers ...*caller) (count int) {
+func challenged(callers ...*fakeStream) (count int) {
 	synctest.Wait()
 	for _, c := range callers {
 		if len(c.replies) > 0 {
@@ -26,7 +24,7 @@ func challenged(callers ...*caller) (count int) {
 }
 
 // askedForLog reads fakeTPM's challenge.
-func (c *caller) askedForLog() bool {
+func (c *fakeStream) askedForLog() bool {
 	return strings.Contains(string(c.replies[0].GetChallenge()), "with log")
 }
 
@@ -44,21 +42,28 @@ func knownFleet(t *testing.T, size int) *attestor {
 	return a
 }
 
-func openFleet(t *testing.T, a *attestor, size int) (callers []*caller) {
+func openFleet(t *testing.T, a *attestor, size int) (callers []*fakeStream) {
 	for i := range size {
 		callers = append(callers, open(t, a, fmt.Sprint("n", i, "/ak")))
 	}
 	return callers
 }
 
-// takeTurns holds all turns of the agents' line, as proofs do that are being judged.
-func takeTurns(t *testing.T, a *attestor) {
+// fillProofSlots takes all of the agents' slots, as proofs do that are being judged.
+func fillProofSlots(t *testing.T, a *attestor) (release func()) {
+	var tickets []*throttle.Ticket
 	for i := range maxProofs {
-		turn, err := a.lines[attest.Agent].await(t.Context(), fmt.Sprint(i))
-		if err != nil {
+		ctx, ticket := a.throttle.Enter(t.Context(), throttle.Caller{Purpose: attest.Agent, EK: fmt.Sprint(i)})
+		if err := ticket.AwaitDecision(ctx, false); err != nil {
 			t.Fatal(err)
 		}
-		turn.answer()
+		ticket.Admitted() // so that only its slot counts
+		tickets = append(tickets, ticket)
+	}
+	return func() {
+		for _, ticket := range tickets {
+			ticket.Close()
+		}
 	}
 }
 
@@ -75,11 +80,11 @@ func TestKnownNodesAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) 
 		wantFirst(maxProofs)
 		callers[0].messages <- proof("bad") // and it never acknowledges the refusal
 		callers[1].hangUp()
-		callers[2].messages <- proof("good") // which keeps its turn for as long as it is judged
+		callers[2].messages <- proof("good") // which keeps its proof slot for as long as it is judged
 		callers[len(callers)-1].hangUp()
 		wantFirst(maxProofs + 2)
 
-		time.Sleep(proofPatience)
+		time.Sleep(proofTimeout)
 		wantFirst(2*maxProofs + 1)
 		callers[3].messages <- proof("good") // late, and counted again
 		synctest.Wait()
@@ -88,14 +93,16 @@ func TestKnownNodesAreChallengedInOrderAsOthersFinishOrStaySilent(t *testing.T) 
 
 		time.Sleep(2 * time.Minute)
 		synctest.Wait()
-		if line := a.lines[attest.Agent]; line.held != 0 || line.waiting.Len() != 0 || len(line.turns) != 0 {
-			t.Errorf("%d turns are held, %d wait, and %d nodes are counted", line.held, line.waiting.Len(), len(line.turns))
+		if open := a.throttle.Open(); open != 0 {
+			t.Errorf("%d streams are counted", open)
 		}
+		callers = openFleet(t, a, 3*maxProofs)
+		wantFirst(maxProofs) // so every slot was given back
 	})
 }
 
-func TestNeitherStrangersNorOneNodeCanMakeAKnownNodeWait(t *testing.T) {
-	for _, evidence := range []string{"stranger/ak", "n0/other", "n1/ak"} {
+func TestNeitherUnenrolledCallersNorOneNodeCanMakeAKnownNodeWait(t *testing.T) {
+	for _, evidence := range []string{"unenrolled/ak", "n0/other", "n1/ak"} {
 		synctest.Test(t, func(t *testing.T) {
 			a := knownFleet(t, 2)
 			for range 2 * maxProofs {
@@ -111,19 +118,19 @@ func TestNeitherStrangersNorOneNodeCanMakeAKnownNodeWait(t *testing.T) {
 func TestARotationCheckDoesNotWaitBehindAgents(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := knownFleet(t, 1)
-		takeTurns(t, a)
+		fillProofSlots(t, a)
 		if challenged(call(t.Context(), a, strings.Replace(hello("n0/ak"), "agent", "rotation", 1))) != 1 {
 			t.Error("it waits")
 		}
 	})
 }
 
-func TestACrowdIsChallengedAtOnceAndAlikeWhicheverEKsItNames(t *testing.T) {
-	for _, evidence := range []string{"stranger/ak", "new/ak", "n0/other"} {
+func TestUnknownCallersAreChallengedAtOnceAndAlikeWhicheverEKsTheyName(t *testing.T) {
+	for _, evidence := range []string{"unenrolled/ak", "new/ak", "n0/other"} {
 		synctest.Test(t, func(t *testing.T) {
 			a := knownFleet(t, 1)
-			takeTurns(t, a)
-			for i := range maxUnproven + maxProofs {
+			fillProofSlots(t, a)
+			for i := range throttle.MaxOpen + maxProofs {
 				if c := open(t, a, evidence); challenged(c) != 1 || c.askedForLog() != (i < maxProofs) {
 					t.Fatalf("caller %d with %s got %v", i, evidence, c.replies)
 				}
@@ -135,14 +142,14 @@ func TestACrowdIsChallengedAtOnceAndAlikeWhicheverEKsItNames(t *testing.T) {
 func TestANodeIsToldWhenItHasWaitedTooLong(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a := knownFleet(t, 2)
-		a.gate.limit = 1 // so the first has only its lane
-		takeTurns(t, a)
+		a.throttle = throttle.New(1) // so the first has only its reserved slot
+		fillProofSlots(t, a)
 		began := time.Now()
 		known := openFleet(t, a, 2)
 		first := call(t.Context(), a, hello("new/ak"), proof("good"))
 		for _, c := range append(known, first) {
 			err := <-c.result
-			if wantFault(t, err, errCrowded); !strings.Contains(err.Error(), wire.Busy) {
+			if wantFault(t, err, throttle.ErrQueueTimeout); !strings.Contains(err.Error(), wire.Busy) {
 				t.Errorf("join would not try again after %v", err)
 			}
 		}
@@ -152,17 +159,41 @@ func TestANodeIsToldWhenItHasWaitedTooLong(t *testing.T) {
 	})
 }
 
-func TestANodeThatWasSparedItsLogComesAgainOnlyIfSecureBootIsRequired(t *testing.T) {
-	for _, required := range []bool{false, true} {
-		a, _ := testAttestor(t, "node")
-		p := a.policy.current()
-		p.BootProfiles = map[string]*policy.BootProfile{"": {RequireSecureBoot: required}}
-		boot := new(verify.Boot)
-		e := &exchange{attestor: a, evidence: "proved", withoutLog: true, candidate: admit.Candidate{Facts: verify.Facts{Machine: fakeMachine("node"), Boot: boot}}}
-		// The policy may change while it waits, so both steps look.
-		before, after := e.paceAdmission(t.Context()), e.readEventLog(p)
-		if errors.Is(before, errLogNeeded) != required || errors.Is(after, errLogNeeded) != required || !a.activity.Knows("proved") || boot.SecureBoot.State != "" {
-			t.Errorf("required %v: got %v and %v, and Secure Boot is %q", required, before, after, boot.SecureBoot.State)
-		}
+func TestANodeThatWasNotAskedForItsLogTriesAgainOnlyIfSecureBootIsRequired(t *testing.T) {
+	const secureBoot = "bootProfiles: {rack: {requireSecureBoot: true}}"
+	// The policy may change while the node waits, so it is read both before and after.
+	for name, test := range map[string]struct{ before, after string }{
+		"never required": {}, "always required": {secureBoot, secureBoot}, "required during the wait": {"", secureBoot},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			a, _, store := attestorWithStore(t)
+			writePolicy(t, a.root, test.before, "node")
+			release := fillProofSlots(t, a)
+			for range maxProofs {
+				open(t, a, "unenrolled/ak")
+			}
+			node := call(t.Context(), a, hello("node/ak"), proof("good"), "{}")
+			if challenged(node); node.askedForLog() || node.ended() != (test.before != "") || !a.activity.Knows(evidenceHash("node", "ak")) {
+				t.Errorf("%s: got %v, and ended is %v", name, node.replies, node.ended())
+			}
+			writePolicy(t, a.root, test.after, "node")
+			release()
+			if err := <-node.result; test.after != "" {
+				wantFault(t, err, errLogNeeded)
+			} else if err != nil {
+				t.Errorf("%s: %v", name, err)
+			}
+			if (len(store.entries) > 0) != (test.after == "") {
+				t.Errorf("%s: the entries are %v", name, store.entries)
+			}
+		})
+	}
+}
+
+func TestSecureBootStaysUnreadWithoutALog(t *testing.T) {
+	a, _ := testAttestor(t, "node")
+	got, err := a.readSecureBoot(a.policy.Current(), caller{}, verify.Facts{Machine: fakeMachine("node"), Boot: new(verify.Boot)}, false)
+	if err != nil || got.State != "" {
+		t.Errorf("got %q and %v", got.State, err)
 	}
 }

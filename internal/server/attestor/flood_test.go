@@ -1,7 +1,6 @@
 package attestor
 
 import (
-	"context"
 	"crypto/sha256"
 	"fmt"
 	"slices"
@@ -10,10 +9,11 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/throttle"
 )
 
 // open returns a stream that has had its challenge.
-func open(t *testing.T, a *attestor, evidence string) *caller {
+func open(t *testing.T, a *attestor, evidence string) *fakeStream {
 	c := call(t.Context(), a, hello(evidence))
 	synctest.Wait()
 	return c
@@ -21,23 +21,28 @@ func open(t *testing.T, a *attestor, evidence string) *caller {
 
 // attested leaves the attestor as a grant for "EK/AK" does.
 func attested(a *attestor, ek, ak string) {
-	a.activity.Recognise(fakeMachine(ek), ek, fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, `"%s/%s"`, ek, ak))))
+	a.activity.Recognise(fakeMachine(ek), ek, evidenceHash(ek, ak))
+}
+
+func evidenceHash(ek, ak string) string {
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, `"%s/%s"`, ek, ak)))
 }
 
 func TestTheOldestSilentCallerIsDroppedAndTheRestTimeOut(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, _ := testAttestor(t)
-		a.gate.limit = 2
+		const limit = 2
+		a.throttle = throttle.New(limit)
 		began := time.Now()
 		first, second, third := open(t, a, "x"), open(t, a, "x"), open(t, a, "x")
-		wantFault(t, <-first.result, errDropped)
+		wantFault(t, <-first.result, throttle.ErrDropped)
 		if time.Since(began) > 0 {
 			t.Error("the oldest was not dropped at once")
 		}
 		wantFault(t, <-second.result, errDeadline)
 		wantFault(t, <-third.result, errDeadline)
-		if waited := time.Since(began); waited != wire.Deadline || a.gate.size() != 0 {
-			t.Errorf("after %v, %d streams are counted", waited, a.gate.size())
+		if waited := time.Since(began); waited != wire.Deadline || a.throttle.Open() != 0 {
+			t.Errorf("after %v, %d streams are counted", waited, a.throttle.Open())
 		}
 	})
 }
@@ -45,7 +50,8 @@ func TestTheOldestSilentCallerIsDroppedAndTheRestTimeOut(t *testing.T) {
 func TestAFloodDropsNoNodeEvenIfItClaimsTheNodesEK(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, _ := testAttestor(t, "old", "new")
-		a.gate.limit = 8
+		const limit = 8
+		a.throttle = throttle.New(limit)
 		attested(a, "old", "ak")
 		old, first := open(t, a, "old/ak"), open(t, a, "new/ak")
 		for i := range 100 {
@@ -55,13 +61,13 @@ func TestAFloodDropsNoNodeEvenIfItClaimsTheNodesEK(t *testing.T) {
 		if old.ended() || first.ended() {
 			t.Errorf("dropped: the node that attested before %v, the new one %v", old.ended(), first.ended())
 		}
-		if got, want := a.gate.size(), a.gate.limit+maxPerClaim+2; got != want {
+		if got, want := a.throttle.Open(), limit+slotsPerEK+2; got != want {
 			t.Errorf("%d streams are open, want %d", got, want)
 		}
 		time.Sleep(wire.Deadline)
 		synctest.Wait()
-		if a.gate.size() != 0 || len(a.gate.lanes) != 0 {
-			t.Errorf("%d streams and %d lanes are left", a.gate.size(), len(a.gate.lanes))
+		if a.throttle.Open() != 0 {
+			t.Errorf("%d streams are left", a.throttle.Open())
 		}
 	})
 }
@@ -69,7 +75,8 @@ func TestAFloodDropsNoNodeEvenIfItClaimsTheNodesEK(t *testing.T) {
 func TestABurstDropsNoNodeWhoseHelloIsStillOnItsWay(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, _ := testAttestor(t, "n1")
-		a.gate.limit = 2
+		const limit = 2
+		a.throttle = throttle.New(limit)
 		node := call(t.Context(), a)
 		synctest.Wait()
 		for range 10 {
@@ -90,22 +97,24 @@ func TestAFleetsFirstBootDropsNoNodeHoweverSlowItsTPMs(t *testing.T) {
 			eks = append(eks, fmt.Sprint("n", i))
 		}
 		a, _ := testAttestor(t, eks...)
-		a.gate.limit = 4
-		var streams []*caller
+		const limit = 4
+		a.throttle = throttle.New(limit)
+		var streams []*fakeStream
 		for _, ek := range slices.Repeat(eks, 2) { // the agent and the daemon
 			streams = append(streams, open(t, a, ek+"/ak"))
 		}
-		if i := slices.IndexFunc(streams, (*caller).ended); i >= 0 {
+		if i := slices.IndexFunc(streams, (*fakeStream).ended); i >= 0 {
 			t.Errorf("stream %d was dropped", i)
 		}
 	})
 }
 
-func TestLanesAreBounded(t *testing.T) {
+func TestReservedSlotsAreBounded(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		eks := []string{"a", "b", "c", "d"}
 		a, _ := testAttestor(t, eks...)
-		a.gate.limit = 6
+		const limit = 6
+		a.throttle = throttle.New(limit)
 		attested(a, "a", "ak")
 		for range 20 {
 			open(t, a, "a/ak")
@@ -113,43 +122,46 @@ func TestLanesAreBounded(t *testing.T) {
 				open(t, a, ek+"/other")
 			}
 		}
-		if got, want := a.gate.size(), a.gate.limit+len(eks)*maxPerClaim+maxPerLane; got != want {
+		if got, want := a.throttle.Open(), limit+len(eks)*slotsPerEK+slotsPerNode; got != want {
 			t.Errorf("%d streams are open, want %d", got, want)
 		}
 	})
 }
 
-func TestALaneDoesNotShowThatAnEKIsEnrolled(t *testing.T) {
+func TestAReservedSlotDoesNotShowThatAnEKIsEnrolled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, _ := testAttestor(t, "node")
-		a.gate.limit = 2
-		spared, refused := open(t, a, "node/other"), open(t, a, "node/other")
+		const limit = 2
+		a.throttle = throttle.New(limit)
+		reserved, refused := open(t, a, "node/other"), open(t, a, "node/other")
 		refused.messages <- proof("bad")
 		synctest.Wait()
 		open(t, a, "x")
 		open(t, a, "x")
 		if !refused.ended() {
-			t.Error("a stream kept its lane after a bad proof")
+			t.Error("a stream kept its reserved slot after a bad proof")
 		}
-		spared.messages <- proof("bad")
-		if err := <-spared.result; err != nil || len(spared.replies) != 1 {
-			t.Errorf("a stream that only its lane kept open got %v and %v, and a dropped one gets nothing", spared.replies[1:], err)
+		reserved.messages <- proof("bad")
+		if err := <-reserved.result; err != nil || len(reserved.replies) != 1 {
+			t.Errorf("a stream that only its reserved slot kept open got %v and %v, and a dropped one gets nothing", reserved.replies[1:], err)
 		}
 	})
 }
 
-func TestStrangersWaitForTheDatastoreOneAtATimeAndTheRestAreTurnedAway(t *testing.T) {
+func TestUnenrolledCallersWaitForTheDatastoreOneAtATimeAndTheRestAreTurnedAway(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		a, _ := testAttestor(t)
-		if err := a.lookups.enter(context.Background()); err != nil {
+		ctx, first := a.throttle.Enter(t.Context(), throttle.Caller{})
+		defer first.Close()
+		if err := first.AwaitDecision(ctx, true); err != nil {
 			t.Fatal(err)
 		}
-		var waiting *caller
+		var waiting *fakeStream
 		for range maxLookups {
 			waiting = call(t.Context(), a, hello("x"), proof("good"))
 		}
 		synctest.Wait()
-		wantFault(t, <-call(t.Context(), a, hello("x"), proof("good")).result, errBusy)
+		wantFault(t, <-call(t.Context(), a, hello("x"), proof("good")).result, throttle.ErrTooManyLookups)
 		wantFault(t, <-waiting.result, errDeadline)
 	})
 }

@@ -9,12 +9,14 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	attestorv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/plugin/server/nodeattestor/v1"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
@@ -24,8 +26,8 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// caller is a stream as SPIRE passes it on. After its messages it stays silent, until it hangs up.
-type caller struct {
+// fakeStream is a stream as SPIRE passes it on. After its messages it stays silent, until it hangs up.
+type fakeStream struct {
 	attestorv1.NodeAttestor_AttestServer
 	ctx      context.Context
 	hangUp   func()
@@ -35,8 +37,8 @@ type caller struct {
 	result   chan error
 }
 
-func call(ctx context.Context, a *attestor, messages ...string) *caller {
-	c := &caller{messages: make(chan string, 8), result: make(chan error, 1)}
+func call(ctx context.Context, a *attestor, messages ...string) *fakeStream {
+	c := &fakeStream{messages: make(chan string, 8), result: make(chan error, 1)}
 	c.ctx, c.hangUp = context.WithCancel(ctx)
 	for _, message := range messages {
 		c.messages <- message
@@ -48,14 +50,14 @@ func call(ctx context.Context, a *attestor, messages ...string) *caller {
 	return c
 }
 
-func (c *caller) Context() context.Context { return c.ctx }
+func (c *fakeStream) Context() context.Context { return c.ctx }
 
-func (c *caller) Send(reply *attestorv1.AttestResponse) error {
+func (c *fakeStream) Send(reply *attestorv1.AttestResponse) error {
 	c.replies = append(c.replies, reply)
 	return nil
 }
 
-func (c *caller) Recv() (*attestorv1.AttestRequest, error) {
+func (c *fakeStream) Recv() (*attestorv1.AttestRequest, error) {
 	select {
 	case <-c.ctx.Done():
 		return nil, c.ctx.Err()
@@ -68,7 +70,7 @@ func (c *caller) Recv() (*attestorv1.AttestRequest, error) {
 	}
 }
 
-func (c *caller) ended() bool { return len(c.result) > 0 }
+func (c *fakeStream) ended() bool { return len(c.result) > 0 }
 
 // fakeTPM takes "EK/AK" for evidence, and does what a proof says.
 type fakeTPM struct{}
@@ -82,12 +84,13 @@ func (fakeTPM) Claim(evidence json.RawMessage) identity.Machine {
 	return fakeMachine(ek)
 }
 
-func (v fakeTPM) Challenge(ctx context.Context, evidence json.RawMessage) (json.RawMessage, verify.Check, error) {
+func (v fakeTPM) Challenge(r verify.Request) (json.RawMessage, verify.Check, error) {
+	evidence := r.Evidence
 	if string(evidence) == `"panic"` {
 		panic("inner detail")
 	}
 	challenge := json.RawMessage(`"with log"`)
-	if verify.IsWithoutLog(ctx) {
+	if !r.EventLog {
 		challenge = nil
 	}
 	return challenge, func(_ context.Context, proof json.RawMessage, _ attest.Binding) (verify.Facts, error) {
@@ -97,7 +100,7 @@ func (v fakeTPM) Challenge(ctx context.Context, evidence json.RawMessage) (json.
 		case `"fault"`:
 			return verify.Facts{}, errors.New("inner detail")
 		case `"good"`:
-			return verify.Facts{Machine: v.Claim(evidence)}, nil
+			return verify.Facts{Machine: v.Claim(evidence), Boot: new(verify.Boot)}, nil
 		}
 		return verify.Facts{}, &attest.Refusal{Code: wire.CodeBadProof, Message: "wrong"}
 	}, nil
@@ -141,27 +144,47 @@ func (j *journal) only(t *testing.T) (fields map[string]string) {
 	return fields
 }
 
-// testAttestor has no SPIRE behind it. Its policy enrols these EKs.
-func testAttestor(t testing.TB, eks ...string) (*attestor, *journal) {
-	text := "version: 1\ncluster: {apiServer: 'https://cp'}\nnodes:\n"
-	for i, ek := range eks {
-		text += fmt.Sprintf("- {name: %s, ek: %q, addresses: 10.0.%d.%d}\n", ek, fakeMachine(ek).ID, i/250, i%250+1)
+// The limits of docs/reference/limits.md.
+const (
+	slotsPerNode, slotsPerEK = 4, 2
+	maxLookups, maxProofs    = 128, 256
+	proofTimeout, maxWait    = 15 * time.Second, time.Minute
+)
+
+// writePolicy enrols these EKs, each under its own name. settings are further lines of the file.
+func writePolicy(t testing.TB, root layout.Root, settings string, eks ...string) {
+	text := "version: 1\ncluster: {apiServer: 'https://cp', caFile: " + root.Path("/ca.crt") + "}\n" + settings + "\nnodes:\n"
+	var profile string
+	if strings.Contains(settings, "bootProfiles") {
+		profile = ", bootProfile: rack"
 	}
-	p, err := policy.Parse("policy", []byte(text))
-	if err != nil {
+	for i, ek := range eks {
+		text += fmt.Sprintf("- {name: %s, ek: %q, addresses: 10.0.%d.%d%s}\n", ek, fakeMachine(ek).ID, i/250, i%250+1, profile)
+	}
+	if _, err := policy.Parse("policy", []byte(text)); err != nil {
 		t.Fatal(err)
 	}
+	if _, err := atomicfile.Ensure(root.Path(layout.PolicyFile), []byte(text), 0o600, 0o700); err != nil {
+		t.Fatal(err)
+	}
+}
+
+// testAttestor has no SPIRE behind it. Its policy enrols these EKs.
+func testAttestor(t testing.TB, eks ...string) (*attestor, *journal) {
 	log := new(journal)
-	a := newAttestor("/nonexistent", map[string]verify.Verifier{"tpm": fakeTPM{}}, "")
+	a := newAttestor(layout.Root(t.TempDir()), map[string]verify.Verifier{"tpm": fakeTPM{}})
 	a.log = hclog.New(&hclog.LoggerOptions{Output: log, JSONFormat: true})
-	absent, _ := policy.NewSource(a.root.Path(layout.PolicyFile), nil)
-	a.policy = &livePolicy{source: absent, copied: p}
+	writePolicy(t, a.root, "", eks...)
+	var err error
+	if a.policy, err = policy.NewKeeper(a.root, hclog.NewNullLogger(), func(*policy.Policy) error { return nil }); err != nil {
+		t.Fatal(err)
+	}
 	a.activity = activity.NewLog(a.root, nil)
 	close(a.repaired)
 	return a, log
 }
 
-func wantFault(t *testing.T, err error, fault publicFault) {
+func wantFault(t *testing.T, err error, fault error) {
 	t.Helper()
 	if s := status.Convert(err); s.Code() != codes.Unavailable || s.Message() != fault.Error() {
 		t.Errorf("got %v, want Unavailable: %v", err, fault)

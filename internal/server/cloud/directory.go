@@ -1,4 +1,4 @@
-package instance
+package cloud
 
 import (
 	"cmp"
@@ -10,8 +10,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 const (
@@ -21,54 +19,54 @@ const (
 	// to maxGap, while the answer stays the same.
 	minGap = time.Second
 	maxGap = time.Minute
-	// patience is how long a known node waits for an answer that it can do without.
-	patience = 3 * time.Second
-	// maxFailures in a row mean that the API is down, and not that one place is out of reach.
+	// recallTimeout is how long a known node waits for an answer that it can do without.
+	recallTimeout = 3 * time.Second
+	// maxFailures in a row mean that the API is down, and not that one region or project is unreachable.
 	maxFailures = 3
 	forgetAfter = 24 * time.Hour
 )
 
 // Description is what the cloud said of an instance.
 type Description struct {
-	cloud.Instance
+	Instance
 	// Current is false if the cloud may say otherwise by now.
 	Current bool
 }
 
 // Directory answers questions about instances from a cache, and from calls
-// that it batches and paces. An instance has one place in the queue however
-// often it calls, so no caller crowds out another.
+// that it batches and paces. An instance is queued only once however often
+// it attests, so no caller can delay the others.
 type Directory struct {
-	provider cloud.Provider
+	provider Provider
 
 	mu      sync.Mutex
-	records map[cloud.ID]*record
+	records map[ID]*record
 	tidied  time.Time
 	queue   queue
 }
 
 type record struct {
-	id       cloud.ID
-	instance cloud.Instance
+	id       ID
+	instance Instance
 	// described is zero until the cloud has answered.
 	described time.Time
-	// asked and err are of the last call, and gap is how long they stand.
+	// asked and err are of the last call, and gap is how long that result is reused.
 	asked time.Time
 	err   error
 	gap   time.Duration
 	// done is set while a call is due or under way, and closed after it.
 	done chan struct{}
-	// waiting is the line in which it stands, if any.
+	// waiting is the list of the queue that it is in, if any.
 	waiting *[]*record
 }
 
-// newDirectory returns an empty directory. It needs no closing.
-func newDirectory(provider cloud.Provider) *Directory {
-	return &Directory{provider: provider, records: map[cloud.ID]*record{}, queue: newQueue(provider.Limits())}
+// NewDirectory returns an empty directory. It needs no closing.
+func NewDirectory(provider Provider) *Directory {
+	return &Directory{provider: provider, records: map[ID]*record{}, queue: newQueue(provider.Limits())}
 }
 
 // Ask returns what the cloud says now. It goes before all routine lookups.
-func (d *Directory) Ask(ctx context.Context, id cloud.ID) (cloud.Instance, error) {
+func (d *Directory) Ask(ctx context.Context, id ID) (Instance, error) {
 	d.mu.Lock()
 	r := d.record(id)
 	done := d.request(r, true)
@@ -78,8 +76,8 @@ func (d *Directory) Ask(ctx context.Context, id cloud.ID) (cloud.Instance, error
 
 // AskAll is Ask for many. Unless urgent, it takes no more of the quota than
 // routine lookups do. The result lacks those whose call failed.
-func (d *Directory) AskAll(ctx context.Context, ids []cloud.ID, urgent bool) (map[cloud.ID]cloud.Instance, error) {
-	instances := map[cloud.ID]cloud.Instance{}
+func (d *Directory) AskAll(ctx context.Context, ids []ID, urgent bool) (map[ID]Instance, error) {
+	instances := map[ID]Instance{}
 	var first error
 	failures := 0
 	for batch := range slices.Chunk(ids, d.queue.limits.Batch) {
@@ -108,26 +106,26 @@ func (d *Directory) AskAll(ctx context.Context, ids []cloud.ID, urgent bool) (ma
 	return instances, first
 }
 
-// Recall is for a node that has entries, with these addresses. It never fails
-// and never waits long: it returns the last description, or nil if there is
-// none, and has that renewed. If anything hints at a change, that is urgent.
-func (d *Directory) Recall(ctx context.Context, id cloud.ID, granted, claimed []netip.Addr) *Description {
+// Recall is for a node that has entries, with the granted addresses. It never
+// fails and never waits long: it returns the last description, or nil, and
+// queues a new lookup. The lookup is urgent if anything hints at a change.
+func (d *Directory) Recall(ctx context.Context, id ID, granted, claimed []netip.Addr) *Description {
 	d.mu.Lock()
 	r := d.record(id)
 	known := !r.described.IsZero()
 	changed := len(claimed) > 0 && !containsAll(claimed, granted) ||
-		known && (r.instance.State != cloud.Running || !containsAll(r.instance.Addresses, granted) || !containsAll(granted, r.instance.Addresses))
+		known && (r.instance.State != Running || !containsAll(r.instance.Addresses, granted) || !containsAll(granted, r.instance.Addresses))
 	var done chan struct{}
 	if changed || time.Since(r.described) > freshFor {
 		done = d.request(r, changed)
 	}
-	soon := d.queue.delay(changed) < patience
+	soon := d.queue.delay(changed) < recallTimeout
 	d.mu.Unlock()
 
 	if done != nil && soon {
-		ctx, cancel := context.WithTimeout(ctx, patience)
+		ctx, cancel := context.WithTimeout(ctx, recallTimeout)
 		defer cancel()
-		_, _ = d.await(ctx, r, done) // the node rides on what is known
+		_, _ = d.await(ctx, r, done) // on failure the last description is used
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -148,10 +146,10 @@ func containsAll(set, addresses []netip.Addr) bool {
 	return !slices.ContainsFunc(addresses, func(a netip.Addr) bool { return !slices.Contains(set, a) })
 }
 
-func (d *Directory) record(id cloud.ID) *record {
+func (d *Directory) record(id ID) *record {
 	if time.Since(d.tidied) > time.Hour {
 		d.tidied = time.Now()
-		maps.DeleteFunc(d.records, func(_ cloud.ID, r *record) bool { return r.done == nil && time.Since(r.asked) > forgetAfter })
+		maps.DeleteFunc(d.records, func(_ ID, r *record) bool { return r.done == nil && time.Since(r.asked) > forgetAfter })
 	}
 	if d.records[id] == nil {
 		d.records[id] = &record{id: id}
@@ -159,7 +157,7 @@ func (d *Directory) record(id cloud.ID) *record {
 	return d.records[id]
 }
 
-// request returns nil if the last call still stands.
+// request returns nil if the result of the last call is recent enough.
 func (d *Directory) request(r *record, urgent bool) chan struct{} {
 	switch {
 	case r.done == nil && time.Since(r.asked) < r.gap:
@@ -179,12 +177,12 @@ func (d *Directory) request(r *record, urgent bool) chan struct{} {
 	return r.done
 }
 
-func (d *Directory) await(ctx context.Context, r *record, done chan struct{}) (cloud.Instance, error) {
+func (d *Directory) await(ctx context.Context, r *record, done chan struct{}) (Instance, error) {
 	if done != nil {
 		select {
 		case <-done:
 		case <-ctx.Done():
-			return cloud.Instance{}, fmt.Errorf("waiting for a turn at the cloud's API: %w", errors.Join(context.Cause(ctx), d.Err()))
+			return Instance{}, fmt.Errorf("waiting for quota at the cloud's API: %w", errors.Join(context.Cause(ctx), d.Err()))
 		}
 	}
 	d.mu.Lock()
@@ -214,7 +212,7 @@ func (d *Directory) serve() {
 }
 
 func (d *Directory) describe(batch []*record) {
-	ids := make([]cloud.ID, len(batch))
+	ids := make([]ID, len(batch))
 	for i, r := range batch {
 		ids[i] = r.id
 	}
@@ -239,17 +237,17 @@ func (d *Directory) describe(batch []*record) {
 	}
 }
 
-func (d *Directory) call(ids []cloud.ID) (instances map[cloud.ID]cloud.Instance, err error) {
+func (d *Directory) call(ids []ID) (instances map[ID]Instance, err error) {
 	defer func() {
 		// A crash would restart the server.
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("panic while asking the cloud's API: %v", cause)
 		}
 	}()
-	ctx, cancel := context.WithTimeout(context.Background(), 2*requestTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*RequestTimeout)
 	defer cancel()
 	if instances, err = d.provider.Describe(ctx, ids); err != nil {
-		// Not %w: what went wrong for a batch must never pass for one caller's refusal.
+		// Not %w: what went wrong for a batch must never be taken for one caller's refusal.
 		return nil, fmt.Errorf("asking the cloud's API: %s", err.Error())
 	}
 	return instances, nil

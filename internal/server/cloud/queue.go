@@ -1,30 +1,33 @@
-package instance
+package cloud
 
 import (
 	"time"
 
-	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const maxBackoff = 15 * time.Second
 
-// queue decides when to call the cloud, and about whom. Limits.Interval is a
-// quarter of the quota. Urgent calls take up to a fifth and routine ones a
-// twenty-fifth, so a server and a command together still keep within it.
+// queue decides when to call the cloud, and about which instances. Limits.Interval is a
+// quarter of the quota. Urgent calls take up to a fifth of the quota and routine
+// ones a twenty-fifth, so a server and a command together still keep within it.
 type queue struct {
-	limits          cloud.Limits
+	limits          Limits
 	urgent, routine []*record
 	hurry           chan struct{}
 	serving         bool
 
 	called time.Time
-	// err is that of the last call, and backoff is zero while it is nil.
+	// err is that of the last call, and pause is zero while it is nil.
 	err     error
-	backoff time.Duration
+	pause   time.Duration
+	backoff retry.Backoff
 }
 
-func newQueue(limits cloud.Limits) queue {
-	return queue{limits: limits, hurry: make(chan struct{}, 1)}
+func newQueue(limits Limits) queue {
+	q := queue{limits: limits, hurry: make(chan struct{}, 1)}
+	q.backoff = retry.Backoff{First: 2 * q.interval(true), Max: maxBackoff}
+	return q
 }
 
 func (q *queue) add(r *record, urgent bool) {
@@ -41,12 +44,12 @@ func (q *queue) add(r *record, urgent bool) {
 
 func (q *queue) interval(urgent bool) time.Duration {
 	if urgent {
-		return max(q.limits.Interval*5/4, q.backoff)
+		return max(q.limits.Interval*5/4, q.pause)
 	}
-	return max(q.limits.Interval*25/4, q.backoff)
+	return max(q.limits.Interval*25/4, q.pause)
 }
 
-// delay estimates how long the last of a line waits.
+// delay estimates how long the newest urgent or routine request waits.
 func (q *queue) delay(urgent bool) time.Duration {
 	ahead := len(q.urgent)
 	if !urgent {
@@ -63,10 +66,10 @@ func (q *queue) next() (batch []*record, wait time.Duration) {
 	if wait := time.Until(q.called.Add(q.interval(len(q.urgent) > 0))); wait > 0 {
 		return nil, wait
 	}
-	for _, line := range []*[]*record{&q.urgent, &q.routine} {
-		for ; len(*line) > 0 && len(batch) < q.limits.Batch; *line = (*line)[1:] {
-			// One that became urgent left its old place behind.
-			if r := (*line)[0]; r.waiting == line {
+	for _, list := range []*[]*record{&q.urgent, &q.routine} {
+		for ; len(*list) > 0 && len(batch) < q.limits.Batch; *list = (*list)[1:] {
+			// A record that became urgent is still listed as routine too.
+			if r := (*list)[0]; r.waiting == list {
 				r.waiting, batch = nil, append(batch, r)
 			}
 		}
@@ -80,8 +83,9 @@ func (q *queue) next() (batch []*record, wait time.Duration) {
 // note slows down while the API throttles or fails.
 func (q *queue) note(err error) {
 	if q.err = err; err == nil {
-		q.backoff = 0
+		q.pause = 0
+		q.backoff.Reset()
 	} else {
-		q.backoff = min(2*q.interval(true), maxBackoff)
+		q.pause = q.backoff.NextBackOff()
 	}
 }

@@ -1,4 +1,4 @@
-package attestor
+package composer
 
 import (
 	"fmt"
@@ -37,7 +37,7 @@ func TestNoOtherSVIDKeepsANameThatEtcdAccepts(t *testing.T) {
 	}
 }
 
-func TestANodesPathInAnotherDomainIsNobodyHoweverItsSubjectIsSpelt(t *testing.T) {
+func TestANodesPathInAnotherDomainGetsNoUserHoweverItsSubjectIsSpelt(t *testing.T) {
 	draft := &composerv1.X509SVIDAttributes{Subject: &composerv1.DistinguishedName{
 		CommonName: "admin", Organization: []string{"system:masters"},
 		ExtraNames: []*composerv1.AttributeTypeAndValue{{Oid: oidCommonName}, {Oid: oidOrganization}, {Oid: "2.5.4.45"}},
@@ -48,7 +48,7 @@ func TestANodesPathInAnotherDomainIsNobodyHoweverItsSubjectIsSpelt(t *testing.T)
 	}
 }
 
-func TestNamedIdentitiesFollowThePolicyThatTheAttestorGoesBy(t *testing.T) {
+func TestNamedIdentitiesFollowThePolicyThatTheAttestorUses(t *testing.T) {
 	root, node := layout.Root(t.TempDir()), identity.Node{Name: "n1", Role: "backup"}
 	write := func(path, settings string) registry.Stamp {
 		text := fmt.Sprintf("version: 1\ncluster: {apiServer: \"https://cp\"}\nidentities: [{name: backup, %s}]\n"+
@@ -95,11 +95,11 @@ func TestNamedIdentitiesFollowThePolicyThatTheAttestorGoesBy(t *testing.T) {
 		wantUser("under "+broken, first, "last-good")
 	}
 
-	if early := named.caughtUp(); len(early) > 0 {
+	if early := named.readyToReissue(); len(early) > 0 {
 		t.Errorf("%v would be reissued, and wrong again", early)
 	}
 	write(layout.PolicyFile, "user: first")
-	if once, twice := named.caughtUp(), named.caughtUp(); !slices.Equal(once, []identity.Node{node}) || len(twice) > 0 {
+	if once, twice := named.readyToReissue(), named.readyToReissue(); !slices.Equal(once, []identity.Node{node}) || len(twice) > 0 {
 		t.Errorf("reissued %v, and then %v", once, twice)
 	}
 }

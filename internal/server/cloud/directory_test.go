@@ -1,11 +1,9 @@
-package instance
+package cloud_test
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
-	"net/http/httptest"
 	"net/netip"
 	"slices"
 	"sync"
@@ -45,15 +43,15 @@ func (a *api) Describe(_ context.Context, ids []cloud.ID) (map[cloud.ID]cloud.In
 	return answers, nil
 }
 
-func simulate(t *testing.T, test func(*testing.T, *api, *Directory)) {
+func simulate(t *testing.T, test func(*testing.T, *api, *cloud.Directory)) {
 	synctest.Test(t, func(t *testing.T) {
 		a := &api{answer: cloud.Instance{State: cloud.Running, Addresses: here}}
-		test(t, a, newDirectory(a))
+		test(t, a, cloud.NewDirectory(a))
 		time.Sleep(24 * time.Hour)
 	})
 }
 
-func crowd(n int, call func(cloud.ID)) {
+func concurrently(n int, call func(cloud.ID)) {
 	var callers sync.WaitGroup
 	for i := range n {
 		callers.Go(func() { call(cloud.ID(fmt.Sprint(i))) })
@@ -61,9 +59,9 @@ func crowd(n int, call func(cloud.ID)) {
 	callers.Wait()
 }
 
-func TestACrowdIsBatchedAndPaced(t *testing.T) {
-	simulate(t, func(t *testing.T, a *api, d *Directory) {
-		crowd(1000, func(id cloud.ID) {
+func TestManyLookupsAreBatchedAndPaced(t *testing.T) {
+	simulate(t, func(t *testing.T, a *api, d *cloud.Directory) {
+		concurrently(1000, func(id cloud.ID) {
 			if i, err := d.Ask(t.Context(), id); err != nil || i.State != cloud.Running {
 				t.Errorf("got %v, %v", i, err)
 			}
@@ -75,10 +73,10 @@ func TestACrowdIsBatchedAndPaced(t *testing.T) {
 }
 
 func TestOneCallerCannotSpendTheQuota(t *testing.T) {
-	simulate(t, func(t *testing.T, a *api, d *Directory) {
+	simulate(t, func(t *testing.T, a *api, d *cloud.Directory) {
 		for range 3600 {
-			_, _ = d.Ask(t.Context(), "stranger")
-			d.Recall(t.Context(), "stranger", here, there)
+			_, _ = d.Ask(t.Context(), "unenrolled")
+			d.Recall(t.Context(), "unenrolled", here, there)
 			time.Sleep(time.Second)
 		}
 		if len(a.calls) > 70 {
@@ -88,10 +86,10 @@ func TestOneCallerCannotSpendTheQuota(t *testing.T) {
 }
 
 func TestNewInstancesAndNewAddressesGoBeforeAFleetThatBoots(t *testing.T) {
-	simulate(t, func(t *testing.T, a *api, d *Directory) {
+	simulate(t, func(t *testing.T, a *api, d *cloud.Directory) {
 		a.answer.Addresses = there
 		began := time.Now()
-		crowd(5000, func(id cloud.ID) { d.Recall(t.Context(), id, here, here) })
+		concurrently(5000, func(id cloud.ID) { d.Recall(t.Context(), id, here, here) })
 		d.Recall(t.Context(), "moved", here, here)
 		if _, err := d.Ask(t.Context(), "new"); err != nil {
 			t.Error(err)
@@ -105,12 +103,12 @@ func TestNewInstancesAndNewAddressesGoBeforeAFleetThatBoots(t *testing.T) {
 	})
 }
 
-func TestAKnownNodeRidesOnItsLastDescription(t *testing.T) {
+func TestAKnownNodeKeepsItsLastDescriptionWhileTheAPIFails(t *testing.T) {
 	for _, fault := range []func() error{
 		func() error { return &attest.Refusal{Code: "of-another-instance"} },
 		func() error { panic("a malformed reply") },
 	} {
-		simulate(t, func(t *testing.T, a *api, d *Directory) {
+		simulate(t, func(t *testing.T, a *api, d *cloud.Directory) {
 			d.Recall(t.Context(), "known", here, here)
 			a.fault = fault
 			time.Sleep(time.Hour)
@@ -121,7 +119,7 @@ func TestAKnownNodeRidesOnItsLastDescription(t *testing.T) {
 			if _, refused := errors.AsType[*attest.Refusal](err); err == nil || refused {
 				t.Errorf("a new instance got %v, want a fault", err)
 			}
-			crowd(1000, func(id cloud.ID) { _, _ = d.Ask(t.Context(), id) })
+			concurrently(1000, func(id cloud.ID) { _, _ = d.Ask(t.Context(), id) })
 			if busiest := (cloudfake.Usage{Calls: a.calls}).BusiestMinute(); busiest > 10 {
 				t.Errorf("a failing API got %d calls in a minute", busiest)
 			}
@@ -129,19 +127,23 @@ func TestAKnownNodeRidesOnItsLastDescription(t *testing.T) {
 	}
 }
 
-func TestTheCloudsClientFollowsNoRedirect(t *testing.T) {
-	server := httptest.NewServer(http.RedirectHandler("/elsewhere", http.StatusFound))
-	defer server.Close()
-	client, err := newClient("")
-	if err != nil {
-		t.Fatal(err)
+// partlyForbidden cannot describe the instance "a".
+type partlyForbidden struct{ cloud.Provider }
+
+func (partlyForbidden) Limits() cloud.Limits {
+	return cloud.Limits{Batch: 1, Interval: time.Millisecond}
+}
+
+func (partlyForbidden) Describe(_ context.Context, ids []cloud.ID) (map[cloud.ID]cloud.Instance, error) {
+	if ids[0] == "a" {
+		return nil, errors.New("403")
 	}
-	response, err := client.Get(server.URL)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer response.Body.Close()
-	if response.StatusCode != http.StatusFound {
-		t.Errorf("got %s", response.Status)
+	return map[cloud.ID]cloud.Instance{ids[0]: {State: cloud.Gone}}, nil
+}
+
+func TestOneUnreachableInstanceHidesNoOther(t *testing.T) {
+	got, err := cloud.NewDirectory(partlyForbidden{}).AskAll(t.Context(), []cloud.ID{"a", "b", "c"}, true)
+	if _, answered := got["a"]; answered || len(got) != 2 || err == nil {
+		t.Errorf("got %v, %v", got, err)
 	}
 }
