@@ -31,7 +31,7 @@ func (f fleet) attestByTPM(ctx context.Context, n int) error {
 	return err
 }
 
-// attestThroughput has one server attest by turns with our attestor and with SPIRE's x509pop.
+// attestThroughput has one server attest alternately with our attestor and with SPIRE's x509pop.
 func attestThroughput(ctx context.Context) (result, error) {
 	r := result{name: "attest_throughput", unit: "/s", limit: 0.5, atLeast: true}
 	authority, identities, err := newPOPFleet(smallFleet)
@@ -86,7 +86,7 @@ func (f fleet) popAttestation(ctx context.Context, identities []tls.Certificate)
 	return func(ctx context.Context, n int) error { return attestByPOP(ctx, server, identities[n], csr) }, err
 }
 
-// attestCostGrowth loads two servers by turns.
+// attestCostGrowth loads two servers alternately.
 func attestCostGrowth(ctx context.Context, large fleet) (result, error) {
 	r := result{name: "attest_cost_growth", unit: "ms", limit: 1.2}
 	err := withFleet(ctx, smallFleet, nil, func(small fleet) error {

@@ -175,6 +175,6 @@ func simulateDay(t *testing.T, kind string) (loads []load) {
 		loads = append(loads, load{usage.API, usage.Source, float64(usage.BusiestMinute()), usage.PerMinute})
 	}
 	must(t, server.Err())
-	time.Sleep(6 * time.Hour) // the directory's queue must run dry before simulated time may end
+	time.Sleep(6 * time.Hour) // the directory's queue must be empty before simulated time may end
 	return loads
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/google/go-tpm/tpm2/transport"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
+	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
@@ -36,18 +37,18 @@ type floor struct {
 }
 
 func newFloor() (f *floor, err error) {
-	f = &floor{clusterCA: x509.NewCertPool()}
+	f = new(floor)
 	if f.server, err = serverconn.Load("", lab.SPIREAddress, spiffeid.RequireTrustDomainFromString(lab.TrustDomain)); err != nil {
 		return nil, err
 	}
 	if f.pop, err = tls.LoadX509KeyPair(popFile, popFile); err != nil {
 		return nil, err
 	}
-	ca, err := os.ReadFile(layout.KubeletCAFile)
+	ca, err := certset.Read(layout.KubeletCAFile)
 	if err != nil {
 		return nil, err
 	}
-	f.clusterCA.AppendCertsFromPEM(ca)
+	f.clusterCA = ca.Pool()
 	return f, withTPM(func(chip transport.TPM) (err error) {
 		if f.ek, err = savePrimary(chip, tpm2.RSAEKTemplate); err == nil {
 			f.ak, err = savePrimary(chip, tpmwire.AKTemplate())

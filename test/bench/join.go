@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
-// joinToReady joins one host by turns with spirelet and with a token.
+// joinToReady joins one host alternately with spirelet and with a token.
 func joinToReady(ctx context.Context, _ *lab.Lab) (result, error) {
 	return compareJoins(ctx, result{name: "join_to_ready", unit: "s", limit: 3}, func(int) (lab.Host, error) { return lab.Node(1), nil })
 }

@@ -18,6 +18,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
 
@@ -80,7 +81,7 @@ type push struct {
 }
 
 func (p *pushes) follow(ctx context.Context) {
-	for ; ctx.Err() == nil; time.Sleep(100 * time.Millisecond) {
+	for ; ctx.Err() == nil; retry.Sleep(ctx, 100*time.Millisecond) {
 		_ = p.receive(ctx) // a new lifetime restarts the agent
 	}
 }

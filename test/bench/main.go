@@ -71,7 +71,7 @@ func main() {
 			chosen := those(rows, func(r row) bool { return len(names) == 0 || slices.Contains(names, r.name) })
 			var b bench
 			err := b.measure(cmd.Context(), chosen)
-			// What was measured before a fault is worth its minutes.
+			// Keep what was measured before a fault, since it took minutes.
 			return errors.Join(err, report(cmd.OutOrStdout(), "build/bench.json", b.results))
 		},
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/lab"
 )
 
@@ -61,7 +62,7 @@ func nodeRSS(ctx context.Context, _ *lab.Lab) (result, error) {
 // residentMB returns, for each host, the sum over the processes that a command lists.
 func residentMB(ctx context.Context, listPIDs string) (sizes []float64, err error) {
 	for _, host := range rotatingHosts() {
-		// A helper of a moment ago may be gone.
+		// A short-lived process may have exited since it was listed.
 		out, err := host.Shell(ctx, `for pid in $(`+listPIDs+`); do grep -s VmRSS /proc/$pid/status || true; done | tr -cd '0-9\n'`)
 		if err != nil {
 			return nil, err
@@ -113,10 +114,8 @@ func awaitRotations(ctx context.Context, host lab.Host) error {
 		if current.Credentials[0].Rotations > rotations { // the first one replaced nothing
 			return nil
 		}
-		select {
-		case <-ctx.Done():
+		if !retry.Sleep(ctx, scrapeEvery) {
 			return fmt.Errorf("%s: %w", host, context.Cause(ctx))
-		case <-time.After(scrapeEvery):
 		}
 	}
 }

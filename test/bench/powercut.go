@@ -15,9 +15,9 @@ import (
 
 const (
 	// proofTime is what the simulated TPMs take for an activation and a quote.
-	proofTime      = time.Second
-	serverDelay    = 20 * time.Second
-	returnPatience = 10 * time.Minute
+	proofTime     = time.Second
+	serverDelay   = 20 * time.Second
+	returnTimeout = 10 * time.Minute
 	// restTime is how long the fleet is watched once it is back.
 	restTime = 30 * time.Second
 )
@@ -31,7 +31,7 @@ func powerCutReturn(ctx context.Context, f fleet) (result, error) {
 	return f.timeReturn(ctx, "power_cut_return", func() error { return nil })
 }
 
-// powerCutReturnLate starts the server after the nodes. Their daemons then do not wait for the agents, which doubles the crowd.
+// powerCutReturnLate starts the server after the nodes. Their daemons then do not wait for the agents, which doubles the attestations.
 func powerCutReturnLate(ctx context.Context, f fleet) (result, error) {
 	f.Stop()
 	var start errgroup.Group
@@ -44,7 +44,7 @@ func powerCutReturnLate(ctx context.Context, f fleet) (result, error) {
 
 // timeReturn powers all nodes on. The figure is the time of the last.
 func (f fleet) timeReturn(ctx context.Context, name string, awaitServer func() error) (result, error) {
-	ctx, cancel := context.WithTimeout(ctx, returnPatience)
+	ctx, cancel := context.WithTimeout(ctx, returnTimeout)
 	defer cancel()
 	back, powerOff, err := loadgen.PowerOn(ctx, f.nodes, proofTime)
 	defer powerOff()

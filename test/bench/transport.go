@@ -20,7 +20,7 @@ import (
 )
 
 // The difference is smaller than that between two connections or two moments. So
-// the rounds take turns in short batches, each on new connections.
+// the rounds alternate in short batches, each on new connections.
 const (
 	batchesPerRound  = 30
 	requestsPerBatch = 400

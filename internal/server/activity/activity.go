@@ -1,6 +1,6 @@
 // Package activity remembers, on one server, each machine's last attestation
-// and last refusal. It informs operators, and says whom to keep room for in a
-// flood. No admission depends on it.
+// and last refusal. It informs operators, and says which callers get a reserved
+// slot in a flood. No admission depends on it.
 package activity
 
 import (
@@ -18,6 +18,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/base/versioned"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/policy"
@@ -28,7 +29,7 @@ import (
 const (
 	formatVersion = 1
 
-	// maxPending caps the strangers. Anyone can be one, so they push out only each other.
+	// maxPending caps the records of unenrolled machines. Anyone can cause one, so they never push out a node's.
 	maxPending = 256
 	maxNamed   = 2 * policy.MaxNodes
 
@@ -42,14 +43,14 @@ type Record struct {
 	Kind    string `json:"kind"`
 	ID      string `json:"id"`
 	HostKey string `json:"hostKey,omitempty"`
-	// Node is empty for a stranger.
+	// Node is empty for an unenrolled machine.
 	Node string    `json:"node,omitempty"`
 	Seen time.Time `json:"seen"`
-	// Hostname and Addresses are the machine's own word.
+	// Hostname and Addresses are the machine's own claims, and are not verified.
 	Hostname  string       `json:"hostname,omitempty"`
 	Addresses []netip.Addr `json:"addresses,omitempty"`
 	Boot      *Boot        `json:"boot,omitempty"`
-	// Endorsement is nil for a stranger, and while the policy asks for none.
+	// Endorsement is nil for an unenrolled machine, and while the policy asks for none.
 	Endorsement *Endorsement `json:"endorsement,omitempty"`
 	Attested    time.Time    `json:"attested,omitzero"`
 	Refusal     *Refusal     `json:"refusal,omitempty"`
@@ -108,7 +109,7 @@ type Log struct {
 
 	mu             sync.Mutex
 	named, pending map[identity.Machine]Record
-	// known has the Evidence of the named.
+	// known has the Evidence of each named record.
 	known map[string]bool
 }
 
@@ -226,10 +227,7 @@ func (l *Log) Run(ctx context.Context, report func(error)) {
 				l.touch()
 				pause = time.Minute
 			}
-			select {
-			case <-ctx.Done():
-			case <-time.After(pause):
-			}
+			retry.Sleep(ctx, pause)
 		}
 	}
 	if len(l.dirty) > 0 {

@@ -21,7 +21,7 @@ func refuse(l *Log, id int, node string) {
 	l.Note(time.Now(), admit.Candidate{Facts: verify.Facts{Machine: machine(id)}}, admit.Decision{Node: node, Refusal: &attest.Refusal{Code: "code"}})
 }
 
-func TestAFloodOfStrangersCostsNoWritesAndPushesOutNoNode(t *testing.T) {
+func TestAFloodOfUnenrolledMachinesCostsNoWritesAndPushesOutNoNode(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		root := layout.Root(t.TempDir())
 		if err := os.MkdirAll(root.Path(layout.ServerStateDir), 0o700); err != nil {
@@ -40,8 +40,8 @@ func TestAFloodOfStrangersCostsNoWritesAndPushesOutNoNode(t *testing.T) {
 		go l.Run(ctx, func(err error) { t.Error(err) })
 
 		refuse(l, 0, "n1")
-		const strangers = 3 * maxPending
-		for id := 1; id <= strangers; id++ {
+		const unenrolled = 3 * maxPending
+		for id := 1; id <= unenrolled; id++ {
 			time.Sleep(time.Millisecond)
 			refuse(l, id, "")
 		}
@@ -50,8 +50,8 @@ func TestAFloodOfStrangersCostsNoWritesAndPushesOutNoNode(t *testing.T) {
 		}
 		time.Sleep(time.Second)
 		records := read()
-		if _, newest := records[machine(strangers)]; len(records) != maxPending+1 || !newest || !records[machine(0)].Refused() {
-			t.Errorf("%d records; the newest stranger is there: %v; the node's is %v", len(records), newest, records[machine(0)])
+		if _, newest := records[machine(unenrolled)]; len(records) != maxPending+1 || !newest || !records[machine(0)].Refused() {
+			t.Errorf("%d records; the newest unenrolled machine is there: %v; the node's is %v", len(records), newest, records[machine(0)])
 		}
 
 		l.Note(time.Now(), records[machine(0)].Candidate(), admit.Decision{Node: "n1"})

@@ -1,5 +1,5 @@
 // Package cloud is what the server knows of a virtual machine, in the same
-// terms for every cloud. The clouds' verifiers and the policy both speak it.
+// terms for every cloud. It also caches and paces the lookups of instances.
 package cloud
 
 import (
@@ -40,11 +40,11 @@ const (
 	// Running includes one that is starting.
 	Running
 	Stopped
-	// Gone is terminated or deleted, by the cloud's own word.
+	// Gone is terminated or deleted, as the cloud itself reports.
 	Gone
 )
 
-// Instance is the cloud API's description of a machine. Nothing in it is the machine's own word.
+// Instance is the cloud API's description of a machine. Nothing in it comes from the machine.
 type Instance struct {
 	State State
 	// Account is the AWS account, GCP project or Azure subscription.
@@ -96,7 +96,7 @@ type Config struct {
 }
 
 // A Provider is one cloud, as the server sees it. Its errors are an
-// *attest.Refusal when the caller is at fault; any other error may pass.
+// *attest.Refusal when the caller is at fault; any other error may be temporary.
 type Provider interface {
 	// Verify returns the instance that made proof for binding. Anything that
 	// reaches that instance's metadata service can make one. Evidence from

@@ -30,3 +30,18 @@ func Fetch(client *http.Client, request *http.Request, limit int) (http.Response
 	whole.Body = io.NopCloser(bytes.NewReader(body))
 	return whole, body, nil
 }
+
+// BoundedClient is an HTTP client for a cloud's SDK, which would read a reply of any size.
+type BoundedClient struct {
+	Client *http.Client
+	Limit  int
+}
+
+// Do fails if the reply has more than Limit bytes.
+func (c BoundedClient) Do(request *http.Request) (*http.Response, error) {
+	reply, _, err := Fetch(c.Client, request, c.Limit)
+	if err != nil {
+		return nil, err
+	}
+	return &reply, nil
+}

@@ -8,8 +8,8 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/gcpwire"
 )
 
-// Covers reports whether a provider would ask about an instance. It says
-// nothing of any other, and that silence must never pass for the instance's end.
+// Covers reports whether a provider would ask about an instance. A provider
+// leaves any other out of its answer, which must never be taken to mean that it is gone.
 func (c Config) Covers(kind string, id ID) bool {
 	return slices.ContainsFunc(c.Scopes, func(s Scope) bool {
 		switch kind {

@@ -58,7 +58,7 @@ type Report struct {
 // errOtherKind passes a file on to the next reader.
 var errOtherKind = errors.New("it is not an EK certificate, a public key, a binary event log or a quote")
 
-// inspection is a report in the making.
+// inspection is a report, and the files that it is being made from.
 type inspection struct {
 	Report
 	data []byte
@@ -88,7 +88,7 @@ func Explain(r Request) (Report, error) {
 	if err := in.explain(); err != nil {
 		return Report{}, fmt.Errorf("%s: %w", r.File, err)
 	}
-	// An option that did nothing must not pass for a check that held.
+	// An option that was ignored must not look like a check that passed.
 	if in.cas != nil && in.Kind != KindEKCertificate && in.Kind != KindAzureDocument {
 		return Report{}, fmt.Errorf("--ca needs an EK certificate, and %s is of the kind %s", r.File, in.Kind)
 	}
@@ -107,7 +107,7 @@ func (in *inspection) explain() error {
 	return hint.Wrap(errOtherKind, "`spirelet-server inspect --help` shows how to save each")
 }
 
-// readFile goes by what it can read: the kernel gives the event log a size of zero.
+// readFile ignores the file's stated size: the kernel gives the event log a size of zero.
 func readFile(path string) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {

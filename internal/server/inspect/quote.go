@@ -81,7 +81,7 @@ func bankOf(id tpm2.TPMIAlgHash) tpmwire.Bank {
 	return tpmwire.Bank(fmt.Sprintf("%#04x", uint16(id)))
 }
 
-// checkDigest goes by the digest's size: the hash is that of a key that we do not have.
+// checkDigest infers the hash from the digest's size. The attestation key names it, but we do not have that key.
 func (values pcrValues) checkDigest(selections []Selection, digest []byte) error {
 	hashes := []crypto.Hash{crypto.SHA256, crypto.SHA384, crypto.SHA512, crypto.SHA1}
 	i := slices.IndexFunc(hashes, func(h crypto.Hash) bool { return h.Size() == len(digest) })

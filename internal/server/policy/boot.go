@@ -55,7 +55,7 @@ func (b *BootProfile) PCRs() []int {
 	return slices.Compact(indices)
 }
 
-// errFirmware is the cause of a refusal that no change to the profile can mend.
+// errFirmware is the cause of a refusal that no change to the profile can fix.
 var errFirmware = errors.New("turn on the SHA-256 PCR bank and measured boot in the firmware's TPM settings")
 
 // BootMismatch is the refusal of a machine that matches no set of its profile.
@@ -66,7 +66,7 @@ type BootMismatch struct {
 	// Got holds the machine's values for every PCR of that set. Adding it to
 	// the profile accepts the machine.
 	Got PCRSet
-	// SecureBoot tells an update of dbx from a switch that was thrown: both change PCR 7.
+	// SecureBoot tells an update of dbx from turning Secure Boot on or off: both change PCR 7.
 	SecureBoot verify.SecureBootState
 }
 
@@ -101,7 +101,7 @@ func (b *BootProfile) Judge(boot verify.Boot) error {
 	if err != nil {
 		return err
 	}
-	// Before the values: accepting those would not mend this.
+	// Checked before the PCR values, because accepting those would not fix this.
 	if b.RequireSecureBoot && boot.SecureBoot.State != verify.SecureBootOn {
 		return &SecureBootError{b.Name, boot.SecureBoot}
 	}

@@ -95,7 +95,7 @@ func (p *Policy) Changed(c BootChange) (*BootProfile, error) {
 	return &next, nil
 }
 
-// ChangeBoot writes only what differs, so the rest keeps its spelling.
+// ChangeBoot writes only what differs, so the rest keeps its formatting.
 func (e *Editor) ChangeBoot(c BootChange) error {
 	profile, err := e.policy.Changed(c)
 	if err != nil {

@@ -57,7 +57,7 @@ func render(path string, file *yamlfile.File) ([]byte, *Policy, error) {
 	}
 	p, err := Parse(path, data)
 	if placed, ok := errors.AsType[*yamlfile.Error](err); ok {
-		// Its line is one of a file that was never written.
+		// Drop the line number, which refers to a file that was never written.
 		err = fmt.Errorf("%s would not be valid, so it was not written: %w", path, placed.Err)
 	}
 	return data, p, err
@@ -147,7 +147,7 @@ func (e *Editor) Put(nodes ...Node) error {
 	return nil
 }
 
-// writeNode writes only what differs, so the rest keeps its spelling.
+// writeNode writes only what differs, so the rest keeps its formatting.
 func (e *Editor) writeNode(row yamlfile.Value, old, n Node) {
 	e.changed = true
 	if n.Name != old.Name {
@@ -195,7 +195,7 @@ func (n Node) differences(other Node) string {
 	return "it has " + strings.Join(parts, ", ")
 }
 
-// Replace makes text, which Parse has taken, the policy at path.
+// Replace makes text, which Parse has accepted, the policy at path.
 func Replace(path string, text []byte) error {
 	return yamlfile.Update(path, fileMode, func([]byte, bool) ([]byte, error) { return text, nil })
 }

@@ -5,7 +5,7 @@ import (
 	"testing"
 )
 
-func TestASlipInEKCertificatesNeverTurnsTheCheckOff(t *testing.T) {
+func TestAMistakeInEKCertificatesNeverTurnsTheCheckOff(t *testing.T) {
 	for section, want := range map[string]string{
 		"":                          `"trustedCAs" is missing`,
 		"{except: [a]}":             `"trustedCAs" is missing`,

@@ -26,7 +26,7 @@ type Identity struct {
 	Lifetime time.Duration
 	// Selectors, sorted, pick the program that gets the certificate. With none, the daemon does.
 	Selectors []string
-	// Privileged allows what has rights that no one has to bind.
+	// Privileged allows users and groups that have rights without any RBAC binding, and EtcdClient.
 	Privileged bool
 	// EtcdClient puts identity.EtcdClientName in the certificate.
 	EtcdClient bool

@@ -45,8 +45,8 @@ func TestTheExampleIsReadInFull(t *testing.T) {
 	if byEK, ok := p.NodeByEK(n.EK); !ok || !byEK.Equal(n) {
 		t.Errorf("by its EK, got %+v", byEK)
 	}
-	if stranger, ok := p.NodeByEK(digest("stranger")); ok {
-		t.Errorf("an unknown EK is %+v", stranger)
+	if unknown, ok := p.NodeByEK(digest("unknown")); ok {
+		t.Errorf("an unknown EK is %+v", unknown)
 	}
 }
 

@@ -26,7 +26,7 @@ const (
 	PrivateDNSName NameSource = "private-dns-name"
 )
 
-// Pool is a set of cloud machines that may join with no step for each.
+// Pool is a set of cloud machines that may join without being enrolled one by one.
 type Pool struct {
 	Name, Cloud string
 	cloud.Scope
@@ -61,7 +61,7 @@ func (p Pool) Allows(name string) bool {
 	return fits && err == nil
 }
 
-// dialect is how one cloud spells a pool.
+// dialect is the keys and formats of a pool on one cloud.
 type dialect struct {
 	accountKey, accountForm string
 	account, memberOf       *regexp.Regexp

@@ -30,7 +30,7 @@ type source struct {
 // newSource reads the policy at path. From then on report is called once for
 // each change: with the new policy, or with the one that stays in force and the
 // reason. It must not call the source. A policy that fails one of the checks
-// counts as invalid. If the first is, the source comes with the error.
+// counts as invalid. If the first policy is invalid, the error comes with a usable source.
 func newSource(path string, report func(*Policy, error), checks ...func(*Policy) error) (*source, error) {
 	s := &source{path: path, checks: checks, report: func(*Policy, error) {}}
 	s.refresh()

@@ -47,7 +47,7 @@ func TestABadFileLeavesTheLastGoodPolicyAndIsReportedOnce(t *testing.T) {
 	}
 	write(t, path, withNode("a"))
 	if err := s.Err(); err != nil || len(*reports) != 5 || (*reports)[4] != nil {
-		t.Errorf("after the mend: %v, and the reports are %v", err, *reports)
+		t.Errorf("after the fix: %v, and the reports are %v", err, *reports)
 	}
 }
 

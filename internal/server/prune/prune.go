@@ -1,5 +1,5 @@
 // Package prune removes from SPIRE what cloud instances leave behind. It acts
-// on the cloud's word alone: never on an error, and never on the policy.
+// only when the cloud says that an instance is gone, never on an error or on the policy.
 package prune
 
 import (
@@ -21,7 +21,7 @@ import (
 
 // pinGrace is how long the pin of an instance that is merely not listed
 // outlives its entries. Credentials for the wrong account list nothing, and
-// the nodes must come back by themselves once that is mended.
+// the nodes must come back by themselves once that is fixed.
 const pinGrace = 7 * 24 * time.Hour
 
 // Leftover is an instance that is gone, and that SPIRE still knows.
@@ -34,7 +34,7 @@ type Leftover struct {
 }
 
 // instancesIn returns every cloud machine that has entries, a pin or an approval,
-// with the key that counts: that of its entries, if it has any.
+// with the host key of its entries or, if it has none, of its pin or approval.
 func instancesIn(state *registry.State) []identity.Machine {
 	machines := map[identity.Machine]identity.Machine{}
 	for instance, approval := range state.Approvals {

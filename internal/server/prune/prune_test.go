@@ -36,11 +36,11 @@ pools: [{name: a, cloud: gcp, project: prod, region: us-east1, memberOf: instanc
 		pinned, missed time.Time
 		gone, keepsPin bool
 	}{
-		"a new one stays":              {"prod/us-east1-b/1", now, time.Time{}, false, false},
-		"one in no pool's place stays": {"prod/us-east10-b/1", lastYear, time.Time{}, false, false},
-		"an old one keeps its pin":     {"prod/us-east1-b/1", lastYear, time.Time{}, true, true},
-		"for a while":                  {"prod/us-east1-b/1", lastYear, now, false, false},
-		"and then loses it":            {"prod/us-east1-b/1", lastYear, lastYear, true, false},
+		"a new one stays":               {"prod/us-east1-b/1", now, time.Time{}, false, false},
+		"one in no pool's region stays": {"prod/us-east10-b/1", lastYear, time.Time{}, false, false},
+		"an old one keeps its pin":      {"prod/us-east1-b/1", lastYear, time.Time{}, true, true},
+		"for a while":                   {"prod/us-east1-b/1", lastYear, now, false, false},
+		"and then loses it":             {"prod/us-east1-b/1", lastYear, lastYear, true, false},
 	} {
 		state, machine := registry.NewState(), identity.Machine{Kind: cloud.GCP, ID: c.id, HostKey: "aa"}
 		state.Pins[machine.Instance()] = registry.Pin{Machine: machine, Time: c.pinned, Missed: c.missed}

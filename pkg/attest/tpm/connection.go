@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/google/go-tpm/tpm2"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 const (
@@ -61,7 +63,8 @@ func (c *connection) Send(command []byte) ([]byte, error) {
 	if len(command) > maxMessage {
 		return nil, fmt.Errorf("the command has %d bytes, and the limit is %d", len(command), maxMessage)
 	}
-	for pause := time.Millisecond; ; pause = min(2*pause, maxBackoff) {
+	backoff := retry.Backoff{First: time.Millisecond, Max: maxBackoff}
+	for {
 		response, err := c.roundTrip(command)
 		if err != nil {
 			c.broken = err
@@ -69,6 +72,7 @@ func (c *connection) Send(command []byte) ([]byte, error) {
 		}
 		code := tpm2.TPMRC(binary.BigEndian.Uint32(response[6:]))
 		busy := code == tpm2.TPMRCRetry || code == tpm2.TPMRCYielded || code == tpm2.TPMRCTesting
+		pause := backoff.NextBackOff()
 		if !busy || time.Until(c.deadline) < 2*pause {
 			return response, nil
 		}

@@ -16,7 +16,7 @@ import (
 
 const contextVersion = 1
 
-// savedContext spares deriving a key again, which takes up to 15 s. The TPM
+// savedContext avoids deriving a key again, which takes up to 15 s. The TPM
 // encrypts it, and only the same TPM can load it, until its next reset.
 type savedContext struct {
 	Version int `json:"version"`

@@ -43,7 +43,7 @@ func (c *chip) endorsementKey() (endorsementKey, error) {
 		if errors.Is(err, errUnsupported) {
 			continue
 		} else if err != nil {
-			// Another type is another identity, so no passing fault may lead to it.
+			// Another type is another identity, so no temporary fault may lead to it.
 			return endorsementKey{}, err
 		}
 		c.save(name, found)
@@ -55,7 +55,7 @@ func (c *chip) endorsementKey() (endorsementKey, error) {
 	return endorsementKey{}, errors.New("the chip supports none of RSA-2048, P-256, P-384 and RSA-3072")
 }
 
-// certifiedFirst prefers the types that the manufacturer provisioned. It goes by
+// certifiedFirst prefers the types that the manufacturer provisioned. It looks at
 // certificates, because stored keys do not outlive a clear of the TPM.
 func (c *chip) certifiedFirst(ekTypes []tpmwire.EKType) ([]tpmwire.EKType, error) {
 	var certified, others []tpmwire.EKType

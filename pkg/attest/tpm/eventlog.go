@@ -33,9 +33,9 @@ func (p *Prover) eventLog() []byte {
 	return log
 }
 
-// readAtMost does not go by the file's size, which securityfs gives as zero.
+// readAtMost ignores the file's size, which securityfs gives as zero.
 func readAtMost(path string, limit int64) ([]byte, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // a pipe must not hold the TPM
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0) // reading a pipe must not block while the TPM is locked
 	if err != nil {
 		return nil, err
 	}

@@ -187,7 +187,7 @@ func TestTheP384TemplateGivesTheKeyThatTheManufacturerMade(t *testing.T) {
 	}
 }
 
-func TestAPassingFaultNeverSelectsAnotherEK(t *testing.T) {
+func TestATemporaryFaultNeverSelectsAnotherEK(t *testing.T) {
 	r := newRelay(t, tpmtest.Start(t))
 	p := proverAt(t, r.socket)
 	for _, code := range []tpm2.TPMRC{tpm2.TPMRCObjectMemory, tpm2.TPMRCCanceled, tpm2.TPMRCNVUnavailable, tpm2.TPMRCNoResult, tpm2.TPMRCFailure} {

@@ -40,7 +40,7 @@ type Config struct {
 	// holds none, the first that it supports.
 	EKType string
 	// EKCertificateFile holds the endorsement key's certificate, and perhaps its
-	// chain, to send in the place of the chip's own.
+	// chain, to send instead of the chip's own.
 	EKCertificateFile string
 
 	_ [0]func() // not comparable, so that it can gain a field of any type

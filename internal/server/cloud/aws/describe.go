@@ -129,8 +129,8 @@ func (at place) convert(listed types.Instance) (cloud.Instance, error) {
 			return cloud.Instance{}, err
 		}
 	}
-	// The API is eventually consistent. A half-listed instance must pass neither
-	// for gone nor for too old; with no address, it cannot enrol until it is whole.
+	// The API is eventually consistent. A half-listed instance must count as
+	// neither gone nor too old. With no address, it cannot enrol until it is fully listed.
 	if instance.Created.IsZero() || instance.ProviderID == "" {
 		instance.Created, instance.Addresses = sdk.ToTime(listed.LaunchTime).UTC(), nil
 	}

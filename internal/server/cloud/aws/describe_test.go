@@ -187,7 +187,7 @@ func TestAProfileNamedAfterTheAccountIsPreferred(t *testing.T) {
 	w.wantDescribed(w.instance)
 }
 
-func TestMissingCredentialsAreAFaultThatPasses(t *testing.T) {
+func TestMissingCredentialsAreATemporaryFault(t *testing.T) {
 	w := newWorld(t)
 	w.useKeys(fake.Keys{})
 	w.restart()

@@ -69,7 +69,7 @@ func (*provider) Limits() cloud.Limits {
 	return cloud.Limits{Batch: 200, Interval: time.Second, ProofInterval: time.Second / 150}
 }
 
-// ParseID takes ACCOUNT/REGION/INSTANCE-ID, or a bare instance ID if all pools are in one place.
+// ParseID takes ACCOUNT/REGION/INSTANCE-ID, or a bare instance ID if all pools are in one account and region.
 func (p *provider) ParseID(_ context.Context, text string) (cloud.ID, error) {
 	instance := split(cloud.ID(text))
 	if !strings.Contains(text, "/") && len(p.sites) == 1 {

@@ -18,7 +18,7 @@ import (
 type checkedClient struct {
 	client *http.Client
 	limit  int
-	// root, if set, is the XML element of a successful reply. Without this
+	// root is the XML element of a successful reply. Without this
 	// check an empty reply could be read as "there are no such instances".
 	root string
 }
@@ -28,7 +28,7 @@ func (c checkedClient) Do(request *http.Request) (*http.Response, error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.root != "" && reply.StatusCode < http.StatusBadRequest {
+	if reply.StatusCode < http.StatusBadRequest {
 		var document struct{ XMLName xml.Name }
 		if reply.StatusCode != http.StatusOK || xml.Unmarshal(body, &document) != nil || document.XMLName.Local != c.root {
 			return nil, fmt.Errorf("the reply, with status %d, is not a valid %s", reply.StatusCode, c.root)

@@ -15,12 +15,13 @@ import (
 	"github.com/aws/smithy-go/logging"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // maxEC2Reply leaves each instance of a batch 160 KiB, for hundreds of pod addresses.
 const maxEC2Reply = 32 << 20
 
-// site is how the server reaches one place.
+// site is how the server reaches one region of one account.
 type site struct {
 	place
 	stsURL, ec2URL *url.URL
@@ -72,7 +73,7 @@ func (s *site) loadConfig(ctx context.Context) (sdk.Config, error) {
 		return config.LoadDefaultConfig(ctx,
 			config.WithSharedConfigProfile(profile),
 			config.WithRegion(s.region),
-			config.WithHTTPClient(checkedClient{client: s.client, limit: maxSTSReply}),
+			config.WithHTTPClient(cloud.BoundedClient{Client: s.client, Limit: maxSTSReply}),
 			config.WithLogger(logging.Nop{}))
 	}
 	loaded, err := load(s.profile())

@@ -80,7 +80,7 @@ func checkProof(proof awswire.Proof, region string) error {
 	return nil
 }
 
-// caller is STS's word on who signed a request.
+// caller is STS's answer to who signed a request.
 type caller struct {
 	XMLName xml.Name `xml:"GetCallerIdentityResponse"`
 	ARN     []string `xml:"GetCallerIdentityResult>Arn"`

@@ -97,12 +97,12 @@ func (p *provider) authenticate(ctx context.Context, der []byte, nonce, subscrip
 	return signed, nil
 }
 
-// confirm checks that the place which a VM named is its own. Azure signs only the UUID.
+// confirm checks that the resource ID which a VM sent is its own. Azure signs only the UUID.
 func (p *provider) confirm(ctx context.Context, vm azurewire.VM) error {
 	if p.confirmed.has(vm) {
 		return nil
 	}
-	if err := p.confirmed.awaitTurn(ctx, vm); err != nil {
+	if err := p.confirmed.awaitQuota(ctx, vm); err != nil {
 		return fmt.Errorf("too many VMs wait for Resource Manager: %w", err)
 	}
 	found, err := p.api.machine(ctx, vm.Resource)
@@ -120,7 +120,7 @@ func (p *provider) confirm(ctx context.Context, vm azurewire.VM) error {
 	return nil
 }
 
-// Remember implements cloud.Rememberer: an enrolled VM was found at its place once.
+// Remember implements cloud.Rememberer: an enrolled VM was found under its resource ID once.
 func (p *provider) Remember(id cloud.ID) {
 	if vm, err := azurewire.ParseID(string(id)); err == nil {
 		p.confirmed.add(vm)

@@ -47,7 +47,7 @@ func TestAVMIsDescribedAsTheControllerManagerExpects(t *testing.T) {
 	}
 }
 
-func TestAVMCannotNameAnotherVMsPlace(t *testing.T) {
+func TestAVMCannotNameAnotherVMsResourceID(t *testing.T) {
 	simulate(t, func(t *testing.T, b *bench) {
 		outsider, _ := b.cloud.Launch(cloudfake.Machine{Name: "outsider", Outsider: true})
 		peer, _ := b.cloud.Launch(cloudfake.Machine{Name: "peer"})
@@ -83,7 +83,7 @@ func TestAVMHasOneIDWhateverItSends(t *testing.T) {
 	})
 }
 
-func TestAPlaceOutsideEveryPoolIsRefusedBeforeAnyRequest(t *testing.T) {
+func TestAResourceOutsideEveryPoolIsRefusedBeforeAnyRequest(t *testing.T) {
 	simulate(t, func(t *testing.T, b *bench) {
 		for own, other := range map[string]string{b.cloud.Scope().Account: otherUUID, "cluster_nodes": "cluster", "workers": "work"} {
 			place := strings.Replace(b.path(b.id), own, other, 1)
@@ -142,7 +142,7 @@ func TestDescribeFollowsAVMThroughItsLife(t *testing.T) {
 	})
 }
 
-func TestAVMIsGoneOnceAnotherHasItsPlace(t *testing.T) {
+func TestAVMIsGoneOnceAnotherHasItsResourceID(t *testing.T) {
 	simulate(t, func(t *testing.T, b *bench) {
 		b.admit(wholeGroup)
 		old, _ := b.cloud.LaunchAs(fake.Standalone, cloudfake.Machine{Name: "web"})
@@ -154,7 +154,7 @@ func TestAVMIsGoneOnceAnotherHasItsPlace(t *testing.T) {
 	})
 }
 
-func TestOnlyResourceManagersOwnWordMakesAVMGone(t *testing.T) {
+func TestOnlyResourceManagersOwnAnswerMakesAVMGone(t *testing.T) {
 	for name, spoil := range map[string]func(*http.Response){
 		"a proxy's 404":        answer(http.StatusNotFound, "<html>Not found</html>"),
 		"an unknown account":   answer(http.StatusNotFound, `{"error":{"code":"SubscriptionNotFound"}}`),

@@ -180,7 +180,7 @@ func wantRefusal(t *testing.T, err error, code, text string) {
 	}
 }
 
-// wantFault wants an error that may pass, in one line, with no token.
+// wantFault wants a temporary error, in one line, with no token.
 func wantFault(t *testing.T, err error, text string) {
 	t.Helper()
 	if _, refused := errors.AsType[*attest.Refusal](err); err == nil || refused || !strings.Contains(err.Error(), text) {

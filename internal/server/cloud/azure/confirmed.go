@@ -26,36 +26,36 @@ const (
 type confirmed struct {
 	lookups *rate.Limiter
 
-	mu       sync.Mutex
-	places   map[string]azurewire.Resource // by UUID
-	limiters map[string]*rate.Limiter      // by UUID
+	mu        sync.Mutex
+	resources map[string]azurewire.Resource // by UUID
+	limiters  map[string]*rate.Limiter      // by UUID
 }
 
 func newConfirmed() *confirmed {
 	return &confirmed{
-		lookups:  rate.NewLimiter(rate.Every(lookupInterval), lookupBurst),
-		places:   map[string]azurewire.Resource{},
-		limiters: map[string]*rate.Limiter{},
+		lookups:   rate.NewLimiter(rate.Every(lookupInterval), lookupBurst),
+		resources: map[string]azurewire.Resource{},
+		limiters:  map[string]*rate.Limiter{},
 	}
 }
 
 func (c *confirmed) has(vm azurewire.VM) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.places[vm.UUID] == vm.Resource
+	return c.resources[vm.UUID] == vm.Resource
 }
 
 func (c *confirmed) add(vm azurewire.VM) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if len(c.places) >= maxRemembered {
-		clear(c.places)
+	if len(c.resources) >= maxRemembered {
+		clear(c.resources)
 	}
-	c.places[vm.UUID] = vm.Resource
+	c.resources[vm.UUID] = vm.Resource
 }
 
-// awaitTurn fails at once if the turn would come after ctx's deadline.
-func (c *confirmed) awaitTurn(ctx context.Context, vm azurewire.VM) error {
+// awaitQuota fails at once if the wait would end after ctx's deadline.
+func (c *confirmed) awaitQuota(ctx context.Context, vm azurewire.VM) error {
 	c.mu.Lock()
 	if len(c.limiters) >= maxRemembered {
 		clear(c.limiters)

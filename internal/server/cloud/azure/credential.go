@@ -18,11 +18,11 @@ var (
 	jwt     = regexp.MustCompile(`eyJ[\w.-]*`)
 )
 
-// discreet shortens a credential's errors. The SDK's quote the whole of a reply
+// redactedCredential shortens a credential's errors. The SDK's errors quote the whole of a reply
 // that it could not parse, which may hold a token.
-type discreet struct{ azcore.TokenCredential }
+type redactedCredential struct{ azcore.TokenCredential }
 
-func (d discreet) GetToken(ctx context.Context, options policy.TokenRequestOptions) (azcore.AccessToken, error) {
+func (d redactedCredential) GetToken(ctx context.Context, options policy.TokenRequestOptions) (azcore.AccessToken, error) {
 	token, err := d.TokenCredential.GetToken(ctx, options)
 	if err == nil {
 		return token, nil

@@ -31,7 +31,7 @@ const (
 	fetchTimeout  = 10 * time.Second
 	fetchInterval = 10 * time.Second
 	fetchBurst    = 2 * maxHops
-	// refetchAfter is how long a file stands, once fetched. A failure stands for fetchInterval.
+	// refetchAfter is how long a fetched file is reused. A failure is remembered for fetchInterval.
 	refetchAfter = time.Minute
 )
 
@@ -48,9 +48,9 @@ type issuers struct {
 	// expire, so neither an outage nor a forger takes them away.
 	proven atomic.Pointer[x509.CertPool]
 
-	turn    chan struct{} // held while fetching, and guards what follows
-	limiter *rate.Limiter
-	recent  map[string]fetched
+	fetching chan struct{} // held while fetching, and guards what follows
+	limiter  *rate.Limiter
+	recent   map[string]fetched
 }
 
 type fetched struct {
@@ -78,7 +78,7 @@ func newIssuers(config cloud.Config, partition partition) (*issuers, error) {
 		repositories: partition.repositories,
 		mirror:       strings.TrimSuffix(config.ProofEndpoint, "/"),
 		client:       config.Client,
-		turn:         make(chan struct{}, 1),
+		fetching:     make(chan struct{}, 1),
 		limiter:      rate.NewLimiter(rate.Every(fetchInterval), fetchBurst),
 		recent:       map[string]fetched{},
 	}
@@ -93,8 +93,8 @@ func (i *issuers) verify(ctx context.Context, signer *x509.Certificate) error {
 		return nil
 	}
 	select {
-	case i.turn <- struct{}{}:
-		defer func() { <-i.turn }()
+	case i.fetching <- struct{}{}:
+		defer func() { <-i.fetching }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -165,11 +165,11 @@ func (i *issuers) fetch(ctx context.Context, source string) (*x509.Certificate, 
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), fetchTimeout)
 	defer cancel()
 	issuer, err := i.download(ctx, source)
-	stands := refetchAfter
+	reuseFor := refetchAfter
 	if err != nil {
-		stands = fetchInterval
+		reuseFor = fetchInterval
 	}
-	i.recent[source] = fetched{issuer, err, time.Now().Add(stands)}
+	i.recent[source] = fetched{issuer, err, time.Now().Add(reuseFor)}
 	return issuer, err
 }
 

@@ -55,7 +55,7 @@ func (m machine) check() error {
 	return nil
 }
 
-// is also requires the place to be the VM's own and not an alias, which would
+// is also requires the resource ID to be the VM's own and not an alias, which would
 // give it a second ID. A flexible scale set's VM named "7" would have one.
 func (m machine) is(vm azurewire.VM) bool {
 	own, _ := azurewire.ParseResource(m.ID) // passed check

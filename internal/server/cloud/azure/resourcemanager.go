@@ -51,7 +51,7 @@ func newResourceManager(config cloud.Config, partition partition) (*resourceMana
 		return nil, fmt.Errorf("the apiEndpoint %q is not an https URL", config.APIEndpoint)
 	}
 	options := policy.ClientOptions{
-		Transport: boundedClient{config.Client, maxReply},
+		Transport: cloud.BoundedClient{Client: config.Client, Limit: maxReply},
 		// A node is waiting, and will ask again. After a longer Retry-After the SDK gives up at once.
 		Retry: policy.RetryOptions{MaxRetries: 2, RetryDelay: 200 * time.Millisecond, MaxRetryDelay: 5 * time.Second, TryTimeout: 15 * time.Second},
 	}
@@ -64,7 +64,7 @@ func newResourceManager(config cloud.Config, partition partition) (*resourceMana
 	if err != nil {
 		return nil, fmt.Errorf("choosing Azure credentials: %w", err)
 	}
-	bearer := runtime.NewBearerTokenPolicy(discreet{credential}, []string{partition.audience + "/.default"}, nil)
+	bearer := runtime.NewBearerTokenPolicy(redactedCredential{credential}, []string{partition.audience + "/.default"}, nil)
 	return &resourceManager{endpoint, runtime.NewPipeline("spirelet", "v1", runtime.PipelineOptions{PerRetry: []policy.Policy{bearer}}, &options)}, nil
 }
 

@@ -51,7 +51,7 @@ func (p *provider) lookUp(ctx context.Context, at place, numbers []string, resou
 			resources[id] = &listed[i]
 			continue
 		}
-		// Absence from a list is too little to evict a node on.
+		// Absence from a list is not enough to evict a node.
 		switch found, err := p.compute.get(ctx, at, number); {
 		case isNotFound(err):
 			resources[id] = nil
@@ -94,7 +94,7 @@ func (p *provider) describe(ctx context.Context, id gcpwire.Instance, found *res
 }
 
 // describeAbsent judges an instance for which the API answers "not found".
-// Compute Engine keeps no record of a deleted one, so that is its word for
+// Compute Engine keeps no record of a deleted one, so that answer means
 // gone, unless something shows that the instance is only new.
 func (p *provider) describeAbsent(ctx context.Context, id gcpwire.Instance, current *lookup) (cloud.Instance, error) {
 	at := placeOf(id)

@@ -19,7 +19,7 @@ const (
 	// refetchInterval bounds the requests that tokens with made-up key IDs can cause.
 	refetchInterval = 10 * time.Second
 	maxKeyLifetime  = 24 * time.Hour
-	// keyGrace is how long expired keys still serve while no new ones can be had.
+	// keyGrace is how long expired keys still serve while no new ones can be fetched.
 	keyGrace    = 6 * time.Hour
 	maxKeysSize = 256 << 10
 )
@@ -30,9 +30,9 @@ var errUnknownKey = errors.New("unknown signing key")
 type keyCache struct {
 	client *http.Client
 	url    string
-	// turn is held while fetching. Tokens with a known, fresh key never wait for it.
-	turn chan struct{}
-	set  atomic.Pointer[keySet]
+	// fetching is held while fetching. Tokens with a known, fresh key never wait for it.
+	fetching chan struct{}
+	set      atomic.Pointer[keySet]
 }
 
 type keySet struct {
@@ -44,21 +44,21 @@ type keySet struct {
 }
 
 func newKeyCache(client *http.Client, url string) *keyCache {
-	c := &keyCache{client: client, url: url, turn: make(chan struct{}, 1)}
+	c := &keyCache{client: client, url: url, fetching: make(chan struct{}, 1)}
 	c.set.Store(&keySet{})
 	return c
 }
 
 // find returns errUnknownKey only if a set fetched after the call lacks the
-// key. Otherwise a stranger who used up the fetches could have a node refused.
+// key. Otherwise an unenrolled caller that used up the fetches could have a node refused.
 func (c *keyCache) find(ctx context.Context, id string) (*rsa.PublicKey, error) {
 	asked := time.Now()
 	if set := c.set.Load(); set.keys[id] != nil && asked.Before(set.expires) {
 		return set.keys[id], nil
 	}
 	select {
-	case c.turn <- struct{}{}:
-		defer func() { <-c.turn }()
+	case c.fetching <- struct{}{}:
+		defer func() { <-c.fetching }()
 	case <-ctx.Done():
 		return nil, fmt.Errorf("waiting for Google's signing keys: %w", ctx.Err())
 	}

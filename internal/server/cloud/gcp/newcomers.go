@@ -12,7 +12,7 @@ import (
 const listingDelay = 10 * time.Minute
 
 // newcomers remembers the instances made within listingDelay, to tell one that
-// the API does not know yet from one that it knows no more.
+// the API does not know yet from one that was deleted.
 type newcomers struct {
 	mu    sync.Mutex
 	byID  map[gcpwire.Instance]newcomer

@@ -29,7 +29,7 @@ func (e *statusError) Error() string {
 	return text
 }
 
-// isNotFound is true only for the API's own word, not for a 404 of some proxy on the way.
+// isNotFound is true only for the API's own answer, not for a 404 of some proxy on the way.
 func isNotFound(err error) bool {
 	e, ok := errors.AsType[*statusError](err)
 	return ok && e.status == http.StatusNotFound && e.reason == "notFound"

@@ -27,7 +27,7 @@ type resource struct {
 	} `json:"networkInterfaces"`
 }
 
-// describe returns all but the instance's groups, which it has no trustworthy word of.
+// describe returns all but the instance's groups, since an instance's own record of those can be forged.
 func (r resource) describe(at place) (cloud.Instance, error) {
 	if !nameForm.MatchString(r.Name) || r.Status == "" || r.Created.IsZero() {
 		return cloud.Instance{}, errors.New("it lacks a valid name, status or time of creation")

@@ -66,7 +66,7 @@ func TestEveryClaimIsChecked(t *testing.T) {
 			{"instance_id", nil, "describes no"},
 			{"instance_name", nil, "describes no"},
 			{"instance_creation_timestamp", nil, "describes no"},
-			{"project_id", "strangers-project", "another instance's"},
+			{"project_id", "other-project", "another instance's"},
 			{"zone", "us-east1-b", "another instance's"},
 			{"instance_id", "7", "another instance's"},
 			{"instance_id", 7, "malformed claims"},
@@ -120,12 +120,12 @@ func TestOnlyRS256ByGooglesKeysIsBelieved(t *testing.T) {
 	})
 }
 
-func TestStrangersAreRefusedBeforeAnyRequest(t *testing.T) {
+func TestInstancesOutsideThePoolsAreRefusedBeforeAnyRequest(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		id, _ := w.launch("a")
 		token := w.token(id, binding, "full")
 		for claimed, code := range map[cloud.ID]string{
-			"strangers-project/europe-west1-b/1":            wire.CodeNoPool,
+			"other-project/europe-west1-b/1":                wire.CodeNoPool,
 			"example-project/europe-west10-b/1":             wire.CodeNoPool,
 			"example-project/europe-west1-b/1) OR (id != 1": wire.CodeBadEvidence,
 			"example-project/europe-west1-b/01":             wire.CodeBadEvidence,

@@ -58,8 +58,8 @@ func parseCertificate(raw cryptobyte.String) (*x509.Certificate, error) {
 		!fields.ReadASN1(&serial, der.INTEGER) {
 		return nil, ErrFormat
 	}
-	var mended cryptobyte.Builder
-	mended.AddASN1(der.SEQUENCE, func(b *cryptobyte.Builder) {
+	var fixed cryptobyte.Builder
+	fixed.AddASN1(der.SEQUENCE, func(b *cryptobyte.Builder) {
 		b.AddASN1(der.SEQUENCE, func(b *cryptobyte.Builder) {
 			b.AddBytes(version)
 			b.AddASN1BigInt(new(big.Int).SetBytes(serial))
@@ -67,7 +67,7 @@ func parseCertificate(raw cryptobyte.String) (*x509.Certificate, error) {
 		})
 		b.AddBytes(signature)
 	})
-	cert, err := x509.ParseCertificate(mended.BytesOrPanic())
+	cert, err := x509.ParseCertificate(fixed.BytesOrPanic())
 	if err != nil {
 		return nil, fmt.Errorf("the certificate is damaged: %.200q", err.Error())
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/verify"
 )
 
-// SecureBootPCR holds the switch of Secure Boot, its keys and their uses.
+// SecureBootPCR measures whether Secure Boot is on, its keys, and each use of a key.
 const SecureBootPCR = 7
 
 // ReadSecureBoot judges the log that a machine sent with a verified quote.
@@ -76,15 +76,15 @@ const (
 )
 
 var (
-	theSwitch   = variable{globalGUID, "SecureBoot"}
+	secureBoot  = variable{globalGUID, "SecureBoot"}
 	platformKey = variable{globalGUID, "PK"}
 	exchangeKey = variable{globalGUID, "KEK"}
 	database    = variable{databaseGUID, "db"}
-	shimSwitch  = variable{shimGUID, "MokSBState"}
+	shimState   = variable{shimGUID, "MokSBState"}
 )
 
 // remark matches a vendor's note on some other setting, such as "DMA Protection
-// Disabled". No variable can pass for one, since its lengths hold zero bytes.
+// Disabled". No variable can be mistaken for one, since its lengths hold zero bytes.
 var remark = regexp.MustCompile(`^[ -~]+\x00?$`)
 
 // reading is what the events of PCR 7 have said so far.
@@ -117,11 +117,11 @@ func (r *reading) add(hash crypto.Hash, event attest.Event) error {
 	switch {
 	case !ok:
 		return fmt.Errorf("%.40q is of no known kind", data)
-	case name == shimSwitch && !bytes.Equal(value, []byte{0}):
+	case name == shimState && !bytes.Equal(value, []byte{0}):
 		return errors.New("shim's checks are turned off; `mokutil --enable-validation` turns them on")
 	case name == database && again:
 		r.keyUsed = true // the entry of db that let a program run
-	case (name == theSwitch || name == platformKey || name == exchangeKey) && (again || r.separated):
+	case (name == secureBoot || name == platformKey || name == exchangeKey) && (again || r.separated):
 		return fmt.Errorf("%s was measured twice, or after the separator", name.name)
 	case !r.separated:
 		r.settings[name] = value
@@ -130,7 +130,7 @@ func (r *reading) add(hash crypto.Hash, event attest.Event) error {
 }
 
 func (r *reading) state() (verify.SecureBootState, error) {
-	value, logged := r.settings[theSwitch]
+	value, logged := r.settings[secureBoot]
 	switch {
 	case !r.separated:
 		return "", errors.New("PCR 7 has no separator, so the firmware's events cannot be told from later ones")

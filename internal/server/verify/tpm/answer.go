@@ -9,6 +9,7 @@ import (
 	"crypto/subtle"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"maps"
 	"math/big"
 	"slices"
@@ -39,135 +40,105 @@ var (
 	errDigest          = errors.New("the PCR values do not match the quote")
 )
 
-// answer is a proof under verification. Each step may rely on those before it.
-type answer struct {
-	claim   *claim
-	message json.RawMessage
-	binding attest.Binding
-
-	proof     tpmwire.Proof
-	signature *tpm2.TPMTSignature
-	// signs reports whether the signature is the AK's, for a SHA-256 digest.
-	signs     func(digest []byte) bool
-	statement *tpm2.TPMSAttest
-	quote     *tpm2.TPMSQuoteInfo
-}
-
-func (a *answer) steps() []func() error {
-	return []func() error{
-		a.decode,
-		a.checkSizes,
-		a.checkSecret,
-		a.parseSignature,
-		a.checkSignatureScheme,
-		a.checkSignature,
-		a.parseQuote,
-		a.checkMagic,
-		a.checkType,
-		a.checkBinding,
-		a.checkBankCount,
-		a.checkQuotedBank,
-		a.checkQuotedPCRs,
-		a.checkValueIndices,
-		a.checkValueSizes,
-		a.checkDigest,
+// checkProof returns the proof if it answers the claim's challenge, in this exchange.
+func (c *claim) checkProof(message json.RawMessage, binding attest.Binding) (*tpmwire.Proof, error) {
+	var proof tpmwire.Proof
+	if json.Unmarshal(message, &proof) != nil {
+		return nil, errProofFormat
 	}
+	if len(proof.EventLog) > tpmwire.MaxEventLog || len(proof.EKCertificate) > tpmwire.MaxEKCertificate || len(proof.EKIntermediates) > tpmwire.MaxEKIntermediates {
+		return nil, errProofSize
+	}
+	// The secret shows that the AK is in the EK's TPM. It does not tie the proof to this exchange: the binding does.
+	if subtle.ConstantTimeCompare(proof.Secret, c.secret) != 1 {
+		return nil, errSecret
+	}
+	if err := checkSignature(c.ak, proof.Quote, proof.Signature); err != nil {
+		return nil, err
+	}
+	quote, err := parseQuote(proof.Quote, binding)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkPCRs(quote, c.challenge, proof.PCRs); err != nil {
+		return nil, err
+	}
+	return &proof, nil
 }
 
-func (a *answer) decode() error {
-	return require(json.Unmarshal(a.message, &a.proof) == nil, errProofFormat)
-}
-
-func (a *answer) checkSizes() error {
-	return require(len(a.proof.EventLog) <= tpmwire.MaxEventLog && len(a.proof.EKCertificate) <= tpmwire.MaxEKCertificate &&
-		len(a.proof.EKIntermediates) <= tpmwire.MaxEKIntermediates, errProofSize)
-}
-
-// This puts the AK in the EK's TPM. It does not tie the proof to this
-// exchange: the binding does.
-func (a *answer) checkSecret() error {
-	return require(subtle.ConstantTimeCompare(a.proof.Secret, a.claim.secret) == 1, errSecret)
-}
-
-func (a *answer) parseSignature() (err error) {
-	a.signature, err = tpmwire.Parse[tpm2.TPMTSignature](a.proof.Signature)
-	return because(errSignatureFormat, err)
-}
-
-func (a *answer) checkSignatureScheme() error {
-	switch key := a.claim.akKey.(type) {
+func checkSignature(ak crypto.PublicKey, quote, encoded []byte) error {
+	parsed, err := tpmwire.Parse[tpm2.TPMTSignature](encoded)
+	if err != nil {
+		return fmt.Errorf("%w: %w", errSignatureFormat, err)
+	}
+	digest := sha256.Sum256(quote)
+	var valid bool
+	switch key := ak.(type) {
 	case *ecdsa.PublicKey:
-		if signature, err := a.signature.Signature.ECDSA(); err == nil && signature.Hash == tpm2.TPMAlgSHA256 {
-			r, s := new(big.Int).SetBytes(signature.SignatureR.Buffer), new(big.Int).SetBytes(signature.SignatureS.Buffer)
-			a.signs = func(digest []byte) bool { return ecdsa.Verify(key, digest, r, s) }
+		signature, err := parsed.Signature.ECDSA()
+		if err != nil || signature.Hash != tpm2.TPMAlgSHA256 {
+			return errSignatureScheme
 		}
+		valid = ecdsa.Verify(key, digest[:], new(big.Int).SetBytes(signature.SignatureR.Buffer), new(big.Int).SetBytes(signature.SignatureS.Buffer))
 	case *rsa.PublicKey:
-		if signature, err := a.signature.Signature.RSASSA(); err == nil && signature.Hash == tpm2.TPMAlgSHA256 {
-			a.signs = func(digest []byte) bool {
-				return rsa.VerifyPKCS1v15(key, crypto.SHA256, digest, signature.Sig.Buffer) == nil
-			}
+		signature, err := parsed.Signature.RSASSA()
+		if err != nil || signature.Hash != tpm2.TPMAlgSHA256 {
+			return errSignatureScheme
 		}
+		valid = rsa.VerifyPKCS1v15(key, crypto.SHA256, digest[:], signature.Sig.Buffer) == nil
+	default:
+		return errSignatureScheme
 	}
-	return require(a.signs != nil, errSignatureScheme)
-}
-
-func (a *answer) checkSignature() error {
-	digest := sha256.Sum256(a.proof.Quote)
-	return require(a.signs(digest[:]), errSignature)
-}
-
-func (a *answer) parseQuote() (err error) {
-	a.statement, err = tpmwire.Parse[tpm2.TPMSAttest](a.proof.Quote)
-	return because(errQuoteFormat, err)
-}
-
-// A restricted key signs any data of the caller's that does not start with the
-// magic. go-tpm's parser does not look at it.
-func (a *answer) checkMagic() error {
-	return require(a.statement.Magic == tpm2.TPMGeneratedValue, errMagic)
-}
-
-func (a *answer) checkType() (err error) {
-	a.quote, err = a.statement.Attested.Quote()
-	return require(err == nil && a.statement.Type == tpm2.TPMSTAttestQuote, errType)
-}
-
-func (a *answer) checkBinding() error {
-	return require(bytes.Equal(a.statement.ExtraData.Buffer, a.binding[:]), errBinding)
-}
-
-func (a *answer) checkBankCount() error {
-	return require(len(a.quote.PCRSelect.PCRSelections) == 1, errBankCount)
-}
-
-func (a *answer) checkQuotedBank() error {
-	id, _ := a.claim.challenge.Bank.Algorithm()
-	return require(a.quote.PCRSelect.PCRSelections[0].Hash == id, errQuotedBank)
-}
-
-// Otherwise a register that software can reset and fill could stand in for one
-// that the firmware extended.
-func (a *answer) checkQuotedPCRs() error {
-	return require(slices.Equal(tpmwire.Indices(a.quote.PCRSelect.PCRSelections[0]), a.claim.challenge.PCRs), errQuotedPCRs)
-}
-
-func (a *answer) checkValueIndices() error {
-	return require(slices.Equal(slices.Sorted(maps.Keys(a.proof.PCRs)), a.claim.challenge.PCRs), errValueIndices)
-}
-
-// The digest is the same wherever the joined values are cut.
-func (a *answer) checkValueSizes() error {
-	_, size := a.claim.challenge.Bank.Algorithm()
-	for _, value := range a.proof.PCRs {
-		if len(value) != size {
-			return errValueSize
-		}
+	if !valid {
+		return errSignature
 	}
 	return nil
 }
 
-// This does not prove that firmware extended the bank: the policy refuses one
-// that is all zero.
-func (a *answer) checkDigest() error {
-	return require(bytes.Equal(a.quote.PCRDigest.Buffer, tpmwire.PCRDigest(a.proof.PCRs)), errDigest)
+// parseQuote accepts only a quote that a TPM made for this exchange.
+func parseQuote(encoded []byte, binding attest.Binding) (*tpm2.TPMSQuoteInfo, error) {
+	statement, err := tpmwire.Parse[tpm2.TPMSAttest](encoded)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errQuoteFormat, err)
+	}
+	// A restricted key signs any data of the caller's that does not start with the
+	// magic. go-tpm's parser does not look at it.
+	if statement.Magic != tpm2.TPMGeneratedValue {
+		return nil, errMagic
+	}
+	quote, err := statement.Attested.Quote()
+	if err != nil || statement.Type != tpm2.TPMSTAttestQuote {
+		return nil, errType
+	}
+	if !bytes.Equal(statement.ExtraData.Buffer, binding[:]) {
+		return nil, errBinding
+	}
+	return quote, nil
+}
+
+// checkPCRs accepts values only if they are the quoted ones, of the PCRs that were asked for.
+// That does not prove that firmware extended the bank: the policy refuses one that is all zero.
+func checkPCRs(quote *tpm2.TPMSQuoteInfo, asked tpmwire.Challenge, values map[int][]byte) error {
+	bank, size := asked.Bank.Algorithm()
+	switch quoted := quote.PCRSelect.PCRSelections; {
+	case len(quoted) != 1:
+		return errBankCount
+	case quoted[0].Hash != bank:
+		return errQuotedBank
+	case !slices.Equal(tpmwire.Indices(quoted[0]), asked.PCRs):
+		// A PCR that software can reset and fill must not stand in for one that the firmware extended.
+		return errQuotedPCRs
+	case !slices.Equal(slices.Sorted(maps.Keys(values)), asked.PCRs):
+		return errValueIndices
+	}
+	// The digest covers the joined values, so it does not fix where each one ends.
+	for _, value := range values {
+		if len(value) != size {
+			return errValueSize
+		}
+	}
+	if !bytes.Equal(quote.PCRDigest.Buffer, tpmwire.PCRDigest(values)) {
+		return errDigest
+	}
+	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"errors"
+	"fmt"
 
 	"github.com/google/go-tpm/tpm2"
 
@@ -29,61 +30,83 @@ var (
 	errAKInvalid      = errors.New("the attestation key is not a valid public key")
 )
 
-// claim is a machine's evidence on its way to a challenge. Each step may rely
-// on those before it. None proves anything yet: public keys are public.
+// claim is a machine's evidence, once it is known to be well formed. It proves
+// nothing yet, since anyone can send public keys.
 type claim struct {
-	message json.RawMessage
-
-	evidence  tpmwire.Evidence
-	ekForm    form
-	akForm    form
-	ek, ak    *tpm2.TPMTPublic
-	ekHash    identity.Digest
-	akKey     crypto.PublicKey
+	ekHash identity.Digest
+	ak     crypto.PublicKey
+	// secret is inside challenge. Only a TPM that holds both keys can recover it.
 	secret    []byte
 	challenge tpmwire.Challenge
 }
 
-func (c *claim) steps() []func() error {
-	return []func() error{
-		c.decode,
-		c.checkBank,
-		c.checkEKTemplate,
-		c.parseEK,
-		c.checkEKSize,
-		c.hashEK,
-		c.checkAKTemplate,
-		c.parseAK,
-		c.checkAKKey,
-		c.sealSecret,
+// readClaim checks the evidence's keys, and makes the challenge for them.
+func readClaim(message json.RawMessage) (*claim, error) {
+	var evidence tpmwire.Evidence
+	if json.Unmarshal(message, &evidence) != nil {
+		return nil, errEvidenceFormat
 	}
+	// Whether a bank is good enough to judge a boot by is for the policy to say.
+	if _, size := evidence.Bank.Algorithm(); size == 0 {
+		return nil, errBank
+	}
+
+	ek, err := parseEK(evidence.EK)
+	if err != nil {
+		return nil, err
+	}
+	if !hasDeclaredSize(ek) {
+		return nil, errEKSize
+	}
+	c := &claim{secret: make([]byte, secretSize), challenge: tpmwire.Challenge{Bank: evidence.Bank, PCRs: tpmwire.BootPCRs()}}
+	if _, c.ekHash, err = publicKey(ek); err != nil {
+		return nil, fmt.Errorf("%w: %w", errEKInvalid, err)
+	}
+	if c.ak, err = parseAK(evidence.AK); err != nil {
+		return nil, err
+	}
+
+	_, _ = rand.Read(c.secret) // never fails
+	if c.challenge.Credential, c.challenge.Seed, err = seal(c.secret, ek, evidence.AK); err != nil {
+		return nil, fmt.Errorf("%w: %w", errEKInvalid, err)
+	}
+	return c, nil
 }
 
-func (c *claim) decode() error {
-	return require(json.Unmarshal(c.message, &c.evidence) == nil, errEvidenceFormat)
+// parseEK accepts only the standard templates. The EK's hash covers the key alone,
+// so the hash and cipher that protect the secret must not be the sender's to choose.
+func parseEK(encoded []byte) (*tpm2.TPMTPublic, error) {
+	form, fits := formOf(encoded, ekForms)
+	if !fits {
+		return nil, errEKTemplate
+	}
+	ek, whole := form.parse(encoded)
+	if !whole {
+		return nil, errEKFormat
+	}
+	return ek, nil
 }
 
-// Whether a bank is good enough to judge a boot by is for the policy to say.
-func (c *claim) checkBank() error {
-	_, size := c.evidence.Bank.Algorithm()
-	return require(size != 0, errBank)
+// parseAK accepts only our templates. An AK that is not restricted would sign a made-up
+// quote, and one that is not fixed to its TPM, or was not made there, may have a copy outside.
+func parseAK(encoded []byte) (crypto.PublicKey, error) {
+	form, fits := formOf(encoded, akForms)
+	if !fits {
+		return nil, errAKTemplate
+	}
+	ak, whole := form.parse(encoded)
+	if !whole {
+		return nil, errAKFormat
+	}
+	if !hasDeclaredSize(ak) {
+		return nil, errAKInvalid
+	}
+	key, _, err := publicKey(ak)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errAKInvalid, err)
+	}
+	return key, nil
 }
-
-// The EK's hash covers the key alone, so the hash and cipher that protect the
-// secret must not be the sender's to choose.
-func (c *claim) checkEKTemplate() error {
-	var fits bool
-	c.ekForm, fits = formOf(c.evidence.EK, ekForms)
-	return require(fits, errEKTemplate)
-}
-
-func (c *claim) parseEK() error {
-	var whole bool
-	c.ek, whole = c.ekForm.parse(c.evidence.EK)
-	return require(whole, errEKFormat)
-}
-
-func (c *claim) checkEKSize() error { return require(hasDeclaredSize(c.ek), errEKSize) }
 
 func hasDeclaredSize(public *tpm2.TPMTPublic) bool {
 	declared, err := public.Parameters.RSADetail()
@@ -95,51 +118,22 @@ func hasDeclaredSize(public *tpm2.TPMTPublic) bool {
 	return ok && modulus.N.BitLen() == int(declared.KeyBits)
 }
 
-// Encoding a point also checks that it is on its curve.
-func (c *claim) hashEK() error {
-	key, err := tpm2.Pub(*c.ek)
-	if err == nil {
-		c.ekHash, err = identity.KeyDigest(key)
+// publicKey returns a key and its hash. Encoding a point for the hash also checks that it is on its curve.
+func publicKey(public *tpm2.TPMTPublic) (key crypto.PublicKey, hash identity.Digest, err error) {
+	if key, err = tpm2.Pub(*public); err == nil {
+		hash, err = identity.KeyDigest(key)
 	}
-	return because(errEKInvalid, err)
+	return key, hash, err
 }
 
-// An AK that is not restricted would sign a made-up quote, and one that is not
-// fixed to its TPM, or was not made there, may have a copy outside.
-func (c *claim) checkAKTemplate() error {
-	var fits bool
-	c.akForm, fits = formOf(c.evidence.AK, akForms)
-	return require(fits, errAKTemplate)
-}
-
-func (c *claim) parseAK() error {
-	var whole bool
-	c.ak, whole = c.akForm.parse(c.evidence.AK)
-	return require(whole, errAKFormat)
-}
-
-func (c *claim) checkAKKey() (err error) {
-	if !hasDeclaredSize(c.ak) {
-		return errAKInvalid
-	}
-	if c.akKey, err = tpm2.Pub(*c.ak); err == nil {
-		_, err = identity.KeyDigest(c.akKey)
-	}
-	return because(errAKInvalid, err)
-}
-
-// The AK's name is computed here, from the public area that was checked and
-// that will verify the quote. The name covers the AK's attributes.
-func (c *claim) sealSecret() error {
-	digest := sha256.Sum256(c.evidence.AK) // as each AK template says
+// seal encrypts secret to the EK and the AK's name. It computes that name itself, from the
+// public area that was checked and that will verify the quote. The name covers the AK's attributes.
+func seal(secret []byte, ek *tpm2.TPMTPublic, encodedAK []byte) (credential, seed []byte, err error) {
+	digest := sha256.Sum256(encodedAK) // as each AK template says
 	name := append(binary.BigEndian.AppendUint16(nil, uint16(tpm2.TPMAlgSHA256)), digest[:]...)
-	ek, err := tpm2.ImportEncapsulationKey(c.ek)
+	key, err := tpm2.ImportEncapsulationKey(ek)
 	if err != nil {
-		return because(errEKInvalid, err)
+		return nil, nil, err
 	}
-	c.secret = make([]byte, secretSize)
-	_, _ = rand.Read(c.secret) // never fails
-	c.challenge = tpmwire.Challenge{Bank: c.evidence.Bank, PCRs: tpmwire.BootPCRs()}
-	c.challenge.Credential, c.challenge.Seed, err = tpm2.CreateCredential(rand.Reader, ek, name, c.secret)
-	return because(errEKInvalid, err)
+	return tpm2.CreateCredential(rand.Reader, key, name, secret)
 }

@@ -123,10 +123,7 @@ func TestFieldsOfALaterReleaseAreIgnored(t *testing.T) {
 }
 
 func TestAPanicFailsOnlyItsVerification(t *testing.T) {
-	err := run([]func() error{
-		func() error { panic("bad\ntag") },
-		func() error { t.Error("went on after a panic"); return nil },
-	})
+	_, err := catchPanic(func() (*claim, error) { panic("bad\ntag") })
 	if err == nil || !strings.Contains(err.Error(), `bad\ntag`) {
 		t.Errorf("got %v", err)
 	}

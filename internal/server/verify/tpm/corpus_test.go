@@ -15,7 +15,8 @@ import (
 
 // recorded returns a real machine's quote as the answer to a challenge for
 // SHA-256 PCRs 0 to 23. Its AK was not recorded, so a forger signs it anew.
-func recorded(t *testing.T, machine string) *answer {
+// The function checks that proof, or a changed one.
+func recorded(t *testing.T, machine string) (tpmwire.Proof, func(tpmwire.Proof) error) {
 	t.Helper()
 	corpus := os.Getenv("SPIRELET_CORPUS")
 	if corpus == "" {
@@ -27,9 +28,9 @@ func recorded(t *testing.T, machine string) *answer {
 		return data
 	}
 	f := newForger(t, 1)
-	c := &claim{akKey: &f.ak.PublicKey, secret: []byte("secret"), challenge: tpmwire.Challenge{Bank: tpmwire.SHA256}}
-	original := &answer{claim: c, proof: tpmwire.Proof{Signature: read("signature.bin")}}
-	check(t, run([]func() error{original.parseSignature, original.checkSignatureScheme}))
+	c := &claim{ak: &f.ak.PublicKey, secret: []byte("secret"), challenge: tpmwire.Challenge{Bank: tpmwire.SHA256}}
+	// The recorded signature has a format and a scheme that pass, and fails only for its key.
+	wantError(t, checkSignature(c.ak, read("attest.bin"), read("signature.bin")), errSignature)
 
 	proof := tpmwire.Proof{Secret: c.secret, Quote: read("attest.bin"), PCRs: map[int][]byte{}}
 	proof.Signature = encodeSignature(tpm2.TPMAlgECDSA, f.sign(proof.Quote))
@@ -41,20 +42,23 @@ func recorded(t *testing.T, machine string) *answer {
 		c.challenge.PCRs = append(c.challenge.PCRs, pcr)
 	}
 	const extraData = 44 // after the magic, the type and the signer's name
-	return &answer{claim: c, message: encode(t, proof), binding: attest.Binding(proof.Quote[extraData:])}
+	return proof, func(proof tpmwire.Proof) error {
+		_, err := c.checkProof(encode(t, proof), attest.Binding(proof.Quote[extraData:]))
+		return err
+	}
 }
 
 func TestARealMachinesQuoteMatchesItsPCRsAndNoOthers(t *testing.T) {
-	a := recorded(t, "dell-r340")
-	check(t, run(a.steps()))
+	proof, verifyProof := recorded(t, "dell-r340")
+	check(t, verifyProof(proof))
 
-	a.proof.PCRs[7][0] ^= 1
-	a.message = encode(t, a.proof)
-	wantError(t, run(a.steps()), errDigest)
+	proof.PCRs[7][0] ^= 1
+	wantError(t, verifyProof(proof), errDigest)
 }
 
 func TestARealQuoteOverTwoBanksIsRefused(t *testing.T) {
-	wantError(t, run(recorded(t, "hpe-dl160").steps()), errBankCount)
+	proof, verifyProof := recorded(t, "hpe-dl160")
+	wantError(t, verifyProof(proof), errBankCount)
 }
 
 func wantError(t *testing.T, got, want error) {

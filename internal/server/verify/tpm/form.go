@@ -10,7 +10,7 @@ import (
 )
 
 // A form is a template, and its encoding up to the key material at the end. It
-// reads keys in place of go-tpm, whose reflection costs more than the cryptography.
+// parses keys instead of go-tpm, whose reflection costs more than the cryptography.
 type form struct {
 	template tpm2.TPMTPublic
 	head     []byte

@@ -52,26 +52,26 @@ func TestAProofRelayedIntoAnotherExchangeIsRefused(t *testing.T) {
 }
 
 func TestOneTPMsEKWithAnothersAKIsRefused(t *testing.T) {
-	enrolled, stranger := newMachine(t), newMachine(t)
-	mixed := stranger.evidence
+	enrolled, unenrolled := newMachine(t), newMachine(t)
+	mixed := unenrolled.evidence
 	mixed.EK = enrolled.evidence.EK
 	challenge, verifyProof := challengeFor(t, mixed)
-	for _, m := range []machine{enrolled, stranger} {
+	for _, m := range []machine{enrolled, unenrolled} {
 		if _, err := m.Prove(t.Context(), encode(t, challenge), binding); err == nil || !strings.Contains(err.Error(), "opening the server's challenge") {
 			t.Errorf("a TPM with one of the two keys: got %v", err)
 		}
 	}
-	// The best that the stranger has is a good quote, and the secret of a challenge to its own EK.
-	own, _ := challengeFor(t, stranger.evidence)
-	_, err := verifyProof(t.Context(), stranger.prove(t, own), binding)
+	// The best that the unenrolled TPM has is a good quote, and the secret of a challenge to its own EK.
+	own, _ := challengeFor(t, unenrolled.evidence)
+	_, err := verifyProof(t.Context(), unenrolled.prove(t, own), binding)
 	wantRefusal(t, err, wire.CodeBadProof, errSecret)
 }
 
 func TestOneTPMsSecretWithAnothersQuoteIsRefused(t *testing.T) {
-	enrolled, stranger := newMachine(t), newMachine(t)
+	enrolled, unenrolled := newMachine(t), newMachine(t)
 	challenge, verifyProof := challengeFor(t, enrolled.evidence)
-	own, _ := challengeFor(t, stranger.evidence)
-	proof := decode[tpmwire.Proof](t, stranger.prove(t, own))
+	own, _ := challengeFor(t, unenrolled.evidence)
+	proof := decode[tpmwire.Proof](t, unenrolled.prove(t, own))
 	proof.Secret = decode[tpmwire.Proof](t, enrolled.prove(t, challenge)).Secret
 	_, err := verifyProof(t.Context(), encode(t, proof), binding)
 	wantRefusal(t, err, wire.CodeBadProof, errSignature)

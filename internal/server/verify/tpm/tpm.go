@@ -31,18 +31,28 @@ var _ verify.Claimant = Verifier{}
 var errAnswered = errors.New("the challenge was answered already")
 
 // Claim implements verify.Claimant.
-func (Verifier) Claim(evidence json.RawMessage) identity.Machine {
-	c := &claim{message: evidence}
-	if run([]func() error{c.decode, c.checkEKTemplate, c.parseEK, c.hashEK}) != nil {
+func (Verifier) Claim(message json.RawMessage) identity.Machine {
+	hash, err := catchPanic(func() (hash identity.Digest, err error) {
+		var evidence tpmwire.Evidence
+		if err := json.Unmarshal(message, &evidence); err != nil {
+			return hash, err
+		}
+		ek, err := parseEK(evidence.EK)
+		if err == nil {
+			_, hash, err = publicKey(ek)
+		}
+		return hash, err
+	})
+	if err != nil {
 		return identity.Machine{}
 	}
-	return identity.Machine{Kind: Kind, ID: c.ekHash.Hex()}
+	return identity.Machine{Kind: Kind, ID: hash.Hex()}
 }
 
 // Challenge implements verify.Verifier.
 func (Verifier) Challenge(r verify.Request) (json.RawMessage, verify.Check, error) {
-	c := &claim{message: r.Evidence}
-	if err := run(c.steps()); err != nil {
+	c, err := catchPanic(func() (*claim, error) { return readClaim(r.Evidence) })
+	if err != nil {
 		return nil, nil, &attest.Refusal{
 			Code:    wire.CodeBadEvidence,
 			Message: err.Error(),
@@ -55,29 +65,29 @@ func (Verifier) Challenge(r verify.Request) (json.RawMessage, verify.Check, erro
 		return nil, nil, err
 	}
 	var answered atomic.Bool
-	return challenge, func(_ context.Context, proof json.RawMessage, binding attest.Binding) (verify.Facts, error) {
+	return challenge, func(_ context.Context, message json.RawMessage, binding attest.Binding) (verify.Facts, error) {
 		if answered.Swap(true) {
 			return verify.Facts{}, badProof(errAnswered)
 		}
-		a := &answer{claim: c, message: proof, binding: binding}
-		if err := run(a.steps()); err != nil {
+		proof, err := catchPanic(func() (*tpmwire.Proof, error) { return c.checkProof(message, binding) })
+		if err != nil {
 			return verify.Facts{}, badProof(err)
 		}
-		return a.facts(), nil
+		return c.facts(proof), nil
 	}, nil
 }
 
 // facts leaves out what was not asked for.
-func (a *answer) facts() verify.Facts {
+func (c *claim) facts(proof *tpmwire.Proof) verify.Facts {
 	facts := verify.Facts{
-		Machine: identity.Machine{Kind: Kind, ID: a.claim.ekHash.Hex()},
-		Boot:    &verify.Boot{Bank: string(a.claim.challenge.Bank), PCRs: a.proof.PCRs},
+		Machine: identity.Machine{Kind: Kind, ID: c.ekHash.Hex()},
+		Boot:    &verify.Boot{Bank: string(c.challenge.Bank), PCRs: proof.PCRs},
 	}
-	if a.claim.challenge.EventLog {
-		facts.Boot.EventLog, facts.Boot.SameLog = a.proof.EventLog, a.proof.SameLog
+	if c.challenge.EventLog {
+		facts.Boot.EventLog, facts.Boot.SameLog = proof.EventLog, proof.SameLog
 	}
-	if a.claim.challenge.EKCertificate {
-		facts.Endorsement = &verify.Endorsement{Certificate: a.proof.EKCertificate, Intermediates: a.proof.EKIntermediates}
+	if c.challenge.EKCertificate {
+		facts.Endorsement = &verify.Endorsement{Certificate: proof.EKCertificate, Intermediates: proof.EKIntermediates}
 	}
 	return facts
 }
@@ -90,33 +100,13 @@ func badProof(err error) error {
 	}
 }
 
-// run stops at the first step that fails. go-tpm parses by reflection and
+// catchPanic turns a panic into an error. go-tpm parses by reflection and
 // panics on what it cannot encode, which must not end the server.
-func run(steps []func() error) (err error) {
+func catchPanic[T any](parse func() (T, error)) (result T, err error) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			err = fmt.Errorf("the message cannot be parsed: %.200q", fmt.Sprint(cause))
 		}
 	}()
-	for _, step := range steps {
-		if err := step(); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func require(holds bool, failure error) error {
-	if !holds {
-		return failure
-	}
-	return nil
-}
-
-// because returns nil if there is no cause.
-func because(failure, cause error) error {
-	if cause == nil {
-		return nil
-	}
-	return fmt.Errorf("%w: %w", failure, cause)
+	return parse()
 }
