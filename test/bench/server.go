@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
 	"github.com/spirelet/spirelet/internal/testkit/loadgen"
@@ -65,12 +66,10 @@ func withFleet(ctx context.Context, size int, configure func(*spiretest.Host) er
 // processes returns spire-server and its plugins.
 func (f fleet) processes() []int {
 	pids := []int{f.PID()}
-	lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", f.PID())) // the pattern is valid
-	for _, list := range lists {
-		children, _ := os.ReadFile(list) // a thread may have ended
-		for _, child := range strings.Fields(string(children)) {
-			pid, _ := strconv.Atoi(child)
-			pids = append(pids, pid)
+	all, _ := procfs.AllProcs() // /proc is always there
+	for _, process := range all {
+		if stat, err := process.Stat(); err == nil && stat.PPID == f.PID() {
+			pids = append(pids, process.PID)
 		}
 	}
 	return pids

@@ -58,6 +58,15 @@ type Record struct {
 	Evidence string `json:"evidence,omitempty"`
 }
 
+// Endorsement is a node's EK certificate and chain, as it sent them.
+type Endorsement struct {
+	Certificate   []byte `json:"certificate,omitempty"`
+	Intermediates []byte `json:"intermediates,omitempty"`
+}
+
+// Facts returns e as a verifier gave it.
+func (e Endorsement) Facts() verify.Endorsement { return verify.Endorsement(e) }
+
 // Refusal is a refusal and its time.
 type Refusal struct {
 	Time time.Time `json:"time"`

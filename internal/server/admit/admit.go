@@ -83,7 +83,7 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 		return refuse(nameReserved(reservation))
 	}
 	if slices.ContainsFunc(state.Named(node.Name), func(e registry.Entry) bool { return e.Machine != c.Machine }) {
-		return refuse(nameTaken(node.Name))
+		return refuse(nameInUse(node.Name, "another machine", "to move the name to this machine, "+onServer+"policy apply"))
 	}
 	if i := slices.IndexFunc(own, func(e registry.Entry) bool { return e.Name != node.Name }); i >= 0 {
 		return refuse(secondName(node.Name, own[i].Name))

@@ -60,10 +60,6 @@ func badName(pool policy.Pool, name string) *attest.Refusal {
 	}
 }
 
-func nameInUse(name, holder, hint string) *attest.Refusal {
-	return &attest.Refusal{Code: wire.CodeNameTaken, Message: fmt.Sprintf("the name %s belongs to %s", name, holder), Hint: hint}
-}
-
 func nameReservedFromInstance(r registry.NameReservation) *attest.Refusal {
 	refusal := nameReserved(r)
 	refusal.Hint = fmt.Sprintf("%s; or, after %s, "+onServer+"prune", renameHint, r.Until.Format(time.RFC3339))

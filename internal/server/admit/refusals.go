@@ -50,12 +50,8 @@ func nameReserved(r registry.NameReservation) *attest.Refusal {
 	}
 }
 
-func nameTaken(name string) *attest.Refusal {
-	return &attest.Refusal{
-		Code:    wire.CodeNameTaken,
-		Message: fmt.Sprintf("the name %s belongs to another machine", name),
-		Hint:    "to move the name to this machine, " + onServer + "policy apply",
-	}
+func nameInUse(name, holder, hint string) *attest.Refusal {
+	return &attest.Refusal{Code: wire.CodeNameTaken, Message: fmt.Sprintf("the name %s belongs to %s", name, holder), Hint: hint}
 }
 
 func secondName(name, former string) *attest.Refusal {

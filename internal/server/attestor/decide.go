@@ -23,10 +23,6 @@ func (a *attestor) decide(ctx context.Context, p *policy.Policy, c admit.Candida
 	if c.Machine.HostKey != "" {
 		return a.decideInstance(ctx, p, c)
 	}
-	return a.decideTPM(ctx, p, c)
-}
-
-func (a *attestor) decideTPM(ctx context.Context, p *policy.Policy, c admit.Candidate) (admit.Decision, error) {
 	row, _ := admit.Enrolled(p, c.Machine)
 	undecided := admit.Decision{Node: row.Name}
 	uncertified, err := a.judgeEKCertificate(p, c.Facts)

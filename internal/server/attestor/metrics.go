@@ -53,12 +53,8 @@ func (m metrics) observe(kind, purpose, result, code string, took time.Duration)
 var policyInfoDesc = prometheus.NewDesc(metricsPrefix+"policy_info", "Always 1. The labels name the policy in force.", []string{"trust_domain", "sha256"}, nil)
 
 // policyInfo has one series, whose label changes with the policy.
-type policyInfo struct{ *attestor }
-
-func (policyInfo) Describe(out chan<- *prometheus.Desc) { out <- policyInfoDesc }
-
-func (p policyInfo) Collect(out chan<- prometheus.Metric) {
-	out <- prometheus.MustNewConstMetric(policyInfoDesc, prometheus.GaugeValue, 1, p.domain.Name(), hex.EncodeToString(p.policy.Current().Hash[:]))
+func (a *attestor) policyInfo(out chan<- prometheus.Metric) {
+	out <- prometheus.MustNewConstMetric(policyInfoDesc, prometheus.GaugeValue, 1, a.domain.Name(), hex.EncodeToString(a.policy.Current().Hash[:]))
 }
 
 func (a *attestor) bootMismatches(mode string, reportOnly bool) prometheus.Collector {
@@ -89,7 +85,7 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.Current().Nodes)) }),
 		flag("policy_valid", "1 if the policy file is the policy in force, else 0.", a.policy.FileIsValid),
 		flag("datastore_up", "1 if the datastore answered at the last look, else 0.", a.datastoreUp.Load),
-		policyInfo{a},
+		prometheus.CollectorFunc(a.policyInfo),
 		gauge("root_expiry_timestamp_seconds", "When the root expires; 0 if it cannot be read.", func() float64 {
 			root, err := host.ReadRoot(a.root)
 			if err != nil {

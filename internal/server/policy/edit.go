@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -198,4 +199,23 @@ func (n Node) differences(other Node) string {
 // Replace makes text, which Parse has accepted, the policy at path.
 func Replace(path string, text []byte) error {
 	return yamlfile.Update(path, fileMode, func([]byte, bool) ([]byte, error) { return text, nil })
+}
+
+// Rows returns the lines that enrolling would add under "nodes:".
+func Rows(nodes []Node) ([]byte, error) {
+	if err := CheckNodes(nodes); err != nil {
+		return nil, err
+	}
+	file, err := yamlfile.Parse("", []byte("nodes: []\n"))
+	if err != nil {
+		return nil, err
+	}
+	var e Editor
+	list := file.Documents()[0].Get("nodes")
+	for _, n := range nodes {
+		e.writeNode(list.AppendMapping(), Node{}, n)
+	}
+	text, err := file.Bytes()
+	_, rows, _ := bytes.Cut(text, []byte("\n"))
+	return rows, err
 }

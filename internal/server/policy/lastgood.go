@@ -73,14 +73,14 @@ type Follower struct{ file, copied func() *source }
 
 // NewFollower needs the same check as the Keeper.
 func NewFollower(root layout.Root, check func(*Policy) error) Follower {
-	follow := func(path string, checks ...func(*Policy) error) func() *source {
+	follow := func(path string, check func(*Policy) error) func() *source {
 		return sync.OnceValue(func() *source {
-			s, _ := newSource(root.Path(path), nil, checks...)
+			s, _ := newSource(root.Path(path), nil, check)
 			return s
 		})
 	}
 	// The Keeper checked the copy when it made it, and does not check it again.
-	return Follower{file: follow(layout.PolicyFile, check), copied: follow(layout.LastGoodPolicyFile)}
+	return Follower{file: follow(layout.PolicyFile, check), copied: follow(layout.LastGoodPolicyFile, nil)}
 }
 
 // Current returns the policy in force, or an empty one. While the file is broken

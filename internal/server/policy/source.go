@@ -18,7 +18,7 @@ const timestampGrain = 2 * time.Second
 type source struct {
 	path   string
 	report func(*Policy, error)
-	checks []func(*Policy) error
+	check  func(*Policy) error
 
 	mu      sync.Mutex
 	good    *Policy
@@ -29,10 +29,10 @@ type source struct {
 
 // newSource reads the policy at path. From then on report is called once for
 // each change: with the new policy, or with the one that stays in force and the
-// reason. It must not call the source. A policy that fails one of the checks
+// reason. It must not call the source. A policy that fails check, if that is set,
 // counts as invalid. If the first policy is invalid, the error comes with a usable source.
-func newSource(path string, report func(*Policy, error), checks ...func(*Policy) error) (*source, error) {
-	s := &source{path: path, checks: checks, report: func(*Policy, error) {}}
+func newSource(path string, report func(*Policy, error), check func(*Policy) error) (*source, error) {
+	s := &source{path: path, check: check, report: func(*Policy, error) {}}
 	s.refresh()
 	if report != nil {
 		s.report = report
@@ -81,10 +81,8 @@ func (s *source) refresh() {
 	}
 	s.read = hash
 	p, err := Parse(s.path, data)
-	for _, check := range s.checks {
-		if err == nil {
-			err = check(p)
-		}
+	if err == nil && s.check != nil {
+		err = s.check(p)
 	}
 	if err != nil {
 		s.fail(err)

@@ -14,7 +14,7 @@ func withNode(name string) string { return head + "nodes:\n" + row(name, name, "
 func follow(t *testing.T, path string) (*source, *[]error) {
 	t.Helper()
 	reports := new([]error)
-	s, err := newSource(path, func(_ *Policy, err error) { *reports = append(*reports, err) })
+	s, err := newSource(path, func(_ *Policy, err error) { *reports = append(*reports, err) }, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -54,7 +54,7 @@ func TestABadFileLeavesTheLastGoodPolicyAndIsReportedOnce(t *testing.T) {
 func TestAServerDoesNotStartOnABadPolicy(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "policy.yaml")
 	write(t, path, "")
-	if _, err := newSource(path, nil); err == nil {
+	if _, err := newSource(path, nil, nil); err == nil {
 		t.Error("no error")
 	}
 }
