@@ -96,6 +96,21 @@ func eventLog(pcrs string, state verify.SecureBootState, differing ...int) expec
 	}
 }
 
+// logWithSM3 has no recorded PCRs. Its values are those that the corpus states.
+func logWithSM3(t *testing.T, c corpus, file string) {
+	r := c.explain(t, file, "")
+	values := map[int]string{}
+	for _, pcr := range r.EventLog.PCRs {
+		if pcr.Bank == "sha256" {
+			values[pcr.Index] = pcr.Value
+		}
+	}
+	if r.EventLog.SecureBoot.State != verify.SecureBootOff || !strings.HasPrefix(values[0], "332dd5f2") ||
+		values[7] != "f8fc7e18a97df515fbcf0f939c5f1e02698729a7d7d64335c937ef83875f33f1" {
+		t.Errorf("Secure Boot is %v, and the PCRs are %v", r.EventLog.SecureBoot, values)
+	}
+}
+
 func quote(pcrs, otherPCRs string, problems ...string) expectation {
 	return func(t *testing.T, c corpus, file string) {
 		r := c.explain(t, file, pcrs)
@@ -134,6 +149,8 @@ func expectations() map[string]expectation {
 		dell + "eventlog.bin": eventLog(dell+"pcrs.json", verify.SecureBootOn),
 		hpe + "attest.bin":    quote(hpe+"pcrs.json", dell+"pcrs.json", "covers 2 PCR banks"),
 		hpe + "eventlog.bin":  eventLog(hpe+"pcrs.json", verify.SecureBootOn, 0),
+
+		"tpm/eventlog/hygon-sm3.bin": logWithSM3,
 
 		"azure/attested-document.json":              attestedDocument,
 		"azure/microsoft_tls_rsa_root_g2.pem":       authorities,

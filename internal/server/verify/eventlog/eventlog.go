@@ -8,13 +8,10 @@ package eventlog
 import (
 	"bytes"
 	"crypto"
-	"encoding/binary"
-	"errors"
 	"fmt"
 	"slices"
 
 	"github.com/google/go-attestation/attest"
-	"github.com/google/go-tpm/tpm2"
 
 	"github.com/spirelet/spirelet/internal/protocol/tpmwire"
 )
@@ -27,8 +24,8 @@ const (
 	pcrCount      = 24
 
 	noAction attest.EventType = 3
-	// The parser gives up on a digest of a hash that Go lacks, whatever the bank asked for.
-	sm3 = uint16(tpm2.TPMAlgSM3256)
+	// A hardware root of trust measures this event from locality 4, which is then PCR 0's first value.
+	hardwareCRTM attest.EventType = 0x80000010
 
 	// The first event has a SHA-1 header, and its data lists the log's algorithms.
 	firstEventData = 32
@@ -57,39 +54,18 @@ func Parse(data []byte) (*Log, error) {
 	if len(data) > MaxSize {
 		return nil, fmt.Errorf("the event log has %d bytes, and the limit is %d", len(data), MaxSize)
 	}
-	listed, err := listedAlgorithms(data)
+	sizes, err := digestSizes(data)
 	if err != nil {
 		return nil, err
 	}
+	if _, listed := sizes[sm3]; listed {
+		data = withoutSM3(data, sizes)
+	}
 	parsed, err := attest.ParseEventLog(data)
-	switch {
-	case err != nil && listed[sm3]:
-		return nil, errors.New("an event log with SM3 digests cannot be read: turn the SM3 PCR bank off in the firmware's TPM settings")
-	case err != nil:
+	if err != nil {
 		return nil, fmt.Errorf("the event log is damaged or cut short: %.200s", err.Error())
 	}
 	return &Log{parsed}, nil
-}
-
-// listedAlgorithms bounds the parser's work. For each digest it goes through the
-// whole list, and allocates the stated size of every entry that matches.
-func listedAlgorithms(data []byte) (map[uint16]bool, error) {
-	if !HasHeader(data) {
-		return nil, nil // a SHA-1 log, or none
-	}
-	count := binary.LittleEndian.Uint32(data[algorithmCount:])
-	if count > maxAlgorithms {
-		return nil, fmt.Errorf("the event log lists %d hash algorithms, and the limit is %d", count, maxAlgorithms)
-	}
-	seen := map[uint16]bool{}
-	for list := data[algorithmList:]; len(seen) < int(count) && len(list) >= 4; list = list[4:] {
-		id := binary.LittleEndian.Uint16(list)
-		if seen[id] {
-			return nil, errors.New("the event log lists a hash algorithm twice")
-		}
-		seen[id] = true
-	}
-	return seen, nil
 }
 
 // Banks returns those of the log's banks that can be quoted, best first.
@@ -128,6 +104,9 @@ func (l *Log) Replay(bank tpmwire.Bank) map[int]PCR {
 		if pcr.Events == 0 {
 			pcr.Value = make([]byte, hash.Size())
 			if event.Index == 0 {
+				if event.Type == hardwareCRTM {
+					locality = 4
+				}
 				pcr.Value[hash.Size()-1] = locality
 			}
 		}

@@ -3,6 +3,7 @@ package eventlog_test
 import (
 	"bytes"
 	"crypto/sha256"
+	"encoding/binary"
 	"slices"
 	"strings"
 	"testing"
@@ -136,17 +137,24 @@ func TestALogPastALimitIsNotRead(t *testing.T) {
 	}
 }
 
-func TestALogWithAnSM3BankNamesTheFirmwareSetting(t *testing.T) {
-	sm3 := fake.Algorithm{ID: 0x12, Size: 32}
-	events := on.Bytes()[len(fake.Header(fake.SHA256)):]
-	listed := append(fake.Header(fake.SHA256, sm3), events...)
-	if got := eventlog.ReadSecureBoot(listed, tpmwire.SHA256, on.PCR(7)); got.State != verify.SecureBootOn {
-		t.Errorf("with SM3 only in the header: got %v", got)
+func TestSM3DigestsAreSkipped(t *testing.T) {
+	sm3, le := fake.Algorithm{ID: 0x12, Size: 32}, binary.LittleEndian
+	header := fake.Header(sm3, fake.SHA256)
+	log := slices.Clone(header)
+	for _, e := range on {
+		plain := fake.Log{e}.Bytes()[len(fake.Header(fake.SHA256)):]
+		log = slices.Concat(log, plain[:8], le.AppendUint16(le.AppendUint32(nil, 2), sm3.ID), make([]byte, sm3.Size), plain[12:])
 	}
-	events[12] = byte(sm3.ID) // of the first event's digest
-	used := append(fake.Header(fake.SHA256, sm3), events...)
-	if got := eventlog.ReadSecureBoot(used, tpmwire.SHA256, on.PCR(7)); !strings.Contains(got.Reason, "turn the SM3 PCR bank off") {
+	if got := eventlog.ReadSecureBoot(log, tpmwire.SHA256, on.PCR(7)); got.State != verify.SecureBootOn {
 		t.Errorf("got %v", got)
+	}
+	for end := len(header); end < len(log); end++ {
+		if got := eventlog.ReadSecureBoot(log[:end], tpmwire.SHA256, make([]byte, 32)); got.State != verify.SecureBootUnknown {
+			t.Fatalf("cut to %d bytes, and against another PCR 7: got %v", end, got)
+		}
+	}
+	if _, err := eventlog.Parse(log[:len(log)-1]); err == nil {
+		t.Error("a log that is cut short was read")
 	}
 }
 
