@@ -9,6 +9,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
 
@@ -68,7 +69,8 @@ func TestThePageOfErrorsHasEveryCodeWithARemedyAndNoOther(t *testing.T) {
 
 func TestEveryFaultThatANodeIsToldIsOnThePage(t *testing.T) {
 	onPage := find(t, `(?m)^\| (the [^|]+) \|`, read(t, "docs/reference/errors.md"))
-	for _, fault := range find(t, `publicFault = "([^"]+)"`, read(t, "internal/server/attestor/*.go")) {
+	source := read(t, "internal/server/attestor/*.go") + read(t, "internal/server/throttle/*.go")
+	for _, fault := range find(t, `Fault = "([^"]+)"`, strings.ReplaceAll(source, `wire.Busy + "`, `"`+wire.Busy)) {
 		if !slices.ContainsFunc(onPage, func(start string) bool { return strings.HasPrefix(fault, start) }) {
 			t.Errorf("docs/reference/errors.md does not explain %q", fault)
 		}

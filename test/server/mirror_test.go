@@ -21,7 +21,7 @@ func TestAFailedFirstSaveOfTheMirrorDoesNotLookLikeALostDatastore(t *testing.T) 
 		if repaired {
 			t.Error("a datastore that lost nothing counts as repaired")
 		}
-		return m.Keep(t.Context(), records)
+		return m.Save(t.Context(), records)
 	}
 
 	path := root.Path(layout.RecordsFile)

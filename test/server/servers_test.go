@@ -86,7 +86,7 @@ func TestTwoServersShareOneRootAndOneSetOfNames(t *testing.T) {
 	}
 	must(t, errs[0])
 	wantRefusal(t, errs[1], wire.CodeNameTaken)
-	if named := state(t, b).Named("n1"); len(named) != 3 || len(state(t, a).HeldBy(named[0].Machine)) != 3 || "sha256:"+named[0].Machine.ID != one.ek {
+	if named := state(t, b).Named("n1"); len(named) != 3 || len(state(t, a).EntriesOf(named[0].Machine)) != 3 || "sha256:"+named[0].Machine.ID != one.ek {
 		t.Fatalf("the winner is %s, and the entries are %v", one.ek, named)
 	}
 

@@ -59,7 +59,7 @@ func (d Decision) Settled() bool {
 
 // Decide judges a machine that proved its TPM.
 func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
-	own := state.HeldBy(c.Machine)
+	own := state.EntriesOf(c.Machine)
 	if tombstone, ok := state.Tombstones[c.Machine]; ok {
 		// It has entries only if it attested while revoke ran.
 		return Decision{Node: tombstone.Node, Refusal: revoked(tombstone), Evict: len(own) > 0, Delete: own}

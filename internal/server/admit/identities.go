@@ -36,7 +36,7 @@ func InstanceIdentities(state *registry.State, machine identity.Machine, pool po
 		return pool.Identities
 	}
 	var held []identity.Role
-	for _, entry := range state.HeldBy(machine) {
+	for _, entry := range state.EntriesOf(machine) {
 		if !entry.Role.IsBuiltIn() {
 			held = append(held, entry.Role)
 		}

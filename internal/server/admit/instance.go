@@ -73,7 +73,7 @@ func Gone(i cloud.Instance, listed, now time.Time) bool {
 // only error is ErrNotReady. A refusal names the node only if the machine has
 // that node's host key, and evicts only a machine that is revoked.
 func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Machine, f Findings) (Decision, error) {
-	own := state.HeldBy(machine)
+	own := state.EntriesOf(machine)
 	isNode := len(own) > 0
 	pin, hasPin := state.Pins[machine.Instance()]
 	// The host key is trusted if it is pinned or approved. Without a pin, the machine's entries count as one.

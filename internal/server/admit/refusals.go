@@ -45,7 +45,7 @@ func revoked(t registry.Tombstone) *attest.Refusal {
 func nameReserved(r registry.NameReservation) *attest.Refusal {
 	return &attest.Refusal{
 		Code:    wire.CodeNameTaken,
-		Message: fmt.Sprintf("the name %s is held for a revoked machine, whose certificates last until %s", r.Node, r.Until.Format(time.RFC3339)),
+		Message: fmt.Sprintf("the name %s is reserved for a revoked machine, whose certificates last until %s", r.Node, r.Until.Format(time.RFC3339)),
 		Hint:    "enrol this machine under another name; or, after that time, " + onServer + "prune",
 	}
 }

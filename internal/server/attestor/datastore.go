@@ -40,7 +40,7 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 		if a.datastoreUp.Store(err == nil); err != nil {
 			a.log.Error("the datastore fails", "reason", err.Error())
 			pause = shortestMirrorPause
-		} else if err := m.Keep(ctx, records); err != nil {
+		} else if err := m.Save(ctx, records); err != nil {
 			a.log.Warn("the revocations and pinned keys were not copied", "reason", err.Error())
 		}
 		if err == nil && !opened {

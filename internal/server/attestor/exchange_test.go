@@ -45,7 +45,7 @@ func (s *fakeStore) Create(_ context.Context, entries ...registry.Entry) error {
 }
 
 func (*fakeStore) Update(context.Context, ...registry.Entry) error    { return nil }
-func (*fakeStore) Readdress(context.Context, ...registry.Entry) error { return nil }
+func (*fakeStore) UpdateAddresses(context.Context, ...registry.Entry) error { return nil }
 func (*fakeStore) Delete(context.Context, ...registry.Entry) error    { return nil }
 
 // attestorWithStore can grant. Its policy enrols the EK "node".

@@ -23,7 +23,7 @@ type datastore interface {
 	Evict(context.Context, identity.Machine) error
 	Create(context.Context, ...registry.Entry) error
 	Update(context.Context, ...registry.Entry) error
-	Readdress(context.Context, ...registry.Entry) error
+	UpdateAddresses(context.Context, ...registry.Entry) error
 	Delete(context.Context, ...registry.Entry) error
 }
 
@@ -87,7 +87,7 @@ func (w writer) write(ctx context.Context, d admit.Decision) (err error) {
 		w.store.Delete(ctx, d.Delete...),
 		w.store.Update(ctx, d.Move...),
 		w.create(ctx, d.Create),
-		w.store.Readdress(ctx, d.Readdress...))
+		w.store.UpdateAddresses(ctx, d.Readdress...))
 }
 
 // create fails only for a built-in role. The kubelet must not go without its

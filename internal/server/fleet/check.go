@@ -17,7 +17,6 @@ import (
 	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
-	"github.com/spirelet/spirelet/internal/server/verify/instance"
 )
 
 // Check returns an error that names each working node which a policy would refuse.
@@ -127,14 +126,14 @@ func (f *Fleet) checkInstances(ctx context.Context, p *policy.Policy, s survey, 
 		f.Warn("some cloud nodes were not compared with the pools: %v", err)
 	}
 	for _, machine := range machines {
-		name := s.state.HeldBy(machine)[0].Name
+		name := s.state.EntriesOf(machine)[0].Name
 		if !inPoolScope(p, machine) {
 			refused = append(refused, fmt.Errorf("%s: no pool is in the account and region of %s", name, machine))
 			continue
 		}
 		found := admit.Findings{Now: s.now, Asked: true, Name: name}
 		if i := described[machine]; i.State == cloud.Running {
-			found.Description = &instance.Description{Instance: i, Current: true}
+			found.Description = &cloud.Description{Instance: i, Current: true}
 		}
 		if d, err := admit.DecideInstance(p, s.state, machine, found); err == nil && d.Refusal != nil && !d.Evict {
 			refused = append(refused, fmt.Errorf("%s: %w", name, d.Refusal))

@@ -17,7 +17,7 @@ import (
 func (f *Fleet) findPools(ctx context.Context, p *policy.Policy, state *registry.State) map[identity.Machine]policy.Pool {
 	names := map[identity.Machine]string{}
 	for _, name := range state.Names() {
-		if machine := state.Holder(name); isInstance(machine) && len(p.Grantable(name)) > 0 {
+		if machine := state.MachineOf(name); isInstance(machine) && len(p.Grantable(name)) > 0 {
 			names[machine] = name
 		}
 	}

@@ -43,7 +43,7 @@ func (pl *plan) addInstances(p *policy.Policy, state *registry.State, pools map[
 		serving := state.Serving(name)
 		machine := serving.Machine
 		_, enrolled := p.NodeByName(name)
-		if isInstance(machine) && !enrolled && !state.Revoked(machine) && len(state.HeldBy(machine)) == len(state.Named(name)) {
+		if isInstance(machine) && !enrolled && !state.Revoked(machine) && len(state.EntriesOf(machine)) == len(state.Named(name)) {
 			pl.addEntries(admit.EntriesOf(p, machine, name, serving.Addresses, admit.InstanceIdentities(state, machine, pools[machine])...), state)
 		}
 	}

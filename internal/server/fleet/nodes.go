@@ -74,7 +74,7 @@ func (s survey) nodes(p *policy.Policy) []Node {
 		machines[name] = withKey(s.state, reservation.Machine)
 	}
 	for _, name := range s.state.Names() {
-		machines[name] = s.state.Holder(name)
+		machines[name] = s.state.MachineOf(name)
 	}
 	for _, node := range p.Nodes {
 		machines[node.Name] = admit.Machine(node)

@@ -42,7 +42,7 @@ func makePlan(p *policy.Policy, nodes []policy.Node, state *registry.State) plan
 	})
 	for _, node := range nodes {
 		pl.addNode(p, node, state)
-		for _, entry := range state.HeldBy(admit.Machine(node)) {
+		for _, entry := range state.EntriesOf(admit.Machine(node)) {
 			if !claimed[entry.Name] { // else its new machine takes it over
 				pl.remove(entry)
 				pl.addMove("%s is renamed to %s", entry.Name, node.Name)
@@ -155,7 +155,7 @@ func (f *Fleet) deleteRevoked(ctx context.Context, pl plan) error {
 	}
 	var revoked []registry.Entry
 	for machine := range state.Tombstones {
-		revoked = append(revoked, state.HeldBy(withKey(state, machine))...)
+		revoked = append(revoked, state.EntriesOf(withKey(state, machine))...)
 	}
 	return f.registry.Delete(ctx, revoked...)
 }

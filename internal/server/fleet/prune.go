@@ -26,7 +26,7 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	}
 	var pl plan
 	for _, name := range s.state.Names() {
-		if _, enrolled := p.NodeByName(name); !enrolled && !inPoolScope(p, s.state.Holder(name)) {
+		if _, enrolled := p.NodeByName(name); !enrolled && !inPoolScope(p, s.state.MachineOf(name)) {
 			f.Report("to delete: the entries of %s, which is not in the policy", name)
 			for _, entry := range s.state.Named(name) {
 				pl.remove(entry)

@@ -32,7 +32,7 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 		return hint.Wrap(errors.Join(fmt.Errorf("no node is called %s", name), spireErr),
 			"`spirelet-server nodes` lists them; for a name that was pruned or renamed, or a node on a token, pass --force")
 	}
-	if own := state.HeldBy(machine); known && len(own) > 0 && len(state.Named(name)) == 0 {
+	if own := state.EntriesOf(machine); known && len(own) > 0 && len(state.Named(name)) == 0 {
 		return hint.Wrap(fmt.Errorf("the machine that the policy calls %s has its certificates as %s", name, own[0].Name), "run `spirelet-server revoke %s`", own[0].Name)
 	}
 	f.warnAboutPrivileges(p, state, name)
@@ -133,5 +133,5 @@ func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, reserv
 	}
 	return errors.Join(
 		f.registry.Evict(ctx, reservation.Machine),
-		f.registry.Delete(ctx, slices.Concat(state.Named(reservation.Node), state.HeldBy(reservation.Machine))...))
+		f.registry.Delete(ctx, slices.Concat(state.Named(reservation.Node), state.EntriesOf(reservation.Machine))...))
 }

@@ -44,7 +44,7 @@ func instancesIn(state *registry.State) []identity.Machine {
 		machines[instance] = pin.Machine
 	}
 	for _, name := range state.Names() {
-		if machine := state.Holder(name); machine.HostKey != "" {
+		if machine := state.MachineOf(name); machine.HostKey != "" {
 			machines[machine.Instance()] = machine
 		}
 	}
@@ -56,7 +56,7 @@ func instancesIn(state *registry.State) []identity.Machine {
 func Find(ctx context.Context, clouds *instance.Clouds, p *policy.Policy, state *registry.State, suspect func(identity.Machine) bool, urgent bool) (gone []Leftover, err error) {
 	now := time.Now()
 	machines := slices.DeleteFunc(instancesIn(state), func(m identity.Machine) bool {
-		return !suspect(m) || len(state.HeldBy(m)) == 0 && now.Sub(state.Pins[m.Instance()].Missed) < pinGrace
+		return !suspect(m) || len(state.EntriesOf(m)) == 0 && now.Sub(state.Pins[m.Instance()].Missed) < pinGrace
 	})
 	described, err := Describe(ctx, clouds, p, machines, urgent)
 	for _, machine := range machines {
@@ -122,7 +122,7 @@ func Remove(ctx context.Context, r *registry.Registry, l Leftover) error {
 	if err != nil {
 		return err
 	}
-	if err := r.Delete(ctx, state.HeldBy(l.Machine)...); err != nil {
+	if err := r.Delete(ctx, state.EntriesOf(l.Machine)...); err != nil {
 		return err
 	}
 	if l.keep != nil {

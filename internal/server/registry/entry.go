@@ -136,9 +136,9 @@ func (r *Registry) Update(ctx context.Context, entries ...Entry) error {
 	return r.updateFields(ctx, &types.EntryMask{ParentId: true, X509SvidTtl: true, DnsNames: true, Selectors: true}, entries)
 }
 
-// Readdress is Update for the addresses alone, so it cannot take back a name
+// UpdateAddresses is Update for the addresses alone, so it cannot take back a name
 // that has just moved to another machine.
-func (r *Registry) Readdress(ctx context.Context, entries ...Entry) error {
+func (r *Registry) UpdateAddresses(ctx context.Context, entries ...Entry) error {
 	return r.updateFields(ctx, &types.EntryMask{DnsNames: true}, entries)
 }
 

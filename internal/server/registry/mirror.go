@@ -82,8 +82,8 @@ func (m *Mirror) Repair(ctx context.Context) (records Snapshot, repaired bool, e
 	return records, repaired, nil
 }
 
-// Keep saves the records that Repair returned, if they have changed.
-func (m *Mirror) Keep(ctx context.Context, records Snapshot) error {
+// Save saves the records that Repair returned, if they have changed.
+func (m *Mirror) Save(ctx context.Context, records Snapshot) error {
 	if m.staged != nil {
 		m.staged = nil
 		if err := os.Remove(m.root.Path(layout.StagedEntriesFile)); err != nil {

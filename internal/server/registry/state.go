@@ -77,8 +77,8 @@ func (s *State) Serving(name string) Entry {
 	return s.entries[identity.Node{Name: name, Role: identity.KubeletServing}]
 }
 
-// Holder returns the machine that has a node name (the parent of its first entry), or the zero Machine.
-func (s *State) Holder(name string) identity.Machine {
+// MachineOf returns the machine that has a node name (the parent of its first entry), or the zero Machine.
+func (s *State) MachineOf(name string) identity.Machine {
 	if named := s.Named(name); len(named) > 0 {
 		return named[0].Machine
 	}
@@ -91,8 +91,8 @@ func (s *State) Revoked(machine identity.Machine) bool {
 	return revoked
 }
 
-// HeldBy returns the entries of a machine.
-func (s *State) HeldBy(machine identity.Machine) []Entry { return s.byMachine[machine] }
+// EntriesOf returns the entries of a machine.
+func (s *State) EntriesOf(machine identity.Machine) []Entry { return s.byMachine[machine] }
 
 // Names returns, sorted, every name that has an entry.
 func (s *State) Names() []string {

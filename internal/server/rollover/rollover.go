@@ -166,7 +166,7 @@ func (r *Rollover) attested(ctx context.Context) (map[string]bool, error) {
 	agents, err := r.registry.Agents(ctx)
 	names := map[string]bool{}
 	for _, name := range state.Names() {
-		names[name] = agents[state.Holder(name)].After(time.Now())
+		names[name] = agents[state.MachineOf(name)].After(time.Now())
 	}
 	return names, err
 }

@@ -117,7 +117,9 @@ func (l *Log) Replay(bank tpmwire.Bank) map[int]PCR {
 
 // Explains reports whether the log has events of a PCR, and they lead to value.
 func (l *Log) Explains(bank tpmwire.Bank, index int, value []byte) bool {
-	return len(l.vouched(bank, index, value)) > 0
+	// The library's replay does not know hardwareCRTM.
+	pcr := l.Replay(bank)[index]
+	return index == 0 && pcr.Events > 0 && bytes.Equal(pcr.Value, value) || len(l.vouched(bank, index, value)) > 0
 }
 
 // vouched returns the events of a PCR if they lead to value, and otherwise none.

@@ -35,9 +35,6 @@ type Cloud struct {
 	unknownCaller chan struct{}
 }
 
-// Description is cloud.Description under the name that package fleet uses.
-type Description = cloud.Description
-
 // NewCloud adds a cache and rate limits to a provider.
 func NewCloud(provider cloud.Provider, config cloud.Config) *Cloud {
 	proofs := rate.NewLimiter(rate.Every(provider.Limits().ProofInterval*5/4), proofBurst)
