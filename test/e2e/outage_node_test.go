@@ -118,3 +118,16 @@ func testOtherSVIDAsServer(t *testing.T, node, other lab.Host) {
 	sh(t, node, fmt.Sprintf("sed -i s/%s/%s/ %s", kubelet, lab.SPIREAddress, layout.ConfigFile)+restart)
 	awaitHealthy(t, node, time.Minute)
 }
+
+// testSlowAgentStart holds the agent up for longer than the watchdog allows a running one, as a busy machine does.
+func testSlowAgentStart(t *testing.T, node lab.Host) {
+	const agent = "/usr/local/lib/spirelet/spire-agent"
+	sh(t, node, "mv "+agent+" "+agent+".real")
+	defer sh(t, node, "mv "+agent+".real "+agent)
+	must(t, node.WriteFile(t.Context(), agent, "#!/bin/sh\nsleep 15\nexec "+agent+".real \"$@\"\n", 0o755))
+	since := time.Now()
+	sh(t, node, "systemctl restart "+layout.AgentUnit)
+	pid := mainPID(t, node, layout.AgentUnit)
+	awaitRotations(t, node, identity.KubeletClient, since.Add(10*time.Second), 1)
+	expectSame(t, "the agent's process", pid, mainPID(t, node, layout.AgentUnit))
+}

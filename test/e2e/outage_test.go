@@ -30,6 +30,7 @@ func TestOutages(t *testing.T) {
 		"node1": func(t *testing.T) {
 			inTurn(t, "deleted and overwritten files are restored", func(t *testing.T) { testLostFiles(t, node1) })
 			inTurn(t, "a kubelet that was stopped stays stopped", func(t *testing.T) { testStoppedKubelet(t, node1) })
+			inTurn(t, "an agent that starts slowly is waited for", func(t *testing.T) { testSlowAgentStart(t, node1) })
 		},
 		"node2": func(t *testing.T) {
 			inTurn(t, "a full disk keeps the old file, and the write is retried", func(t *testing.T) {

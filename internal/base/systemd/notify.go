@@ -2,6 +2,7 @@ package systemd
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -12,6 +13,11 @@ func NotifyReady() { notify(daemon.SdNotifyReady) }
 
 // NotifyStatus sets the line that `systemctl status` shows. It must be one line.
 func NotifyStatus(line string) { notify("STATUS=" + line) }
+
+// SetWatchdog replaces the unit's WatchdogSec until its next start, and counts it from now.
+func SetWatchdog(timeout time.Duration) {
+	notify(fmt.Sprintf("WATCHDOG_USEC=%d", timeout.Microseconds()))
+}
 
 // FeedWatchdog pings the unit's watchdog every second while alive says so,
 // until ctx ends. With NotifyAccess=all any process of the unit may do this.

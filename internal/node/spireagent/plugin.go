@@ -22,12 +22,17 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// stuckAfter is well past the exchange's own deadline.
-const stuckAfter = wire.Deadline + 30*time.Second
+const (
+	// stuckAfter is well past the exchange's own deadline.
+	stuckAfter = wire.Deadline + 30*time.Second
+	// deadAfter is how soon systemd restarts the unit once this plugin has died.
+	deadAfter = 8 * time.Second
+)
 
 // ServePlugin answers the agent that started this process, until the agent ends it.
 func ServePlugin(ctx context.Context, root layout.Root, trustDomain string, prover attest.Prover) {
 	a := &attestor{root: root, trustDomain: trustDomain, prover: prover}
+	systemd.SetWatchdog(deadAfter)
 	go systemd.FeedWatchdog(ctx, a.alive)
 	pluginmain.Serve(nodeattestorv1.NodeAttestorPluginServer(a))
 }

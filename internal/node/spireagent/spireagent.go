@@ -22,6 +22,10 @@ import (
 	"github.com/spirelet/spirelet/internal/node/state"
 )
 
+// startTimeout bounds the pause after a refusal and the agent's start, until it has loaded
+// the plugin. Nothing feeds the watchdog meanwhile, and a busy machine may need long.
+const startTimeout = 3 * time.Minute
+
 //go:embed agent.conf.tmpl
 var configTemplate string
 
@@ -35,8 +39,7 @@ type settings struct {
 
 // Exec replaces this process with spire-agent.
 func Exec(ctx context.Context, root layout.Root, cfg config.Config) error {
-	// Feed systemd's watchdog until the plugin takes over. Exec ends this goroutine.
-	go systemd.FeedWatchdog(ctx, func() bool { return true })
+	systemd.SetWatchdog(startTimeout)
 	if err := pause(ctx, root); err != nil {
 		if ctx.Err() != nil {
 			return nil // the unit was stopped
