@@ -56,13 +56,14 @@ test: unit build debs ## Run the unit tests and the main scenarios in the lab
 	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
 e2e: setup build debs ## Run every scenario in the lab
+	@tools/previous-release.sh >/dev/null
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
 	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
 	$(LAB_TEST) -parallel 4 -timeout 1h -tags lab,e2e ./test/server
 	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
-matrix: setup build ## Run scenarios on other versions of Kubernetes and SPIRE: all, or only CELLS
+matrix: setup build ## Run scenarios on other versions of Kubernetes: all, or only CELLS
 	@set -f; tools/matrix.sh $(CELLS)
 
 demo: spire build ## Show a node joining by its TPM, and its certificate rotating

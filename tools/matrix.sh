@@ -1,24 +1,22 @@
 #!/usr/bin/env bash
 # Usage: tools/matrix.sh [CELL...]
-# Runs scenarios on other versions of Kubernetes and SPIRE, and prints a table.
+# Runs scenarios on other versions of Kubernetes, and prints a table.
 # A CELL is a name below, or a pattern such as '*-1.32'. The default is all.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# `make e2e` runs the newest Kubernetes on the pinned SPIRE, so here it shares its
-# labs with the newest SPIRE. An api cell uses what the lab before it downloaded.
+# The oldest supported version and the two newest. An api cell uses what the lab before it downloaded.
 cells='
-main-1.32   1.32.3  tools
-adopt-1.32  1.32.3  tools
-api-1.32    1.32.3  tools
-main-1.33   1.33.4  tools
-adopt-1.33  1.33.4  tools
-api-1.33    1.33.4  tools
-upgrade     1.33.4  tools
-main-1.34   1.34.3  tools/spire-next
-adopt-1.34  1.34.3  tools/spire-next
-api-1.34    1.34.3  tools/spire-next
-server      -       tools/spire-next'
+main-1.32   1.32.3
+adopt-1.32  1.32.3
+api-1.32    1.32.3
+main-1.36   1.36.3
+adopt-1.36  1.36.3
+api-1.36    1.36.3
+upgrade     1.36.3
+main-1.37   1.37.2
+adopt-1.37  1.37.2
+api-1.37    1.37.2'
 
 scenario() {
 	local as_root=(go test -exec "$PWD/tools/as-root.sh" -p 1 -count 1 -v -timeout 1h)
@@ -27,7 +25,6 @@ scenario() {
 	adopt-*) "${as_root[@]}" -tags lab,e2e -run '^TestAdoption$' ./test/e2e ;;
 	upgrade) "${as_root[@]}" -tags lab,e2e -run '^TestUpgrade$' ./test/e2e ;;
 	api-*) "${as_root[@]}" -tags lab -run '^TestTheCluster' ./test/server && "${as_root[@]}" -parallel 4 -tags lab ./test/cluster ;;
-	server) go test -count 1 -v -timeout 1h -parallel 4 ./test/server ;;
 	esac
 }
 
@@ -35,9 +32,9 @@ scenario() {
 chosen=()
 for pattern; do
 	before=${#chosen[@]}
-	while read -r name versions; do
+	while read -r name kubernetes; do
 		# shellcheck disable=SC2053 # it is a pattern
-		if [[ -n $name && $name == $pattern ]]; then chosen+=("$name $versions"); fi
+		if [[ -n $name && $name == $pattern ]]; then chosen+=("$name $kubernetes"); fi
 	done <<<"$cells"
 	if [ ${#chosen[@]} = "$before" ]; then
 		echo "no cell matches $pattern" >&2
@@ -46,20 +43,20 @@ for pattern; do
 	fi
 done
 
-row() { printf '%-11s %-11s %-8s %-7s %s\n' "$@"; }
-table=$(row cell kubernetes spire time result)
+row() { printf '%-11s %-11s %-7s %s\n' "$@"; }
+table=$(row cell kubernetes time result)
 trap 'printf "\n%s\n" "$table"' EXIT
 trap 'exit 130' INT
 mkdir -p build/matrix
 status=0
 for cell in "${chosen[@]}"; do
-	read -r name kubernetes module <<<"$cell"
+	read -r name kubernetes <<<"$cell"
 	log=build/matrix/$name.log
 	echo "$name: running, with its output in $log"
-	export SPIRELET_LAB_KUBERNETES=${kubernetes#-} SPIRELET_LAB_SPIRE=$module
+	export SPIRELET_LAB_KUBERNETES=$kubernetes
 	SECONDS=0
-	# SPIRE is built first: as the user, and outside the tests' deadlines.
-	if ! { "$module/spire.sh" && scenario "$name"; } >"$log" 2>&1; then
+	# Kubernetes is built first: as the user, and outside the tests' deadlines.
+	if ! { tools/kubernetes.sh "$kubernetes" && scenario "$name"; } >"$log" 2>&1; then
 		result="FAILED, see $log"
 	elif grep -Eq '^ *--- SKIP' "$log" || ! grep -q '^--- PASS' "$log"; then
 		result="SKIPPED, see $log"
@@ -68,7 +65,6 @@ for cell in "${chosen[@]}"; do
 	fi
 	[ "$result" = passed ] || status=1
 	echo "$name: $result"
-	spire=$(awk '$1 == "github.com/spiffe/spire" {print substr($2, 2)}' "$module/go.mod")
-	table+=$'\n'$(row "$name" "$kubernetes" "$spire" "$((SECONDS / 60))m$((SECONDS % 60))s" "$result")
+	table+=$'\n'$(row "$name" "$kubernetes" "$((SECONDS / 60))m$((SECONDS % 60))s" "$result")
 done
 exit $status

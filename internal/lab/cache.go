@@ -31,7 +31,7 @@ var machinePackages = []struct{ program, name string }{
 // and is needed last, so its build goes on in the background.
 func (l *Lab) fillCache(ctx context.Context) error {
 	buildCtx, cancel := context.WithCancel(ctx)
-	l.spireDir, l.cancelSPIRE = sync.OnceValues(func() (string, error) { return l.buildSPIRE(buildCtx) }), cancel
+	l.spireDir, l.cancelSPIRE = sync.OnceValues(func() (string, error) { return l.build(buildCtx, "SPIRE", "spire.sh") }), cancel
 	go l.spireDir() //nolint:errcheck // InstallProduct gets the result.
 
 	if err := l.installMachinePackages(ctx); err != nil {
@@ -94,20 +94,21 @@ func shortHash(parts ...string) string {
 	return fmt.Sprintf("%x", sum[:6])
 }
 
-func (l *Lab) buildSPIRE(ctx context.Context) (string, error) {
-	script := filepath.Join(l.checkout, l.spireModule, "spire.sh")
+// build runs a script of tools/ that compiles a program unless it is cached, and returns the folder that it prints.
+func (l *Lab) build(ctx context.Context, what, name string, args ...string) (string, error) {
+	script := filepath.Join(l.checkout, "tools", name)
 	if !exists(script) {
 		return "", hint.Wrap(fmt.Errorf("%s is missing", script), "run the lab from bin/ in a checkout of the project")
 	}
 	ctx, done := context.WithCancel(ctx)
 	defer done()
 	go func() {
-		// A cached SPIRE is there before the first line.
+		// A cached program is there before the first line.
 		for pause := 5 * time.Second; retry.Sleep(ctx, pause); pause = time.Minute {
-			l.say("SPIRE: building (once; about 10 minutes on two cores)")
+			l.say("%s: building (once; 10 to 15 minutes on two cores)", what)
 		}
 	}()
-	return run(ctx, script)
+	return run(ctx, script, args...)
 }
 
 func (l *Lab) installMachinePackages(ctx context.Context) error {

@@ -39,8 +39,6 @@ type Options struct {
 	Checkout string
 	// Kubernetes is a version without the "v"; empty means DefaultKubernetes.
 	Kubernetes string
-	// SPIREModule is the checkout's folder that pins SPIRE; empty means tools.
-	SPIREModule string
 	// Progress gets a line for each step; nil discards them.
 	Progress io.Writer
 }
@@ -50,7 +48,6 @@ type Lab struct {
 	checkout    string
 	kubernetes  string
 	layers      []string // of every host's disk, topmost first
-	spireModule string
 	spireDir    func() (string, error)
 	cancelSPIRE context.CancelFunc
 	lock        *flock.Flock
@@ -70,15 +67,11 @@ func New(ctx context.Context, options Options) (*Lab, error) {
 		return nil, err
 	}
 	l := &Lab{
-		checkout:    checkout,
-		kubernetes:  options.Kubernetes,
-		spireModule: cmp.Or(options.SPIREModule, "tools"),
-		lock:        flock.New(lockFile),
-		started:     time.Now(),
-		progress:    options.Progress,
-	}
-	if l.kubernetes == "" {
-		l.kubernetes = DefaultKubernetes
+		checkout:   checkout,
+		kubernetes: cmp.Or(options.Kubernetes, DefaultKubernetes),
+		lock:       flock.New(lockFile),
+		started:    time.Now(),
+		progress:   options.Progress,
 	}
 	if err := checkVersion(l.kubernetes); err != nil {
 		return nil, err

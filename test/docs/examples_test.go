@@ -46,7 +46,7 @@ func checkBlock(t *testing.T, block doctest.Block) (err error) {
 		if len(block.Commands()) == 0 {
 			err = errors.New("it has no command")
 		}
-	case "text", "ini", "hcl", "yaml foreign": // output, and other programs' files
+	case "text", "ini", "hcl", "sql", "yaml foreign": // output, and other programs' files
 	default:
 		err = fmt.Errorf("no check knows the language %q", block.Language)
 	}

@@ -48,10 +48,9 @@ func newLab(t *testing.T) *lab.Lab {
 		t.Skip("the lab needs root; run `make test`")
 	}
 	l, err := lab.New(t.Context(), lab.Options{
-		Checkout:    "../..",
-		Kubernetes:  os.Getenv("SPIRELET_LAB_KUBERNETES"),
-		SPIREModule: os.Getenv("SPIRELET_LAB_SPIRE"),
-		Progress:    t.Output(),
+		Checkout:   "../..",
+		Kubernetes: os.Getenv("SPIRELET_LAB_KUBERNETES"),
+		Progress:   t.Output(),
 	})
 	must(t, err)
 	openLab.Store(l)

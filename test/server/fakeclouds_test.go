@@ -48,11 +48,16 @@ type cloudServer struct {
 }
 
 func startCloudServer(t *testing.T, initFlags ...string) *cloudServer {
+	spiretest.Dir(t) // or the test is skipped
+	return startCloudServerWith(t, spiretest.Binary(t), initFlags...)
+}
+
+func startCloudServerWith(t *testing.T, binary string, initFlags ...string) *cloudServer {
 	t.Parallel()
 	s := &cloudServer{clouds: []cloudfake.Cloud{fakeaws.New(), fakegcp.New(), fakeazure.New()}}
 	cluster := httptest.NewUnstartedServer(http.HandlerFunc(s.serveNode))
 	t.Cleanup(cluster.Close)
-	s.Server = spiretest.Init(t, append(initFlags, "--api-server", "https://"+cluster.Listener.Addr().String())...)
+	s.Server = spiretest.InitWith(t, binary, append(initFlags, "--api-server", "https://"+cluster.Listener.Addr().String())...)
 	root, err := host.ReadRoot(s.Root)
 	must(t, err)
 	cluster.TLS = &tls.Config{ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: x509.NewCertPool()}

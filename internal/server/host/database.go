@@ -162,16 +162,15 @@ func (d Database) try(ctx context.Context, domain spiffeid.TrustDomain, anchor *
 func checkDatabase(ctx context.Context, connection string, domain spiffeid.TrustDomain, anchor *x509.Certificate) error {
 	ctx, cancel := context.WithTimeout(ctx, databaseTimeout)
 	defer cancel()
-	connector, err := pq.NewConnector(connection)
+	db, err := openDatabase(connection)
 	if err != nil {
-		return fmt.Errorf("the database's URL: %w", err)
+		return err
 	}
-	db := sql.OpenDB(connector)
 	defer db.Close()
 	var bundles int
 	var ours []byte
 	err = db.QueryRowContext(ctx, `SELECT count(*), (SELECT data FROM bundles WHERE trust_domain = $1) FROM bundles`, domain.IDString()).Scan(&bundles, &ours)
-	if refusal, ok := errors.AsType[*pq.Error](err); ok && refusal.Code.Name() == "undefined_table" {
+	if isUndefinedTable(err) {
 		return checkMayCreate(ctx, db)
 	} else if err != nil {
 		return hint.Wrap(fmt.Errorf("the database: %w", err), "check its URL, its password, and the CA that signed its certificate")
@@ -192,4 +191,17 @@ func checkMayCreate(ctx context.Context, db *sql.DB) error {
 		return hint.Wrap(errors.New("the database's user may not create SPIRE's tables"), "make it the database's owner")
 	}
 	return nil
+}
+
+func openDatabase(connection string) (*sql.DB, error) {
+	connector, err := pq.NewConnector(connection)
+	if err != nil {
+		return nil, fmt.Errorf("the database's URL: %w", err)
+	}
+	return sql.OpenDB(connector), nil
+}
+
+func isUndefinedTable(err error) bool {
+	refusal, ok := errors.AsType[*pq.Error](err)
+	return ok && refusal.Code.Name() == "undefined_table"
 }

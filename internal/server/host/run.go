@@ -11,6 +11,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/systemd"
 )
 
+const postgres = "postgres"
+
 // Exec replaces this process with spire-server.
 func Exec(ctx context.Context, root layout.Root) error {
 	spire, err := layout.FindSPIRE("spire-server")
@@ -29,6 +31,9 @@ func Exec(ctx context.Context, root layout.Root) error {
 	}
 	kind, connection, err := datastore(ctx, root)
 	if err != nil {
+		return err
+	}
+	if err := copyBeforeUpgrade(ctx, root, spire, kind, connection); err != nil {
 		return err
 	}
 	for name, value := range map[string]string{binaryVariable: self, databaseTypeVariable: kind, databaseVariable: connection} {
@@ -53,7 +58,7 @@ func datastore(ctx context.Context, root layout.Root) (kind, connection string, 
 	if connection, err = connectionString(root, settings.Database); err != nil {
 		return "", "", err
 	}
-	return "postgres", connection, checkDatabase(ctx, connection, settings.TrustDomain, anchor)
+	return postgres, connection, checkDatabase(ctx, connection, settings.TrustDomain, anchor)
 }
 
 // Start enables the unit, and returns once SPIRE answers. With restart, one that runs is restarted.

@@ -43,8 +43,9 @@ type Host struct {
 	Registry      *registry.Registry
 	// Env is added to the environment of the server and of commands.
 	Env []string
+	// Binary is the spirelet-server that runs the server and the commands. Changing it is an upgrade.
+	Binary string
 
-	binary  string
 	process *exec.Cmd
 }
 
@@ -57,7 +58,7 @@ func NewHost(binary string, initFlags ...string) (*Host, error) {
 	}
 	h := &Host{
 		Root: layout.Root(dir), Domain: spiffeid.RequireTrustDomainFromString(TrustDomain),
-		ClusterCAFile: filepath.Join(dir, "cluster-ca.crt"), binary: binary,
+		ClusterCAFile: filepath.Join(dir, "cluster-ca.crt"), Binary: binary,
 	}
 	if err := h.init(initFlags); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir))
@@ -154,7 +155,7 @@ func (h *Host) PID() int { return h.process.Process.Pid }
 
 // Command returns a spirelet-server command that acts on this server.
 func (h *Host) Command(args ...string) *exec.Cmd {
-	cmd := exec.Command(h.binary, args...)
+	cmd := exec.Command(h.Binary, args...)
 	cmd.Env = append(os.Environ(), h.Env...)
 	return cmd
 }

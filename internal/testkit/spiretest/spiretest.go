@@ -5,7 +5,6 @@ package spiretest
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"fmt"
 	"io/fs"
@@ -48,7 +47,13 @@ func Start(t testing.TB, initFlags ...string) *Server {
 func Init(t testing.TB, initFlags ...string) *Server {
 	t.Helper()
 	Dir(t) // or the test is skipped
-	host, err := NewHost(Binary(t), initFlags...)
+	return InitWith(t, Binary(t), initFlags...)
+}
+
+// InitWith is Init for another spirelet-server, such as [ReleasedBinary].
+func InitWith(t testing.TB, binary string, initFlags ...string) *Server {
+	t.Helper()
+	host, err := NewHost(binary, initFlags...)
 	s := &Server{host, t}
 	s.check(err)
 	t.Cleanup(func() {
@@ -143,16 +148,27 @@ func Binary(t testing.TB) string {
 	return path
 }
 
+// ReleaseDir returns the folder with the last release's debs. It builds them if they are not cached.
+func ReleaseDir(t testing.TB) string {
+	t.Helper()
+	dir, err := releaseDir()
+	if err != nil {
+		t.Fatal(err)
+	}
+	return dir
+}
+
+// ReleasedBinary returns the path of the last release's spirelet-server, which runs its own SPIRE.
+func ReleasedBinary(t testing.TB) string {
+	t.Helper()
+	return filepath.Join(ReleaseDir(t), "usr", "bin", "spirelet-server")
+}
+
 var (
 	moduleDir = sync.OnceValues(func() (string, error) { return output("go", "list", "-m", "-f", "{{.Dir}}") })
 
-	spireDir = sync.OnceValues(func() (string, error) {
-		module, err := moduleDir()
-		if err != nil {
-			return "", err
-		}
-		return output(filepath.Join(module, cmp.Or(os.Getenv("SPIRELET_LAB_SPIRE"), "tools"), "spire.sh"))
-	})
+	spireDir   = sync.OnceValues(func() (string, error) { return runTool("spire.sh") })
+	releaseDir = sync.OnceValues(func() (string, error) { return runTool("previous-release.sh") })
 
 	// The binary stays in the cache, so the tests of several packages link it once.
 	serverBinary = sync.OnceValues(func() (string, error) {
@@ -180,6 +196,14 @@ var (
 		return path, err
 	})
 )
+
+func runTool(script string) (string, error) {
+	module, err := moduleDir()
+	if err != nil {
+		return "", err
+	}
+	return output(filepath.Join(module, "tools", script))
+}
 
 func output(program string, args ...string) (string, error) {
 	var stderr bytes.Buffer
