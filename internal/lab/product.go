@@ -27,11 +27,16 @@ type Cluster struct {
 	TwoServers bool
 	// NoJoin leaves the nodes enrolled, but not joined.
 	NoJoin bool
+	// Install, if set, puts spirelet on the hosts in place of [Lab.InstallProduct].
+	Install func(context.Context, ...Host) error
 }
 
 // Up builds a cluster on spirelet with the commands that a user would run. Its
 // API server verifies kubelets, and it has no bootstrap token and no CSR.
 func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
+	if cluster.Install == nil {
+		cluster.Install = l.InstallProduct
+	}
 	var nodes []Host
 	for n := 1; n <= cluster.Nodes; n++ {
 		nodes = append(nodes, Node(n))
@@ -46,7 +51,7 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	if err := l.Boot(ctx, hosts...); err != nil {
 		return err
 	}
-	if err := l.InstallProduct(ctx, hosts...); err != nil {
+	if err := cluster.Install(ctx, hosts...); err != nil {
 		return err
 	}
 	var flags []string
@@ -67,7 +72,7 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 		return err
 	}
 	if len(nodes) > 0 {
-		if err := l.readyToJoin(ctx, cluster.Cloud, nodes); err != nil {
+		if err := l.readyToJoin(ctx, cluster, nodes); err != nil {
 			return err
 		}
 	}
@@ -82,17 +87,17 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	return l.Join(ctx, nodes...)
 }
 
-func (l *Lab) readyToJoin(ctx context.Context, cloud string, nodes []Host) error {
-	if cloud == "" {
+func (l *Lab) readyToJoin(ctx context.Context, cluster Cluster, nodes []Host) error {
+	if cluster.Cloud == "" {
 		return l.Enroll(ctx, nodes...)
 	}
-	if err := l.OpenClouds(ctx, cloud); err != nil {
+	if err := l.OpenClouds(ctx, cluster.Cloud); err != nil {
 		return err
 	}
-	if err := l.Launch(ctx, cloud, 0, nodes...); err != nil {
+	if err := l.Launch(ctx, cluster.Cloud, 0, nodes...); err != nil {
 		return err
 	}
-	return l.InstallProduct(ctx, nodes...)
+	return cluster.Install(ctx, nodes...)
 }
 
 // InstallProduct puts bin/ and SPIRE on hosts, where `make install` does.

@@ -125,9 +125,13 @@ func newestDeb(t *testing.T, name string) string {
 
 func installDeb(t *testing.T, name string, hosts ...lab.Host) {
 	t.Helper()
-	newest := newestDeb(t, name)
+	installDebFile(t, newestDeb(t, name), name, hosts...)
+}
+
+func installDebFile(t *testing.T, file, name string, hosts ...lab.Host) {
+	t.Helper()
 	must(t, lab.Each(t.Context(), hosts, func(ctx context.Context, h lab.Host) error {
-		if err := h.CopyFile(ctx, newest, "/root/"+name+".deb"); err != nil {
+		if err := h.CopyFile(ctx, file, "/root/"+name+".deb"); err != nil {
 			return err
 		}
 		_, err := h.Run(ctx, "dpkg", "--install", "/root/"+name+".deb")

@@ -1,0 +1,126 @@
+//go:build lab && e2e
+
+package e2e
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/lab"
+	"github.com/spirelet/spirelet/internal/server/cloud"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
+)
+
+const (
+	releasedOutput = "outputs:\n  app: {files: {folder: /srv/app}, reload: {command: [/bin/sh, -c, 'echo >>/root/reloads']}}\n"
+	// The files that an upgrade must leave as they are. A host has only some of them.
+	listStored = "{ sha256sum " + layout.ConfigFile + " " + layout.HostKeyFile + " " + layout.KubeletKubeconfig + " " +
+		layout.PolicyFile + " " + layout.ServerConfigFile + " " + layout.RootKeyFile + " 2>/dev/null || true; }"
+	// Left out are the marks, which say when a server last copied the records.
+	listEntries = "/usr/lib/spirelet/spire-server entry show -socketPath " + layout.AdminSocket + ` |
+		awk -v RS= '!/spirelet.copied/' | grep -E '^(Entry ID|SPIFFE ID|Parent ID|Selector|DNS name|Hint) ' | tr -s ' ' | sort`
+)
+
+// TestUpgradeFromTheLastRelease builds a cluster with the last release's debs,
+// and upgrades it in the order of docs/how-to/upgrade.md.
+func TestUpgradeFromTheLastRelease(t *testing.T) {
+	const lifetime = time.Minute
+	metal, revoked, vm := lab.Node(1), lab.Node(2), lab.Node(3)
+	nodes, released := []lab.Host{metal, vm}, spiretest.ReleaseDir(t)
+	installReleased := func(_ context.Context, hosts ...lab.Host) error {
+		for _, name := range []string{"spirelet", "spirelet-server"} {
+			installDebFile(t, filepath.Join(released, name+".deb"), name, hosts...)
+		}
+		return nil
+	}
+
+	ctx, l := t.Context(), newLab(t)
+	must(t, l.Up(ctx, lab.Cluster{Nodes: 2, TTL: lifetime, ServingTTL: time.Hour, NoJoin: true, Install: installReleased}))
+	must(t, l.OpenClouds(ctx, cloud.GCP))
+	must(t, l.Launch(ctx, cloud.GCP, 0, vm))
+	must(t, installReleased(ctx, vm))
+	sh(t, cp, "echo 'identities: [{name: app, user: app}]' >>"+layout.PolicyFile+"; spirelet-server enroll node1 --identity app --replace")
+	must(t, metal.WriteFile(ctx, layout.ConfigFile, releasedOutput, 0o644))
+	must(t, l.Join(ctx, metal, revoked, vm))
+	must(t, metal.RunPod(ctx, "web"))
+	line := sh(t, cp, "spirelet-server join-command")
+	sh(t, cp, "spirelet-server revoke --yes "+revoked.String()+"; spirelet-server backup /root/released.backup")
+	// Its certificate will expire, and that 401 is no fault of the upgrade.
+	sh(t, revoked, "systemctl stop kubelet; pkill --exact kube-proxy || true")
+
+	began, container, entries := time.Now(), containerOf(t, "web"), sh(t, cp, listEntries)
+	stored, kubelets := map[lab.Host]string{}, map[lab.Host]string{}
+	for _, h := range []lab.Host{cp, metal, vm} {
+		stored[h], kubelets[h] = sh(t, h, listStored), mainPID(t, h, layout.KubeletUnit)
+	}
+	expectRotation := func(t *testing.T, n int) {
+		t.Helper()
+		since := time.Now()
+		for _, node := range nodes {
+			awaitRotations(t, node, identity.KubeletClient, since, n)
+		}
+		awaitRotations(t, metal, "app", since, n)
+		eventually(t, time.Minute, "the output follows its identity", func(ctx context.Context) error {
+			_, err := metal.Shell(ctx, "cat /srv/app/tls.crt /srv/app/tls.key | cmp - "+layout.CredentialFile("app"))
+			return err
+		})
+	}
+	expectNothingLost := func(t *testing.T) {
+		t.Helper()
+		expectSame(t, "SPIRE's entries", entries, sh(t, cp, listEntries))
+		shFails(t, revoked, line+" --dry-run", "(revoked)")
+		must(t, holds(sh(t, cp, "kubectl get validatingadmissionpolicy spirelet-revoked -o yaml"), revoked.String()))
+		testPodAsCaller(t, vm, line)
+		for h, before := range stored {
+			expectSame(t, h.String()+"'s stored files", before, sh(t, h, listStored))
+		}
+	}
+
+	inTurn(t, "old nodes run against the new server for two lifetimes", func(t *testing.T) {
+		installDeb(t, "spirelet-server", cp)
+		upgraded := time.Now()
+		sh(t, cp, "test -s "+layout.ServerStateDir+"/spire.before-upgrade/datastore.sqlite3")
+		expectRotation(t, 2)
+		awaitExpiry(t, upgraded.Add(2*lifetime))
+		expectNothingLost(t)
+		sh(t, cp, "spirelet-server cluster apply")
+	})
+	for _, node := range nodes {
+		inTurn(t, node.String()+" is upgraded, and goes on rotating", func(t *testing.T) {
+			before := sh(t, node, "spirelet version")
+			installDeb(t, "spirelet", node)
+			if sh(t, node, "spirelet version") == before {
+				t.Fatal("it still runs " + before)
+			}
+			expectRotation(t, 1)
+			awaitHealthy(t, node, time.Minute)
+			sh(t, node, "spirelet doctor")
+		})
+	}
+	inTurn(t, "nothing was lost, and no request failed", func(t *testing.T) {
+		expectNothingLost(t)
+		expectSame(t, "the pod's container", container, containerOf(t, "web"))
+		expectServes(t, cp, metal, "web")
+		for _, node := range nodes {
+			expectSame(t, "the kubelet", kubelets[node], mainPID(t, node, layout.KubeletUnit))
+			expectStayedReady(t, node, began)
+			expectAttested(t, node)
+		}
+		expectNoCSR(t)
+		if refused, err := cp.Unauthorized(t.Context(), began); err != nil || len(refused) > 0 {
+			t.Errorf("the API server answered 401: %v", errors.Join(err, errors.New(strings.Join(refused, "\n"))))
+		}
+	})
+	inTurn(t, "the old release's backup restores a server that lost its disk", func(t *testing.T) {
+		sh(t, cp, "systemctl stop "+layout.ServerUnit+"; rm -r "+layout.ServerStateDir+" "+layout.PolicyFile+
+			"; spirelet-server init --from /root/released.backup")
+		expectRotation(t, 1)
+		expectNothingLost(t)
+	})
+}
