@@ -33,6 +33,7 @@ cgroupDriver: cgroupfs
 cgroupsPerQOS: false
 enforceNodeAllocatable: [none]
 failSwapOn: false
+failCgroupV1: false
 resolvConf: ""
 # How full the machine's disk is must not decide a test.
 imageGCHighThresholdPercent: 100

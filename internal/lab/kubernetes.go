@@ -14,6 +14,8 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+
+	utilversion "k8s.io/apimachinery/pkg/util/version"
 )
 
 const kubernetesReleases = "https://dl.k8s.io/release"
@@ -32,16 +34,38 @@ func checkVersion(version string) error {
 	return nil
 }
 
-// fetchKubernetes fills layer's usr/bin from PATH, conda-forge or the official
-// release, whichever is the first to have every program.
+// allowCgroupV1 goes before kubeadm on PATH. From 1.35, kubeadm's preflight
+// fails on cgroup v1, which the hosts share with the machine.
+const allowCgroupV1 = `#!/bin/sh
+[ -e /sys/fs/cgroup/cgroup.controllers ] || case "$1 $2" in
+"join phase" | "init phase") ;;
+join\ * | init\ * | "upgrade apply" | "upgrade node") set -- "$@" --ignore-preflight-errors=SystemVerification ;;
+esac
+exec /usr/bin/kubeadm "$@"
+`
+
+// fetchKubernetes fills layer's usr/bin from the first of these that has every
+// program: PATH, the versions that tools/kubernetes pins, conda-forge, and the official release.
 func (l *Lab) fetchKubernetes(ctx context.Context, version, layer string) error {
 	bin := filepath.Join(layer, "usr/bin")
 	if err := os.MkdirAll(bin, 0o755); err != nil {
 		return err
 	}
+	if utilversion.MustParseGeneric(version).Minor() >= 35 {
+		if err := writeFile(filepath.Join(layer, "usr/local/bin/kubeadm"), []byte(allowCgroupV1), 0o755); err != nil {
+			return err
+		}
+	}
 	if paths, ok := kubernetesOnPath(ctx, version); ok {
 		l.say("Kubernetes %s: copying from PATH", version)
 		return copyPrograms(ctx, paths, bin)
+	}
+	built, err := l.build(ctx, "Kubernetes "+version, "kubernetes.sh", version)
+	if err != nil {
+		return err
+	}
+	if built != "" {
+		return copyPrograms(ctx, programsIn(built), bin)
 	}
 	var condaErr error
 	if _, err := exec.LookPath("micromamba"); err == nil {
@@ -88,11 +112,14 @@ func kubernetesFromConda(ctx context.Context, version, prefix, bin string) (err 
 	if err != nil {
 		return err
 	}
-	var paths []string
+	return copyPrograms(ctx, programsIn(filepath.Join(prefix, "bin")), bin)
+}
+
+func programsIn(dir string) (paths []string) {
 	for _, program := range kubernetesPrograms {
-		paths = append(paths, filepath.Join(prefix, "bin", program))
+		paths = append(paths, filepath.Join(dir, program))
 	}
-	return copyPrograms(ctx, paths, bin)
+	return paths
 }
 
 func copyPrograms(ctx context.Context, paths []string, dir string) error {

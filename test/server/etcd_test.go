@@ -44,7 +44,7 @@ func newEtcdHost(t *testing.T, server *spiretest.Server) etcdHost {
 	h := etcdHost{t, server}
 	h.write("/certs.yaml", "apiVersion: kubeadm.k8s.io/v1beta4\nkind: InitConfiguration\nlocalAPIEndpoint: {advertiseAddress: 192.0.2.1}\n"+
 		"nodeRegistration: {name: cp, criSocket: \"unix://"+h.pki("unused.sock")+"\"}\n---\n"+
-		clusterConfiguration+"kubernetesVersion: v1.34.3\nencryptionAlgorithm: ECDSA-P256\ncertificatesDir: "+h.pki("")+"\n")
+		clusterConfiguration+"kubernetesVersion: v"+kubetest.Version()+"\nencryptionAlgorithm: ECDSA-P256\ncertificatesDir: "+h.pki("")+"\n")
 	h.kubeadm("init phase certs all")
 	return h
 }

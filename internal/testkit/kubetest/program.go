@@ -1,6 +1,7 @@
 package kubetest
 
 import (
+	"cmp"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -8,17 +9,21 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+
+	"github.com/spirelet/spirelet/internal/lab"
 )
 
+// Version returns the version of Kubernetes that the tests run, as in the lab.
+func Version() string { return cmp.Or(os.Getenv("SPIRELET_LAB_KUBERNETES"), lab.DefaultKubernetes) }
+
 // Program finds a program that the lab has downloaded, or skips the test.
-// Its Kubernetes is that of SPIRELET_LAB_KUBERNETES, or else the newest.
 func Program(t testing.TB, name string) string {
 	t.Helper()
 	cache, err := os.UserCacheDir()
 	must(t, err)
 	layer := "*"
-	if version := os.Getenv("SPIRELET_LAB_KUBERNETES"); version != "" && strings.HasPrefix(name, "kube") {
-		layer = "kubernetes-" + version
+	if strings.HasPrefix(name, "kube") {
+		layer = "kubernetes-" + Version()
 	}
 	paths, _ := filepath.Glob(filepath.Join(cache, "spirelet", "lab", layer, "usr", "bin", name))
 	if len(paths) == 0 {
