@@ -110,3 +110,18 @@ func TestAnOlderDumpBringsBackNoRevokedMachineAndLosesNoPin(t *testing.T) {
 	pinned.pod().refused(wire.CodeNeedsApproval)
 	pinned.granted()
 }
+
+func TestABackupMadeJustAfterARevocationBringsItToAnOlderDump(t *testing.T) {
+	t.Parallel()
+	db := pgtest.Start(t)
+	server := spiretest.Start(t, db.InitFlags()...)
+	revoked := enrolled(t, server, "n1", "10.0.0.1")
+	awaitCopy(t, server, "/spirelet/copied/")
+	dump := db.Dump()
+	revoke(server, "n1")
+	backup := backUp(t, server)
+	server.Kill()
+
+	db.SQL(dump)
+	revoked.at(another(t, server, backup)).refused(wire.CodeRevoked)
+}

@@ -21,6 +21,8 @@ import (
 const (
 	mirrorVersion = 1
 	markKind      = "copied"
+	// exportMark names the mark that every Export advances.
+	exportMark = "export"
 )
 
 // Mirror keeps a Snapshot of the records on this server's own disk. It merges
@@ -94,7 +96,7 @@ func (m *Mirror) Save(ctx context.Context, records Snapshot) error {
 		return nil
 	}
 	// The datastore first, or the copy would be ahead of a datastore that lost nothing.
-	marked, err := m.advanceMark(ctx, records)
+	marked, err := m.registry.advanceMark(ctx, records, m.mark)
 	if err != nil {
 		return err
 	}
@@ -106,18 +108,18 @@ func (m *Mirror) Save(ctx context.Context, records Snapshot) error {
 	return nil
 }
 
-// advanceMark gives this server's mark a later time than it has in s, and returns s with the new mark.
-func (m *Mirror) advanceMark(ctx context.Context, s Snapshot) (Snapshot, error) {
-	at, id := time.Now(), entryID(markKind, m.mark)
+// advanceMark gives a mark a later time than it has in s, and returns s with the new mark.
+func (r *Registry) advanceMark(ctx context.Context, s Snapshot, name string) (Snapshot, error) {
+	at, id := time.Now(), entryID(markKind, name)
 	if next := bodyOf(s.byID()[id]).Time.Add(time.Second); next.After(at) {
 		at = next
 	}
-	mark, err := m.registry.record(markKind, m.mark, recordBody{Time: at})
+	mark, err := r.record(markKind, name, recordBody{Time: at})
 	if err != nil {
 		return s, err
 	}
 	others := without(s.entries, func(e *types.Entry) bool { return e.GetId() == id })
-	return Snapshot{append(others, mark)}, m.registry.put(ctx, mark)
+	return Snapshot{append(others, mark)}, r.put(ctx, mark)
 }
 
 func isMark(e *types.Entry) bool {

@@ -33,6 +33,9 @@ func (r *Registry) Export(ctx context.Context) (s Snapshot, omitted []string, er
 		return s, nil, err
 	}
 	s.entries = slices.DeleteFunc(s.entries, func(e *types.Entry) bool { return len(e.GetFederatesWith()) > 0 })
+	// The servers' own marks may be a minute behind, and an older datastore would then
+	// look up to date. If the datastore does not take this mark, s is merged in any case.
+	s, _ = r.advanceMark(ctx, s, exportMark)
 	banned, bannedErr := r.agents.CountAgents(ctx, &agentv1.CountAgentsRequest{Filter: &agentv1.CountAgentsRequest_Filter{ByBanned: wrapperspb.Bool(true)}})
 	once, onceErr := r.agents.CountAgents(ctx, &agentv1.CountAgentsRequest{Filter: &agentv1.CountAgentsRequest_Filter{ByCanReattest: wrapperspb.Bool(false)}})
 	federated, federatedErr := bundlev1.NewBundleClient(r.conn).ListFederatedBundles(ctx, &bundlev1.ListFederatedBundlesRequest{PageSize: 1})
