@@ -11,6 +11,8 @@ description: |-
   Decides which machines may be which nodes, and issues their certificates.
   Includes the SPIRE server.
 depends: [systemd, dbus]
+# The default is the name of the machine, which another build could not reproduce.
+rpm: {buildhost: reproducible}
 contents:
   - {src: spirelet-server, dst: /usr/bin/spirelet-server}
   - {dst: /usr/lib/spirelet, type: dir}

@@ -12,6 +12,8 @@ description: |-
   kube-proxy on short-lived SPIRE certificates. Includes the SPIRE agent.
 # The kubelet and kubeadm are often installed without a package, so `join` checks for them.
 depends: [systemd, dbus]
+# The default is the name of the machine, which another build could not reproduce.
+rpm: {buildhost: reproducible}
 contents:
   - {src: spirelet, dst: /usr/bin/spirelet}
   - {dst: /usr/lib/spirelet, type: dir}
