@@ -10,6 +10,8 @@ FUZZ ?= .
 JOBS ?= 1
 SOAK_TIME ?= 30m
 SCHEDULES ?= 10000
+# For `make release`: a file with the OpenPGP secret key that signs it.
+SIGNING_KEY ?=
 # With zero, `make soak` picks one and `make simulate` runs all.
 SEED ?= 0
 
@@ -26,7 +28,7 @@ LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/base/version.Version=$
 AS_ROOT := $(CURDIR)/tools/as-root.sh
 LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 
-.PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint install packages debs clean help
+.PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint install packages release debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -98,6 +100,9 @@ install: product spire ## Install spirelet, spirelet-server and SPIRE under PREF
 
 packages: product spire ## Build deb and rpm packages for ARCHES into build/packages
 	@for arch in $(ARCHES); do tools/package.sh $$arch '$(VERSION)' '$(LDFLAGS)' $(FORMATS) || exit; done
+
+release: ## Build signed apt and yum repositories for ARCHES into build/release
+	@tools/release.sh '$(SIGNING_KEY)' '$(VERSION)' '$(LDFLAGS)' $(ARCHES)
 
 # The scenarios install these.
 debs:

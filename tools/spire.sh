@@ -8,7 +8,8 @@ cd "$(dirname "$0")"
 arch=${1:-$(go env GOHOSTARCH)}
 module=github.com/spiffe/spire
 version=$(go list -m -f '{{.Version}}' $module)
-pins=$(cat go.sum spire.sh | sha256sum | cut -c1-12)
+# A new compiler may carry security fixes, so it builds SPIRE again.
+pins=$({ cat go.sum spire.sh; go env GOVERSION; gcc --version; } | sha256sum | cut -c1-12)
 out=${XDG_CACHE_HOME:-$HOME/.cache}/spirelet/spire-$version-$arch-$pins
 
 mkdir -p "$(dirname "$out")"
