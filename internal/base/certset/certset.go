@@ -26,7 +26,16 @@ func Parse(text []byte) (Set, error) {
 		return nil, errors.New("no PEM blocks found")
 	}
 	all, err := decode(text)
-	return Union(all), err
+	if err != nil {
+		return nil, err
+	}
+	return Union(all), nil
+}
+
+// Readable returns the certificates in PEM text that Go can parse. It skips the others, as client-go does.
+func Readable(text []byte) Set {
+	all, _ := decode(text)
+	return all
 }
 
 // Read is Parse for a file, which must hold a certificate.
@@ -68,18 +77,19 @@ func read(path string, readFile func(string) ([]byte, error)) (Set, error) {
 	return all, nil
 }
 
+// decode returns the certificates that it can parse, and the error of the first that it cannot.
 func decode(text []byte) (all Set, err error) {
 	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
 		if block.Type != "CERTIFICATE" {
 			continue
 		}
-		cert, err := x509.ParseCertificate(block.Bytes)
-		if err != nil {
-			return nil, err
+		if cert, parseErr := x509.ParseCertificate(block.Bytes); parseErr == nil {
+			all = append(all, cert)
+		} else if err == nil {
+			err = parseErr
 		}
-		all = append(all, cert)
 	}
-	return all, nil
+	return all, err
 }
 
 // Union returns each certificate once, in the order given.

@@ -85,7 +85,7 @@ func (g *gathering) controlPlane(granted state.State) {
 	}
 	for _, path := range kubeconfigs {
 		conf, _ := kubelet.ReadKubeconfig(g.root.Path(path)) // not every host has each
-		g.use(path, parseChain(conf.ClientCert))
+		g.use(path, certset.Readable(conf.ClientCert))
 	}
 	for _, c := range components {
 		if slices.ContainsFunc(process.Find(g.root, c.program), func(p process.Process) bool {
@@ -124,7 +124,7 @@ func (g *gathering) trust(path string) {
 
 func (g *gathering) useFile(path string) {
 	text, _ := os.ReadFile(g.root.Path(path)) // a missing certificate depends on no CA
-	g.use(path, parseChain(text))
+	g.use(path, certset.Readable(text))
 }
 
 func (g *gathering) use(path string, chain []*x509.Certificate) {
@@ -132,9 +132,4 @@ func (g *gathering) use(path string, chain []*x509.Certificate) {
 	if ca := g.cas.Anchor(chain); ca != nil {
 		g.Uses = append(g.Uses, careport.Use{File: path, CA: identity.CertDigest(ca)})
 	}
-}
-
-func parseChain(text []byte) certset.Set {
-	chain, _ := certset.Parse(text) // a damaged certificate depends on no CA
-	return chain
 }

@@ -194,11 +194,7 @@ func checkSameNode(name string, ca []byte, grant state.State, reset string) erro
 }
 
 // shareCA reports whether two PEM bundles have a key in common.
-func shareCA(a, b []byte) bool {
-	first, _ := certset.Parse(a) // a damaged bundle shares nothing
-	second, _ := certset.Parse(b)
-	return first.HasAny(second.Digests()...)
-}
+func shareCA(a, b []byte) bool { return certset.Readable(a).HasAny(certset.Readable(b).Digests()...) }
 
 // cluster returns the API server at the given URL, as seen with our certificate.
 func (j *joining) cluster(server string) *cluster {

@@ -121,7 +121,8 @@ func (p *Process) describe(dir string) bool {
 	status, err := p.proc.NewStatus()
 	nested := len(status.NSpids) > 1
 	p.Contained = nested && status.NSpids[len(status.NSpids)-1] == 1
-	return err == nil && status.UIDs[0] == 0 && (p.Contained || !nested)
+	// An empty status file would read as root's.
+	return err == nil && status.Name != "" && status.UIDs[0] == 0 && (p.Contained || !nested)
 }
 
 func (p Process) stat() (startTick uint64, live bool) {

@@ -44,9 +44,9 @@ func (s *fakeStore) Create(_ context.Context, entries ...registry.Entry) error {
 	return nil
 }
 
-func (*fakeStore) Update(context.Context, ...registry.Entry) error    { return nil }
+func (*fakeStore) Update(context.Context, ...registry.Entry) error          { return nil }
 func (*fakeStore) UpdateAddresses(context.Context, ...registry.Entry) error { return nil }
-func (*fakeStore) Delete(context.Context, ...registry.Entry) error    { return nil }
+func (*fakeStore) Delete(context.Context, ...registry.Entry) error          { return nil }
 
 // attestorWithStore can grant. Its policy enrols the EK "node".
 func attestorWithStore(t *testing.T) (*attestor, *journal, *fakeStore) {
