@@ -3,7 +3,6 @@
 package server
 
 import (
-	"os"
 	"os/exec"
 	"slices"
 	"strings"
@@ -65,7 +64,6 @@ func TestAReleasedServerOnSQLiteIsUpgradedAndRolledBack(t *testing.T) {
 		if out, err := exec.Command("sh", "-ec", script).CombinedOutput(); err != nil {
 			t.Fatalf("%v: %s", err, out)
 		}
-		must(t, os.RemoveAll(state+"/spire.migrated"))
 	})
 }
 
@@ -83,6 +81,8 @@ func TestTwoReleasedServersAreUpgradedOneAtATime(t *testing.T) {
 	second.Env = slices.Concat(first.Env, second.Env)
 	second.Start()
 	f.expectIntactAt(t, second)
+	// As where logins are rotated: SPIRE's user only belongs to the role that owns the tables.
+	db.SQL("CREATE ROLE owners; GRANT owners TO spire; REASSIGN OWNED BY spire TO owners")
 	const copied = "SELECT code_version FROM before_upgrade_migrations"
 	before := db.SQL("SELECT code_version FROM migrations")
 

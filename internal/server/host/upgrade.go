@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/lib/pq"
@@ -46,7 +47,7 @@ func copyBeforeUpgrade(ctx context.Context, root layout.Root, spire, kind, conne
 	}
 	if err != nil {
 		return hint.Wrap(fmt.Errorf("copying the datastore before SPIRE %s migrates it: %w", next, err),
-			"nothing was migrated; make room for the copy, or go back to the earlier release")
+			"nothing was migrated: fix that, or roll back as docs/how-to/upgrade.md says")
 	}
 	return nil
 }
@@ -123,9 +124,12 @@ func copyTables(ctx context.Context, connection string, next *version.Version) e
 	var last string
 	var tables pq.StringArray
 	err = tx.QueryRowContext(ctx, `SELECT (SELECT coalesce(max(code_version), '') FROM migrations), array_agg(tablename::text)
-		FROM pg_tables WHERE schemaname = current_schema() AND tableowner = current_user`).Scan(&last, &tables)
+		FROM pg_tables WHERE schemaname = current_schema() AND pg_has_role(tableowner, 'USAGE')`).Scan(&last, &tables)
 	if err != nil || !isUpgrade(last, next) {
 		return err
+	}
+	if !slices.Contains(tables, "migrations") {
+		return errors.New("the database's user does not own SPIRE's tables in its current schema")
 	}
 	var drops, copies string
 	for _, table := range tables {
