@@ -19,7 +19,8 @@ import (
 // grant and the roots. None of that is a new credential, so it needs no rotation check.
 type fileKeeper struct {
 	cfg *Config
-	// The node is not ready without its essential files. It is without those of its named identities.
+	// A fault in the essential files makes the node not ready. One in the named identities' files is
+	// only a warning.
 	essential, named *sink.Files
 	caFiles          *cafiles.Keeper
 	// endpoint is the API server that kubelet.conf was last updated for.

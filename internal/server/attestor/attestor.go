@@ -32,7 +32,7 @@ import (
 
 // Serve runs the plugin until SPIRE ends it. An empty metricsAddress serves no metrics.
 func Serve(root layout.Root, clouds *instance.Clouds, metricsAddress string) {
-	// A new kind of evidence is added here.
+	// A kind of evidence that is not a cloud is added here. See docs/design/architecture.md.
 	verifiers := map[string]verify.Verifier{tpm.Kind: tpm.Verifier{}}
 	for _, kind := range clouds.Kinds() {
 		verifiers[kind] = instance.Verifier{Kind: kind, Cloud: clouds.Get}

@@ -11,7 +11,8 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// A new TPM takes three rounds: the entry that locks its name, the other entries, and a last look.
+// A new TPM takes three rounds: create the entry that locks its name, create the others, and check
+// again for a tombstone.
 const maxTPMRounds = 5
 
 var errUnsettled = errors.New("the node's entries do not settle: something else keeps changing them")

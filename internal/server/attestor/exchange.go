@@ -52,13 +52,13 @@ func (a *attestor) Attest(s stream) error {
 	if err == nil {
 		out, err = a.exchange(ctx, s, c, ticket)
 	}
-	wasInReservedSlot := err != nil && out.candidate.Machine.ID == "" && ticket.Unproved()
+	wouldHaveBeenDropped := err != nil && out.candidate.Machine.ID == "" && ticket.ProofFailed()
 	a.audit(c, out, err, time.Since(began))
 	switch {
 	case err == nil:
 		agent := &attestorv1.AgentAttributes{SpiffeId: out.agent.String(), CanReattest: true}
 		return s.Send(&attestorv1.AttestResponse{Response: &attestorv1.AttestResponse_AgentAttributes{AgentAttributes: agent}})
-	case wasInReservedSlot && !c.known:
+	case wouldHaveBeenDropped && !c.known:
 		// SPIRE reports this as it does a dropped stream. An answer would show that the claimed EK is enrolled.
 		return nil
 	}
@@ -89,7 +89,8 @@ func (a *attestor) exchange(ctx context.Context, s stream, c caller, ticket *thr
 	// Wait for the datastore.
 	enrolled := c.enrolledAs != "" && machine == c.claimed
 	if enrolled && !withLog {
-		// If this node must try again, it then queues before its proof, and is asked for its log.
+		// Remember its evidence now, so that on a retry it queues before its proof and is asked for its
+		// event log.
 		out.node = c.enrolledAs
 		a.activity.Recognise(machine, c.enrolledAs, c.evidenceHash)
 		if c.needsLog {

@@ -16,7 +16,8 @@ import (
 // pin, the move, a missing entry and a last look.
 const maxInstanceRounds = 12
 
-// decideInstance is decide for a cloud VM, whose decisions also ask questions.
+// decideInstance is decide for a cloud VM. A decision may ask for a lookup, whose result goes into
+// the next round.
 func (a *attestor) decideInstance(ctx context.Context, p *policy.Policy, c admit.Candidate) (admit.Decision, error) {
 	found := admit.Findings{Gone: map[identity.Machine]bool{}}
 	w := a.newWriter(c.Machine)

@@ -15,7 +15,8 @@ const (
 	MaxOpen = 1024
 	// maxLookups unenrolled callers may wait for the datastore. Each may hold a whole proof in memory.
 	maxLookups = 128
-	// maxLogWaiters may wait for the log. Without a limit, a slow journal would let their streams pile up.
+	// maxLogWaiters callers may wait to write their audit line. Without a limit, a slow journal would
+	// let their streams pile up.
 	maxLogWaiters = 1024
 )
 
@@ -144,9 +145,9 @@ func (t *Ticket) Decided() {
 	t.slot, t.lookingUp = nil, false
 }
 
-// Unproved takes the reserved slot from a caller that failed to prove itself.
+// ProofFailed takes the reserved slot from a caller that failed to prove itself.
 // It reports whether the stream would have been dropped without that slot.
-func (t *Ticket) Unproved() (wasInReservedSlot bool) { return t.stream.cancelReservation() }
+func (t *Ticket) ProofFailed() (wouldHaveBeenDropped bool) { return t.stream.cancelReservation() }
 
 // Close gives back all that the ticket still holds.
 func (t *Ticket) Close() {

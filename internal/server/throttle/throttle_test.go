@@ -28,7 +28,7 @@ func TestNothingIsLeftAfterAFloodHoweverItsCallersEnd(t *testing.T) {
 				defer ticket.Close()
 				if _, err := ticket.AwaitChallenge(ctx); err != nil || i%5 == 0 {
 					<-ctx.Done()
-					ticket.Unproved()
+					ticket.ProofFailed()
 					return
 				}
 				time.Sleep(time.Duration(i%7) * proofTimeout / 4) // some proofs are late
