@@ -75,7 +75,8 @@ func (k *Keeper) readKubeletAuth() (s kubeletAuth) {
 
 // clientCAs decides whom the kubelet authenticates. Every node's certificates
 // chain to the SPIRE roots, so a kubelet that does not authorize its clients
-// gets only the CAs that the operator gave it. In doubt, it gets no new CA.
+// gets only the CAs that the operator gave it. If its authorization
+// mode is unknown, it gets no new CA.
 func clientCAs(current certset.Set, s kubeletAuth, now Trusted, known knownCAs) certset.Set {
 	given := s.cas
 	if !s.casKnown {

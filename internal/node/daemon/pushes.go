@@ -32,7 +32,7 @@ func coalesce(ctx context.Context, pushes <-chan workload.Update, updates chan<-
 			send(ctx, updates, last)
 			due = nil
 		case push := <-pushes:
-			// The loop must see each break of the stream, and of what came before it.
+			// Never merge an error with another push: the loop must see both, in order.
 			if due != nil && (push.Err != nil || last.Err != nil) {
 				send(ctx, updates, last)
 				due = nil

@@ -12,8 +12,8 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// installer holds the credential of each role. Every new SVID passes through
-// its candidates, then the rotation check, then its install and finish.
+// installer holds the credential of each role. A new SVID goes through candidates, Loop.check,
+// install and finish.
 type installer struct {
 	cfg    *Config
 	agent  *agent
