@@ -178,6 +178,12 @@ func RootFromEnv() Root { return Root(os.Getenv("SPIRELET_TEST_ROOT")) }
 // Path returns where one of this package's paths lies under the root.
 func (r Root) Path(path string) string { return filepath.Join(string(r), path) }
 
+// Has reports whether something is at one of this package's paths.
+func (r Root) Has(path string) bool {
+	_, err := os.Stat(r.Path(path))
+	return err == nil
+}
+
 // FindSPIRE returns the path of spire-agent or spire-server. Our own copy goes
 // first, because PATH may lead to the SPIRE that serves the host's pods.
 func FindSPIRE(program string) (string, error) {

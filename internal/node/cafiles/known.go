@@ -1,12 +1,8 @@
 package cafiles
 
 import (
-	"encoding/json"
-	"errors"
-	"os"
 	"slices"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
@@ -29,22 +25,13 @@ type knownCAs struct {
 
 // loadKnown treats a damaged file as empty, which errs towards keeping CAs.
 func loadKnown(root layout.Root) (knownCAs, error) {
-	path := root.Path(layout.KnownCAsFile)
-	data, _ := os.ReadFile(path)
-	m, err := versioned.Decode[knownCAs](path, data, formatVersion)
-	if errors.Is(err, versioned.ErrNewer) {
-		return m, err
-	}
+	m, err := versioned.ReadOrZero[knownCAs](root.Path(layout.KnownCAsFile), formatVersion)
 	m.Version = formatVersion
-	return m, nil
+	return m, err
 }
 
 func (m knownCAs) save(root layout.Root) error {
-	data, err := json.MarshalIndent(m, "", "  ")
-	if err == nil {
-		_, err = atomicfile.Ensure(root.Path(layout.KnownCAsFile), append(data, '\n'), 0o600, 0o700)
-	}
-	return err
+	return versioned.Write(root.Path(layout.KnownCAsFile), m)
 }
 
 // learn adds the CAs trusted now. If no root is known, the node has joined another

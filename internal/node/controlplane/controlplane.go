@@ -22,13 +22,13 @@ const (
 // IsHost reports whether this is a control-plane host: it has an API server's
 // manifest or the cluster CA's key.
 func IsHost(root layout.Root) bool {
-	return exists(root, layout.APIServerManifest) || exists(root, layout.ClusterCAKeyFile)
+	return root.Has(layout.APIServerManifest) || root.Has(layout.ClusterCAKeyFile)
 }
 
 // IsHostOrPrepared is also true once `control-plane prepare` has run here, which
 // may be before kubeadm has, or for an API server that is no static pod.
 func IsHostOrPrepared(root layout.Root) bool {
-	return IsHost(root) || exists(root, layout.APIServerCAFile)
+	return IsHost(root) || root.Has(layout.APIServerCAFile)
 }
 
 // ManifestUsesCAFile reports whether the API server's manifest has our file as its client CA.
@@ -39,7 +39,7 @@ func ManifestUsesCAFile(root layout.Root) bool {
 
 // ManifestLacksCAFile reports whether there is such a manifest, and it does not use our file.
 func ManifestLacksCAFile(root layout.Root) bool {
-	return exists(root, layout.APIServerManifest) && !ManifestUsesCAFile(root)
+	return root.Has(layout.APIServerManifest) && !ManifestUsesCAFile(root)
 }
 
 // APIServerOnCAFile reports whether the host has an API server with our file as its
@@ -51,7 +51,7 @@ func APIServerOnCAFile(root layout.Root) (process.Process, bool) {
 
 // findAPIServer returns the running API server if one of these flags names our file.
 func findAPIServer(root layout.Root, flags ...string) process.Process {
-	if !exists(root, layout.APIServerCAFile) {
+	if !root.Has(layout.APIServerCAFile) {
 		return process.Process{} // spares workers the search
 	}
 	return restart.Oldest(process.Find(root, "kube-apiserver"), func(p process.Process) bool {
@@ -60,9 +60,4 @@ func findAPIServer(root layout.Root, flags ...string) process.Process {
 			return value == layout.APIServerCAFile
 		})
 	})
-}
-
-func exists(root layout.Root, path string) bool {
-	_, err := os.Stat(root.Path(path))
-	return err == nil
 }

@@ -3,7 +3,6 @@
 package diskowner
 
 import (
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
@@ -29,13 +28,7 @@ type Record struct {
 // Load returns the record. Its only error is versioned.ErrNewer: a lost or
 // damaged record must not cost a node its certificates.
 func Load(root layout.Root) (Record, error) {
-	path := root.Path(layout.OwnerFile)
-	data, _ := os.ReadFile(path)
-	record, err := versioned.Decode[Record](path, data, formatVersion)
-	if errors.Is(err, versioned.ErrNewer) {
-		return Record{}, err
-	}
-	return record, nil
+	return versioned.ReadOrZero[Record](root.Path(layout.OwnerFile), formatVersion)
 }
 
 // IsOther reports whether the files belong to another machine than this one.
@@ -49,14 +42,10 @@ func (r Record) Confirmed(root layout.Root) bool {
 
 // Claim records that the files belong to machine.
 func Claim(root layout.Root, machine string) error {
-	data, err := json.Marshal(Record{formatVersion, machine})
-	if err != nil {
+	if err := versioned.Write(root.Path(layout.OwnerFile), Record{formatVersion, machine}); err != nil {
 		return err
 	}
-	if _, err := atomicfile.Ensure(root.Path(layout.OwnerFile), data, 0o600, 0o700); err != nil {
-		return err
-	}
-	_, err = atomicfile.Ensure(root.Path(layout.OwnerConfirmedFile), []byte(machine), 0o600, 0o755)
+	_, err := atomicfile.Ensure(root.Path(layout.OwnerConfirmedFile), []byte(machine), 0o600, 0o755)
 	return err
 }
 

@@ -102,7 +102,7 @@ func TestTheHostKeyOutlivesLeaveAndARollback(t *testing.T) {
 		put(t, h, path, []byte("x"))
 	}
 	must(t, removeState(h.root))
-	if !h.exists(layout.HostKeyFile) || h.exists(layout.StateFile) || h.exists(layout.OwnerFile) {
+	if !h.root.Has(layout.HostKeyFile) || h.root.Has(layout.StateFile) || h.root.Has(layout.OwnerFile) {
 		t.Error("want the host key left, and nothing else")
 	}
 }

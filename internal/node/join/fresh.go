@@ -150,7 +150,7 @@ func (j *joining) kubeadmJoin(ctx context.Context, configuration []byte) (err er
 		return err
 	}
 	// kubeadm would write it too, but not atomically, and would keep a torn one.
-	if !j.exists(j.Kubeadm.CACertPath) {
+	if !j.root.Has(j.Kubeadm.CACertPath) {
 		if _, err := atomicfile.Ensure(j.root.Path(j.Kubeadm.CACertPath), []byte(j.grant.ClusterCA), 0o644, 0o755); err != nil {
 			return err
 		}

@@ -51,11 +51,6 @@ func (h *host) step(name, format string, args ...any) {
 
 func (h *host) warn(format string, args ...any) { h.step("warning", format, args...) }
 
-func (h *host) exists(path string) bool {
-	_, err := os.Stat(h.root.Path(path))
-	return err == nil
-}
-
 func (h *host) remove(path string) error { return atomicfile.Remove(h.root.Path(path)) }
 
 // acquire takes the lock against other joins and leaves, and connects to systemd.

@@ -202,7 +202,7 @@ func TestRemovingTheStateSparesAServerOnTheSameHost(t *testing.T) {
 	}
 	must(t, removeState(h.root))
 	must(t, removeState(h.root))
-	if _, err := os.Stat(h.root.Path(layout.StateDir)); err == nil || slices.ContainsFunc(server, func(path string) bool { return !h.exists(path) }) {
+	if _, err := os.Stat(h.root.Path(layout.StateDir)); err == nil || slices.ContainsFunc(server, func(path string) bool { return !h.root.Has(path) }) {
 		t.Error("the wrong files are left")
 	}
 }
@@ -212,7 +212,7 @@ func TestAKilledRunsTemporaryFilesAreRemoved(t *testing.T) {
 	put(t, h, leftover, nil)
 	put(t, h, layout.JournalFile, nil)
 	must(t, h.removeLeftovers())
-	if h.exists(leftover) || !h.exists(layout.JournalFile) {
+	if h.root.Has(leftover) || !h.root.Has(layout.JournalFile) {
 		t.Error("the wrong files are left")
 	}
 }

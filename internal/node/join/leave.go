@@ -44,7 +44,7 @@ func Leave(ctx context.Context, root layout.Root, out io.Writer, criSocket strin
 		return err
 	}
 	grant, err := state.Load(root)
-	if err == nil && h.exists(layout.KubeletClientFile) {
+	if err == nil && h.root.Has(layout.KubeletClientFile) {
 		h.releaseNode(ctx, &cluster{node: grant.Node, server: grant.APIServer, ca: []byte(grant.ClusterCA), certFile: root.Path(layout.KubeletClientFile)})
 	}
 	if err := h.stopUnits(ctx); err != nil {
@@ -84,7 +84,7 @@ func (h *host) checkLeave() (situation, error) {
 		return found, hint.Wrap(errors.New("this is a control-plane host: a reset would delete its etcd member and the cluster CA's key"),
 			"to keep the control plane, run `spirelet leave --to-kubeadm`; to destroy it, run `kubeadm reset` yourself, then `spirelet leave`")
 	}
-	if file := h.serverCAFile(); strings.HasPrefix(file, filepath.Dir(layout.ClusterCAFile)+"/") && h.exists(file) {
+	if file := h.serverCAFile(); strings.HasPrefix(file, filepath.Dir(layout.ClusterCAFile)+"/") && h.root.Has(file) {
 		return found, hint.Wrap(fmt.Errorf("the server on this host needs %s for every attestation, and a reset would delete it", file),
 			"copy the file to %s, name the copy as cluster.caFile in %s, and run this again", layout.ConfigDir, layout.PolicyFile)
 	}

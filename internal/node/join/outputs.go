@@ -28,7 +28,7 @@ func Apply(ctx context.Context, root layout.Root, out io.Writer, patience time.D
 		return err
 	}
 	h := &host{root: root, out: out}
-	if !h.exists(layout.StateFile) {
+	if !h.root.Has(layout.StateFile) {
 		return hint.Wrap(errors.New("this machine has not joined, or this is not root"), "`spirelet join` applies the configuration too")
 	}
 	release, err := h.acquire(ctx)

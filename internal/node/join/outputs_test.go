@@ -30,7 +30,7 @@ func TestJoinPreparesTheGoodOutputsAndLeaveClosesTheSandbox(t *testing.T) {
 		t.Errorf("the drop-in is\n%s\nand join said\n%s", text, &out)
 	}
 	must(t, j.releaseOutputs())
-	if j.exists(layout.OutputsDropIn) || !j.exists("/srv/app") {
+	if j.root.Has(layout.OutputsDropIn) || !j.root.Has("/srv/app") {
 		t.Error("leave kept the drop-in, or took the folder")
 	}
 }

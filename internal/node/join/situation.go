@@ -1,12 +1,10 @@
 package join
 
 import (
-	"encoding/json"
 	"errors"
 	"io/fs"
 	"os"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
@@ -24,12 +22,7 @@ type journal struct {
 }
 
 func writeJournal(root layout.Root, replaced []byte) error {
-	data, err := json.Marshal(journal{journalVersion, replaced})
-	if err != nil {
-		return err
-	}
-	_, err = atomicfile.Ensure(root.Path(layout.JournalFile), data, 0o600, 0o700)
-	return err
+	return versioned.Write(root.Path(layout.JournalFile), journal{journalVersion, replaced})
 }
 
 func readJournal(root layout.Root) (*journal, error) {
@@ -74,8 +67,8 @@ func (h *host) inspect() (s situation, err error) {
 	if s.journal, err = readJournal(h.root); err != nil {
 		return s, err
 	}
-	s.configured = h.exists(layout.KubeletConfigFile)
-	s.installed = h.exists(layout.StateFile) || kubelet.HasDropIn(h.root)
+	s.configured = h.root.Has(layout.KubeletConfigFile)
+	s.installed = h.root.Has(layout.StateFile) || kubelet.HasDropIn(h.root)
 	if _, err := os.Stat(h.root.Path(layout.KubeletKubeconfig)); errors.Is(err, fs.ErrNotExist) {
 		return s, nil
 	}

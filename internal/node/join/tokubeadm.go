@@ -97,7 +97,7 @@ func (r *reverting) check(bootstrap Bootstrap) (err error) {
 		r.step("done", notJoined)
 	case !r.found.configured || r.found.owner == nobody && r.found.journal != nil:
 		return hint.Wrap(errors.New("this machine is not a node: it was reset, or its join did not finish"), "run `spirelet leave`, then `kubeadm join`")
-	case r.needsCertificate() && bootstrap == Bootstrap{} && !r.exists(layout.ClusterCAKeyFile):
+	case r.needsCertificate() && bootstrap == Bootstrap{} && !r.root.Has(layout.ClusterCAKeyFile):
 		return hint.Wrap(errors.New("a node without the cluster CA's key needs a token to get a certificate"),
 			"run `kubeadm token create` on a control-plane host, and pass what it prints to --token")
 	default:

@@ -62,10 +62,7 @@ func WriteDropIn(root layout.Root, kubeProxy bool) (changed bool, err error) {
 }
 
 // HasDropIn reports whether the drop-in is installed.
-func HasDropIn(root layout.Root) bool {
-	_, err := os.Stat(root.Path(layout.KubeletDropIn))
-	return err == nil
-}
+func HasDropIn(root layout.Root) bool { return root.Has(layout.KubeletDropIn) }
 
 // RemoveDropIn deletes the drop-in, if it is there. The caller reloads systemd.
 func RemoveDropIn(root layout.Root) error {

@@ -8,9 +8,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/base/versioned"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -73,10 +73,7 @@ func (w *worker) reload(ctx context.Context, firstTry bool) error {
 		w.log.Info("output reloaded")
 		w.locked(func() { w.reloads++ })
 	}
-	data, err := json.Marshal(record{recordVersion, wanted})
-	if err == nil {
-		_, err = atomicfile.Ensure(path, data, 0o600, 0o700)
-	}
+	err := versioned.Write(path, record{recordVersion, wanted})
 	// After the record, so that whoever sees the reload done may restart the daemon.
 	w.locked(func() { w.reloaded = wanted })
 	if err != nil {

@@ -10,9 +10,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/versioned"
 )
 
 const formatVersion = 1
@@ -117,7 +117,5 @@ func (i *Inputs) loadSnapshot() {
 
 func (i *Inputs) saveSnapshot(s snapshot) {
 	i.loaded = s
-	if data, err := json.Marshal(s); err == nil {
-		_, _ = atomicfile.Ensure(i.snapshotFile(), data, 0o600, 0o700) // without it, the next run goes by times alone
-	}
+	_ = versioned.Write(i.snapshotFile(), s) // without it, the next run goes by times alone
 }

@@ -49,7 +49,7 @@ func EndPause(root layout.Root) error {
 func pause(ctx context.Context, root layout.Root) error {
 	end := time.Now().Add(shortestPause + rand.N(shortestPause))
 	for time.Now().Before(end) {
-		if _, err := os.Stat(root.Path(layout.AgentRefusedFile)); err != nil {
+		if !root.Has(layout.AgentRefusedFile) {
 			return nil
 		}
 		if !retry.Sleep(ctx, pausePoll) {

@@ -4,13 +4,10 @@ package state
 
 import (
 	"crypto/x509/pkix"
-	"encoding/json"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
@@ -33,11 +30,7 @@ type file struct {
 // Load reads the state. On a machine that has not joined, the error is fs.ErrNotExist.
 func Load(root layout.Root) (State, error) {
 	path := root.Path(layout.StateFile)
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return State{}, err
-	}
-	stored, err := versioned.Decode[file](path, data, formatVersion)
+	stored, err := versioned.Read[file](path, formatVersion)
 	if err != nil {
 		return State{}, err
 	}
@@ -50,12 +43,7 @@ func Load(root layout.Root) (State, error) {
 // Save writes the state, unless the file already holds it.
 func (s State) Save(root layout.Root) error {
 	s.Time = time.Time{} // differs in every grant, and means nothing later
-	data, err := json.MarshalIndent(file{formatVersion, s.Grant}, "", "  ")
-	if err != nil {
-		return err
-	}
-	_, err = atomicfile.Ensure(root.Path(layout.StateFile), append(data, '\n'), 0o600, 0o700)
-	return err
+	return versioned.Write(root.Path(layout.StateFile), file{formatVersion, s.Grant})
 }
 
 // Lifetime returns the granted lifetime of a role, or 0 if the node lacks the role.

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"io/fs"
 	"net/netip"
-	"os"
 	"slices"
 	"sync"
 	"time"
@@ -93,18 +92,11 @@ type file struct {
 
 // Read returns the stored records.
 func Read(root layout.Root) (map[identity.Machine]Record, error) {
-	path := root.Path(layout.ActivityFile)
+	stored, err := versioned.Read[file](root.Path(layout.ActivityFile), formatVersion)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
 	records := map[identity.Machine]Record{}
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return records, nil
-	} else if err != nil {
-		return nil, err
-	}
-	stored, err := versioned.Decode[file](path, data, formatVersion)
-	if err != nil {
-		return nil, err
-	}
 	for _, record := range stored.Machines {
 		records[record.Machine()] = record
 	}

@@ -1,13 +1,11 @@
 package host
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
@@ -51,11 +49,7 @@ func ReadCAChange(root layout.Root) (*CAChange, error) {
 
 // Save puts the change in force, from the next attestation on.
 func (c CAChange) Save(root layout.Root) error {
-	data, err := json.MarshalIndent(changeFile{formatVersion, string(c.Old.PEM()), string(c.New.PEM()), c.Retiring}, "", "  ")
-	if err != nil {
-		return err
-	}
-	return atomicfile.Write(root.Path(layout.ClusterCAChangeFile), append(data, '\n'), 0o600)
+	return versioned.Write(root.Path(layout.ClusterCAChangeFile), changeFile{formatVersion, string(c.Old.PEM()), string(c.New.PEM()), c.Retiring})
 }
 
 // EndCAChange ends a replacement.

@@ -2,7 +2,6 @@
 package host
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -14,7 +13,6 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
@@ -61,12 +59,7 @@ func Load(root layout.Root) (Settings, error) {
 }
 
 func (s Settings) save(root layout.Root) error {
-	data, err := json.MarshalIndent(settingsFile{formatVersion, s}, "", "  ")
-	if err != nil {
-		return err
-	}
-	_, err = atomicfile.Ensure(root.Path(layout.ServerSettingsFile), append(data, '\n'), 0o600, 0o700)
-	return err
+	return versioned.Write(root.Path(layout.ServerSettingsFile), settingsFile{formatVersion, s})
 }
 
 var hostName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)

@@ -152,14 +152,10 @@ type snapshotFile struct {
 
 // readSnapshotFile returns nil for a file that is absent.
 func readSnapshotFile(path string) (*snapshotFile, error) {
-	data, err := os.ReadFile(path)
+	f, err := versioned.Read[snapshotFile](path, mirrorVersion)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	} else if err != nil {
-		return nil, err
-	}
-	f, err := versioned.Decode[snapshotFile](path, data, mirrorVersion)
-	if err != nil {
 		return nil, err
 	}
 	return &f, nil
