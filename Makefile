@@ -12,6 +12,8 @@ SOAK_TIME ?= 30m
 SCHEDULES ?= 10000
 # For `make release`: a file with the OpenPGP secret key that signs it.
 SIGNING_KEY ?=
+# For `make vuln`: the URL of a vulnerability database, in place of the pinned copy.
+VULNDB ?=
 # With zero, `make soak` picks one and `make simulate` runs all.
 SEED ?= 0
 
@@ -28,7 +30,7 @@ LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/base/version.Version=$
 AS_ROOT := $(CURDIR)/tools/as-root.sh
 LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 
-.PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint install packages release debs clean help
+.PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint vuln install packages release debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -94,6 +96,9 @@ lint: ## Run golangci-lint, go vet and ShellCheck
 	go vet -tags lab,leaderelection ./test/cluster
 	@command -v shellcheck >/dev/null || tools/system-packages.sh shellcheck
 	shellcheck .ci/run tools/*.sh deploy/packaging/*install deploy/packaging/*remove
+
+vuln: ## Look for known vulnerabilities in our programs and SPIRE's
+	@tools/vulncheck.sh '$(VULNDB)'
 
 install: product spire ## Install spirelet, spirelet-server and SPIRE under PREFIX
 	@tools/install.sh '$(DESTDIR)$(PREFIX)'
