@@ -9,10 +9,13 @@ import (
 	"testing"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/version"
+
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
 	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 )
 
 // TestRotation runs attested nodes on certificates that last a minute. Faults
@@ -154,6 +157,16 @@ func testRotations(t *testing.T, nodes []lab.Host, joined time.Time) {
 			t.Errorf("%s was not Ready:\n%s", node, strings.Join(notReady, "\n"))
 		}
 		expectAttested(t, node)
+		if version.MustParseGeneric(kubetest.Version()).Minor() >= 36 {
+			expectNoKubeletRestart(t, node, joined)
+		}
+	}
+}
+
+func expectNoKubeletRestart(t *testing.T, node lab.Host, since time.Time) {
+	t.Helper()
+	if starts, err := node.JournalLines(t.Context(), layout.KubeletUnit, since, "systemd[1]: Started"); err != nil || len(starts) > 0 {
+		t.Errorf("the kubelet on %s was restarted: %v\n%s", node, err, strings.Join(starts, "\n"))
 	}
 }
 
