@@ -96,9 +96,18 @@ type Request struct {
 	Body                      []byte
 }
 
-// Get decodes the object at path into out.
+// Get decodes the object at path into out, unless that is nil.
 func (c *Client) Get(ctx context.Context, path string, out any) error {
 	return c.Do(ctx, Request{Method: http.MethodGet, Path: path}, out)
+}
+
+// Patch sends patch, encoded as JSON, as a merge patch of the object at path.
+func (c *Client) Patch(ctx context.Context, path string, patch any) error {
+	body, err := json.Marshal(patch)
+	if err != nil {
+		return err
+	}
+	return c.Do(ctx, Request{Method: http.MethodPatch, Path: path, ContentType: MergePatch, Body: body}, nil)
 }
 
 // Do sends the request, and decodes the answer into out unless that is nil.

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"log/slog"
-	"net/http"
 	"os"
 	"time"
 
@@ -93,20 +92,11 @@ func (p *Publisher) collect(ctx context.Context) *gathering {
 }
 
 func (p *Publisher) publish(ctx context.Context, text string) error {
-	var patch struct {
-		Metadata struct {
-			Annotations map[string]string `json:"annotations"`
-		} `json:"metadata"`
-	}
-	patch.Metadata.Annotations = map[string]string{layout.CAReportAnnotation: text}
-	body, err := json.Marshal(patch)
-	if err != nil {
-		return err
-	}
 	api, node, err := p.Connect()
 	if err != nil {
 		return err
 	}
 	defer api.Close()
-	return api.Do(ctx, kubeapi.Request{Method: http.MethodPatch, Path: "/api/v1/nodes/" + node, ContentType: kubeapi.MergePatch, Body: body}, nil)
+	annotations := map[string]string{layout.CAReportAnnotation: text}
+	return api.Patch(ctx, "/api/v1/nodes/"+node, map[string]any{"metadata": map[string]any{"annotations": annotations}})
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"net/http"
 	"sync"
 	"time"
 
@@ -65,7 +64,7 @@ func (a *APIServer) unlockIfReady(ctx context.Context, p process.Process, settle
 	defer api.Close()
 	own := api.At(localAddress(p.Args))
 	defer own.Close()
-	if err := own.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/readyz"}, nil); err != nil {
+	if err := own.Get(ctx, "/readyz", nil); err != nil {
 		a.readySince = time.Time{}
 		return false
 	}

@@ -2,7 +2,6 @@ package controlplane
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 
@@ -51,11 +50,7 @@ func unlock(ctx context.Context, api *kubeapi.Client, node string) error {
 
 func (o lockObject) setHolder(ctx context.Context, api *kubeapi.Client, holder string) error {
 	o.Data.Holder = holder
-	body, err := json.Marshal(o)
-	if err != nil {
-		return err
-	}
-	return api.Do(ctx, kubeapi.Request{Method: http.MethodPatch, Path: lockPath, ContentType: kubeapi.MergePatch, Body: body}, nil)
+	return api.Patch(ctx, lockPath, o)
 }
 
 func missing(err error) bool {

@@ -5,7 +5,6 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
-	"net/http"
 	"sync"
 	"time"
 
@@ -99,6 +98,6 @@ func (d *daemon) caOutdated(ctx context.Context, ca []byte) bool {
 		return true
 	}
 	defer api.Close()
-	_, refused := errors.AsType[*tls.CertificateVerificationError](api.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/livez/ping"}, nil))
+	_, refused := errors.AsType[*tls.CertificateVerificationError](api.Get(ctx, "/livez/ping", nil))
 	return refused
 }

@@ -6,7 +6,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/certset"
@@ -195,7 +194,7 @@ func (r *Rollover) checkOldCAUnused(change host.CAChange) check {
 		}
 		for _, address := range s.apiServers {
 			one := api.At(address)
-			err := one.Do(ctx, kubeapi.Request{Method: http.MethodGet, Path: "/livez/ping"}, nil)
+			err := one.Get(ctx, "/livez/ping", nil)
 			if _, refused := errors.AsType[*tls.CertificateVerificationError](err); refused {
 				notReady = append(notReady, NotReady{address, "this API server's certificate is not under the new CA", true})
 			} else if err != nil && kubeapi.Code(err) == 0 {
