@@ -25,7 +25,7 @@ func (c *Conn) ReloadOrTryRestart(ctx context.Context, unit string) error {
 
 // Signal sends a signal to the main process of a service, if that runs.
 func (c *Conn) Signal(ctx context.Context, unit string, signal syscall.Signal) error {
-	if load, err := c.property(ctx, unit, "LoadState"); err != nil {
+	if load, err := property[string](ctx, c.bus.GetUnitPropertyContext, unit, "LoadState"); err != nil {
 		return err
 	} else if load == "not-found" {
 		return fmt.Errorf("there is no unit %s", unit)

@@ -41,7 +41,7 @@ func (c *Conn) Enable(ctx context.Context, units ...string) error {
 // Disable stops a unit and keeps it from starting at boot. A unit that does
 // not exist is no error.
 func (c *Conn) Disable(ctx context.Context, unit string) error {
-	if load, err := c.property(ctx, unit, "LoadState"); err != nil || load == "not-found" {
+	if load, err := property[string](ctx, c.bus.GetUnitPropertyContext, unit, "LoadState"); err != nil || load == "not-found" {
 		return err
 	}
 	if _, err := c.bus.DisableUnitFilesContext(ctx, []string{unit}, false); err != nil {
@@ -72,37 +72,30 @@ func (c *Conn) TryRestart(ctx context.Context, unit string) error {
 
 // ActiveState returns "active", "activating", "inactive", "failed" and so on.
 func (c *Conn) ActiveState(ctx context.Context, unit string) (string, error) {
-	return c.property(ctx, unit, "ActiveState")
+	return property[string](ctx, c.bus.GetUnitPropertyContext, unit, "ActiveState")
 }
 
 // MainPID returns the process of a service, or 0 if it does not run.
 func (c *Conn) MainPID(ctx context.Context, unit string) (int, error) {
-	pid, err := serviceNumber[uint32](ctx, c, unit, "MainPID")
+	pid, err := property[uint32](ctx, c.bus.GetServicePropertyContext, unit, "MainPID")
 	return int(pid), err
 }
 
 // StartTime returns when a service's process was last started.
 func (c *Conn) StartTime(ctx context.Context, unit string) (time.Time, error) {
-	microseconds, err := serviceNumber[uint64](ctx, c, unit, "ExecMainStartTimestamp")
+	microseconds, err := property[uint64](ctx, c.bus.GetServicePropertyContext, unit, "ExecMainStartTimestamp")
 	return time.UnixMicro(int64(microseconds)), err // fits for 290,000 years
 }
 
-func serviceNumber[T uint32 | uint64](ctx context.Context, c *Conn, unit, name string) (value T, err error) {
-	property, err := c.bus.GetServicePropertyContext(ctx, unit, name)
-	if err != nil {
-		return 0, fmt.Errorf("asking systemd about %s: %w", unit, err)
-	}
-	err = property.Value.Store(&value)
-	return value, err
-}
+// A getter reads a property that every unit has, or one that only services have.
+type getter func(ctx context.Context, unit, name string) (*dbus.Property, error)
 
-func (c *Conn) property(ctx context.Context, unit, name string) (string, error) {
-	property, err := c.bus.GetUnitPropertyContext(ctx, unit, name)
+func property[T string | uint32 | uint64](ctx context.Context, get getter, unit, name string) (value T, err error) {
+	found, err := get(ctx, unit, name)
 	if err != nil {
-		return "", fmt.Errorf("asking systemd about %s: %w", unit, err)
+		return value, fmt.Errorf("asking systemd about %s: %w", unit, err)
 	}
-	var value string
-	err = property.Value.Store(&value)
+	err = found.Value.Store(&value)
 	return value, err
 }
 

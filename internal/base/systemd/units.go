@@ -44,6 +44,15 @@ func RemoveUnit(root layout.Root, unit string) error {
 	return atomicfile.Remove(root.Path(path.Join(layout.UnitDir, unit)))
 }
 
+// RemoveDropIn deletes a drop-in, if it is there, and then its folder, if that is empty.
+func RemoveDropIn(root layout.Root, dropIn string) error {
+	if err := atomicfile.Remove(root.Path(dropIn)); err != nil {
+		return err
+	}
+	_ = os.Remove(root.Path(path.Dir(dropIn))) // it may hold the operator's own drop-ins
+	return nil
+}
+
 // Quote makes text one word in a unit file, with no specifier expanded in it.
 func Quote(text string) string {
 	if plainWord.MatchString(text) {

@@ -4,8 +4,6 @@ package kubelet
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -66,12 +64,7 @@ func HasDropIn(root layout.Root) bool { return root.Has(layout.KubeletDropIn) }
 
 // RemoveDropIn deletes the drop-in, if it is there. The caller reloads systemd.
 func RemoveDropIn(root layout.Root) error {
-	path := root.Path(layout.KubeletDropIn)
-	if err := atomicfile.Remove(path); err != nil {
-		return err
-	}
-	_ = os.Remove(filepath.Dir(path)) // stays if it holds other drop-ins
-	return nil
+	return systemd.RemoveDropIn(root, layout.KubeletDropIn)
 }
 
 // OwnsFlag reports whether the drop-in decides the kubelet flag of this name.

@@ -3,7 +3,6 @@ package output
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -87,12 +86,7 @@ func OpenSandbox(root layout.Root, outputs []config.Output, folders []string) er
 
 // CloseSandbox undoes OpenSandbox. The outputs' files stay.
 func CloseSandbox(root layout.Root) error {
-	path := root.Path(layout.OutputsDropIn)
-	if err := atomicfile.Remove(path); err != nil {
-		return err
-	}
-	_ = os.Remove(filepath.Dir(path)) // it may hold the operator's own drop-ins
-	return nil
+	return systemd.RemoveDropIn(root, layout.OutputsDropIn)
 }
 
 func dropIn(outputs []config.Output, folders []string) string {
