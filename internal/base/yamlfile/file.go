@@ -148,18 +148,22 @@ func (f *File) Documents() []Value {
 	return values
 }
 
-// ErrEmpty is the cause that Root gives for a file with no settings.
+// ErrEmpty is the cause that ParseOne gives for a file with no settings.
 var ErrEmpty = errors.New("the file is empty")
 
-// Root returns the top value of a file that must hold exactly one document.
-func (f *File) Root() (Value, error) {
-	docs := f.Documents()
-	switch len(docs) {
+// ParseOne is Parse for a file that must hold exactly one document, and also returns
+// that document's top value. With ErrEmpty it still returns the file, for AddDocument.
+func ParseOne(name string, data []byte) (*File, Value, error) {
+	f, err := Parse(name, data)
+	if err != nil {
+		return nil, Value{}, err
+	}
+	switch docs := f.Documents(); len(docs) {
 	case 0:
-		return Value{}, &Error{File: f.name, Err: ErrEmpty}
+		return f, Value{}, &Error{File: name, Err: ErrEmpty}
 	case 1:
-		return docs[0], nil
+		return f, docs[0], nil
 	default:
-		return Value{}, docs[1].Errorf("a second YAML document starts here: the file must hold one")
+		return nil, Value{}, docs[1].Errorf("a second YAML document starts here: the file must hold one")
 	}
 }

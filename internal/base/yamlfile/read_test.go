@@ -22,11 +22,7 @@ type sample struct {
 func verbatim(s string) (string, error) { return s, nil }
 
 func readSample(text string) (s sample, err error) {
-	file, err := Parse("f.yaml", []byte(text))
-	if err != nil {
-		return s, err
-	}
-	root, err := file.Root()
+	_, root, err := ParseOne("f.yaml", []byte(text))
 	if err != nil {
 		return s, err
 	}

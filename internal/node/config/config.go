@@ -158,12 +158,8 @@ func withEnvironment(c Config, err error) (Config, error) {
 }
 
 func parse(name string, data []byte, required ...string) (Config, error) {
-	file, err := yamlfile.Parse(name, data)
-	if err != nil {
-		return Config{}, err
-	}
 	c := Default()
-	root, err := file.Root()
+	_, root, err := yamlfile.ParseOne(name, data)
 	if errors.Is(err, yamlfile.ErrEmpty) && len(required) == 0 {
 		return c, nil
 	}

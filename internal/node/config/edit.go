@@ -68,13 +68,11 @@ func edit(path string, change func(old Config, root yamlfile.Value) (changed boo
 		if err != nil {
 			return nil, err
 		}
-		file, err := yamlfile.Parse(path, data)
-		if err != nil {
-			return nil, err
-		}
-		root, err := file.Root()
+		file, root, err := yamlfile.ParseOne(path, data)
 		if errors.Is(err, yamlfile.ErrEmpty) {
 			root = file.AddDocument()
+		} else if err != nil {
+			return nil, err
 		}
 		if root.Get("version").IsNull() {
 			root.Set("version", yamlfile.Int(1))

@@ -47,11 +47,7 @@ func readProxyConfig(path string) (string, error) {
 
 // editProxyConfig sets the kubeconfig and, as kubeadm would, a missing clusterCIDR and mode.
 func editProxyConfig(config, kubeconfig, podSubnet string) (string, error) {
-	file, err := yamlfile.Parse("the "+proxyConfigKind, []byte(config))
-	if err != nil {
-		return "", err
-	}
-	root, err := file.Root()
+	file, root, err := yamlfile.ParseOne("the "+proxyConfigKind, []byte(config))
 	if err != nil {
 		return "", err
 	}

@@ -26,11 +26,7 @@ func readPCRs(path string) (pcrValues, error) {
 
 // parsePCRs reads the output of tpm2_pcrread, which is YAML, and so JSON of the same shape too.
 func parsePCRs(name string, data []byte) (pcrValues, error) {
-	file, err := yamlfile.Parse(name, data)
-	if err != nil {
-		return nil, err
-	}
-	root, err := file.Root()
+	_, root, err := yamlfile.ParseOne(name, data)
 	if err != nil {
 		return nil, err
 	}

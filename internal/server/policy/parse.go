@@ -28,11 +28,7 @@ func Parse(name string, data []byte) (*Policy, error) {
 }
 
 func parse(name string, data []byte) (*Policy, *yamlfile.File, error) {
-	file, err := yamlfile.Parse(name, data)
-	if err != nil {
-		return nil, nil, err
-	}
-	root, err := file.Root()
+	file, root, err := yamlfile.ParseOne(name, data)
 	if err != nil {
 		return nil, nil, err
 	}
