@@ -74,6 +74,15 @@ func (v Value) Text() (string, error) {
 	return text, nil
 }
 
+// String is Text for a value that is optional: it returns "" for what is absent, null or not a scalar.
+func (v Value) String() string {
+	if v.IsNull() {
+		return ""
+	}
+	text, _ := v.Text()
+	return text
+}
+
 // Items returns the items of a list. An empty value is an empty list, and a
 // single value is a list of one.
 func (v Value) Items() []Value {

@@ -3,12 +3,12 @@ package kubeadmconfig
 import "github.com/spirelet/spirelet/internal/base/yamlfile"
 
 func (c *Config) addonDisabled() bool {
-	disabled, _ := yamlfile.ParseBool(text(c.cluster.Get("proxy").Get("disabled")))
+	disabled, _ := yamlfile.ParseBool(c.cluster.Get("proxy").Get("disabled").String())
 	return disabled
 }
 
 func (c *Config) skipped(phase string) map[int]bool {
-	return where(c.init.Get("skipPhases"), func(item yamlfile.Value) bool { return text(item) == phase })
+	return where(c.init.Get("skipPhases"), func(item yamlfile.Value) bool { return item.String() == phase })
 }
 
 // turnAddonOff keeps kubeadm from writing its kube-proxy, at init and at every

@@ -66,7 +66,7 @@ func (p component) check(ours ...string) error {
 		if err := arg.Read(yamlfile.Fields{"name": yamlfile.Skip, "value": yamlfile.Skip}, "name"); err != nil {
 			return err
 		}
-		name := text(arg.Get("name"))
+		name := arg.Get("name").String()
 		if seen[name] && slices.Contains(ours, name) {
 			return arg.Errorf("%s is given twice", name)
 		}
@@ -78,7 +78,7 @@ func (p component) check(ours ...string) error {
 // item returns the list's item for a flag, which may be absent.
 func (p component) item(flag string) (found yamlfile.Value) {
 	for _, arg := range p.args().Items() {
-		if text(arg.Get("name")) == flag {
+		if arg.Get("name").String() == flag {
 			found = arg
 		}
 	}
@@ -93,7 +93,7 @@ func (p component) get(flag string) yamlfile.Value {
 }
 
 func (p component) set(flag, value string) {
-	if text(p.get(flag)) == value {
+	if p.get(flag).String() == value {
 		return
 	}
 	all := p.edit().Ensure("extraArgs")
@@ -111,7 +111,7 @@ func (p component) set(flag, value string) {
 
 // unset takes a flag out if it has that value.
 func (p component) unset(flag, value string) {
-	if text(p.get(flag)) != value {
+	if p.get(flag).String() != value {
 		return
 	}
 	if all := p.edit().Ensure("extraArgs"); p.isList() {

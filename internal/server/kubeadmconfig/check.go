@@ -41,7 +41,7 @@ func (c *Config) CheckFiles(ctx context.Context, root layout.Root, report func(f
 			try(string(cl.name), hint.Wrap(cl.checkOutput(root), outputsHint))
 		}
 	}
-	if text(c.localEtcd().get(etcdTrustFlag)) == c.etcdTrustFile() {
+	if c.localEtcd().get(etcdTrustFlag).String() == c.etcdTrustFile() {
 		try("etcd's CA file", hint.Wrap(c.checkEtcdTrust(root), outputsHint))
 		for _, name := range layout.EtcdClientNames() {
 			try(name, hint.Wrap(checkEtcdName(root.Path(path.Join(c.certificatesDir(), name))), "run `spirelet control-plane prepare-etcd`"))

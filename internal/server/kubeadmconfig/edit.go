@@ -66,9 +66,9 @@ func Parse(name string, data []byte) (*Config, error) {
 			return nil, hint.Wrap(fmt.Errorf("%s has no ClusterConfiguration or InitConfiguration", name),
 				"give the file for `kubeadm init --config`, which `kubeadm config print init-defaults` starts; or pass --running")
 		}
-		c.cluster = c.newDocument(text(c.init.Get("apiVersion")), "ClusterConfiguration")
+		c.cluster = c.newDocument(c.init.Get("apiVersion").String(), "ClusterConfiguration")
 	}
-	c.version = text(c.cluster.Get("apiVersion"))
+	c.version = c.cluster.Get("apiVersion").String()
 	return c, c.checkShape()
 }
 
@@ -76,7 +76,7 @@ func (c *Config) addDocument(doc yamlfile.Value) error {
 	if err := cmp.Or(doc.Pairs(anyKey), checkNotRetired(doc)); err != nil {
 		return err
 	}
-	version, kind := text(doc.Get("apiVersion")), text(doc.Get("kind"))
+	version, kind := doc.Get("apiVersion").String(), doc.Get("kind").String()
 	var slot *yamlfile.Value
 	switch kind {
 	case "ClusterConfiguration":
@@ -122,7 +122,7 @@ func (c *Config) verifiesKubelets() bool { return !c.apiServer().get(kubeletCAFl
 // addressTypes returns the kinds of a Node's address by which the API server
 // dials its kubelet, in order of preference.
 func (c *Config) addressTypes() []string {
-	if types := text(c.apiServer().get(addressTypesFlag)); types != "" {
+	if types := c.apiServer().get(addressTypesFlag).String(); types != "" {
 		return strings.Split(types, ",")
 	}
 	return []string{"InternalIP", "ExternalIP", "Hostname"}
@@ -160,22 +160,22 @@ func (c *Config) undo(o Options) error {
 }
 
 func (c *Config) apply(o Options) error {
-	firstEdit := text(c.apiServer().get(clientCAFlag)) != layout.APIServerCAFile
+	firstEdit := c.apiServer().get(clientCAFlag).String() != layout.APIServerCAFile
 	if err := c.setCA(clientCAFlag); err != nil {
 		return err
 	}
 	old := c.apiServer().get(kubeletCAFlag)
-	theirs := !old.IsNull() && text(old) != layout.APIServerCAFile
+	theirs := !old.IsNull() && old.String() != layout.APIServerCAFile
 	switch {
 	case o.VerifyKubelets:
 		if theirs {
-			c.note("%s was %s; --undo will not bring that back", kubeletCAFlag, text(old))
+			c.note("%s was %s; --undo will not bring that back", kubeletCAFlag, old.String())
 		}
 		if err := c.setCA(kubeletCAFlag); err != nil {
 			return err
 		}
 	case theirs:
-		return hint.Wrap(c.errorAt(old, "the API server verifies kubelets against %s already, which would refuse those of spirelet", text(old)),
+		return hint.Wrap(c.errorAt(old, "the API server verifies kubelets against %s already, which would refuse those of spirelet", old.String()),
 			"leave out --verify-kubelets=false: the new CA file holds the cluster CA too, so kubelets that verify today still will")
 	default:
 		c.unsetCA(kubeletCAFlag)
@@ -193,7 +193,7 @@ func (c *Config) apply(o Options) error {
 }
 
 func (c *Config) certificatesDir() string {
-	if dir := text(c.cluster.Get("certificatesDir")); dir != "" {
+	if dir := c.cluster.Get("certificatesDir").String(); dir != "" {
 		return path.Clean(dir)
 	}
 	return path.Dir(layout.ClusterCAFile)
@@ -203,10 +203,10 @@ func (c *Config) certificatesDir() string {
 func (c *Config) setCA(flag string) error {
 	old := c.apiServer().get(flag)
 	switch {
-	case text(old) == layout.APIServerCAFile:
+	case old.String() == layout.APIServerCAFile:
 		return nil
-	case !old.IsNull() && path.Clean(text(old)) != path.Join(c.certificatesDir(), "ca.crt"):
-		return hint.Wrap(c.errorAt(old, "%s names your own file %s, and replacing it would drop the CAs in it", flag, text(old)),
+	case !old.IsNull() && path.Clean(old.String()) != path.Join(c.certificatesDir(), "ca.crt"):
+		return hint.Wrap(c.errorAt(old, "%s names your own file %s, and replacing it would drop the CAs in it", flag, old.String()),
 			"put those CAs and the cluster CA in one file, and always pass it as --cluster-ca to `spirelet control-plane prepare` and `unprepare`; then set %s to %s, and run this again",
 			flag, layout.APIServerCAFile)
 	}
@@ -238,15 +238,6 @@ func (c *Config) note(format string, args ...any) {
 
 func anyKey(_, _ yamlfile.Value) error { return nil }
 
-// text returns a scalar, or "" for anything else.
-func text(v yamlfile.Value) string {
-	if v.IsNull() {
-		return ""
-	}
-	s, _ := v.Text()
-	return s
-}
-
 // where returns the indices of the items of a list that match.
 func where(list yamlfile.Value, match func(yamlfile.Value) bool) map[int]bool {
 	found := map[int]bool{}
@@ -259,7 +250,7 @@ func where(list yamlfile.Value, match func(yamlfile.Value) bool) map[int]bool {
 }
 
 func named(list yamlfile.Value, name string) map[int]bool {
-	return where(list, func(item yamlfile.Value) bool { return text(item.Get("name")) == name })
+	return where(list, func(item yamlfile.Value) bool { return item.Get("name").String() == name })
 }
 
 func deleteIfEmpty(parent yamlfile.Value, key string) {

@@ -47,14 +47,14 @@ func (c *Config) checkEtcdShape() error {
 func (c *Config) secureEndpoints() (secure []string, err error) {
 	var plain string
 	for _, item := range c.externalEtcd().section().Get("endpoints").Items() {
-		endpoint, err := url.Parse(text(item))
+		endpoint, err := url.Parse(item.String())
 		switch {
 		case err != nil || endpoint.Scheme == "" || endpoint.Opaque != "":
-			return nil, c.errorAt(item, "the etcd endpoint %.200q is not a URL such as https://etcd1.example:2379", text(item))
+			return nil, c.errorAt(item, "the etcd endpoint %.200q is not a URL such as https://etcd1.example:2379", item.String())
 		case endpoint.Scheme == "https":
-			secure = append(secure, text(item))
+			secure = append(secure, item.String())
 		default:
-			plain = text(item)
+			plain = item.String()
 		}
 		if plain != "" && len(secure) > 0 {
 			return nil, hint.Wrap(c.errorAt(item, "the etcd endpoints mix schemes: %s and %s", secure[0], plain),
@@ -67,16 +67,16 @@ func (c *Config) secureEndpoints() (secure []string, err error) {
 // externalFiles are those of etcd.external, which kubeadm uses itself.
 func (c *Config) externalFiles() etcdFiles {
 	external := c.externalEtcd().section()
-	return etcdFiles{text(external.Get(caFileKey)), text(external.Get(certFileKey)), text(external.Get(keyFileKey))}
+	return etcdFiles{external.Get(caFileKey).String(), external.Get(certFileKey).String(), external.Get(keyFileKey).String()}
 }
 
 // apiServerFiles are externalFiles, with the overrides of apiServer.extraArgs.
 func (c *Config) apiServerFiles() etcdFiles {
 	given, flags := c.externalFiles(), c.apiServer()
 	return etcdFiles{
-		cmp.Or(text(flags.get(etcdCAFlag)), given.ca),
-		cmp.Or(text(flags.get(etcdCertFlag)), given.cert),
-		cmp.Or(text(flags.get(etcdKeyFlag)), given.key),
+		cmp.Or(flags.get(etcdCAFlag).String(), given.ca),
+		cmp.Or(flags.get(etcdCertFlag).String(), given.cert),
+		cmp.Or(flags.get(etcdKeyFlag).String(), given.key),
 	}
 }
 
@@ -144,10 +144,10 @@ func (c *Config) turnEtcdClientOn() (needsFlags bool, err error) {
 
 func (c *Config) trustSVIDInLocalEtcd() error {
 	etcd := c.localEtcd()
-	if peers := etcd.get(etcdPeerTrustFlag); text(peers) == c.etcdTrustFile() {
+	if peers := etcd.get(etcdPeerTrustFlag); peers.String() == c.etcdTrustFile() {
 		return hint.Wrap(c.errorAt(peers, "%s has the SPIRE roots, so every SVID could pass for an etcd member", etcdPeerTrustFlag), "take that flag out")
 	}
-	if text(etcd.get(etcdNameFlag)) == "" {
+	if etcd.get(etcdNameFlag).String() == "" {
 		c.note("etcd's flags change too: first run `spirelet control-plane prepare-etcd` on every control-plane host, and apply this without --etcd-upgrade=false")
 	}
 	for _, flag := range c.localEtcdFlags() {
@@ -159,7 +159,7 @@ func (c *Config) trustSVIDInLocalEtcd() error {
 }
 
 func (c *Config) turnEtcdClientOff() error {
-	if etcd := c.localEtcd(); text(etcd.get(etcdTrustFlag)) == c.etcdTrustFile() {
+	if etcd := c.localEtcd(); etcd.get(etcdTrustFlag).String() == c.etcdTrustFile() {
 		for _, flag := range c.localEtcdFlags() {
 			etcd.unset(flag[0], flag[1])
 		}

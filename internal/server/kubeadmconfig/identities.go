@@ -76,8 +76,8 @@ func (cl client) volumes() []volume {
 
 // uses reports whether the configuration points a client at its output's file.
 func (c *Config) uses(cl client) bool {
-	return text(c.component(cl.section).get(cl.flags[0])) == cl.file ||
-		cl.name == EtcdClient && text(c.externalEtcd().section().Get(certFileKey)) == cl.file
+	return c.component(cl.section).get(cl.flags[0]).String() == cl.file ||
+		cl.name == EtcdClient && c.externalEtcd().section().Get(certFileKey).String() == cl.file
 }
 
 // setIdentities points exactly these clients at their outputs' files.
@@ -128,8 +128,8 @@ func (c *Config) turnOff(cl client) error {
 
 // setUnlessOverridden sets a flag, unless the operator has given it another value.
 func (c *Config) setUnlessOverridden(program component, flag, value string) error {
-	if old := program.get(flag); !old.IsNull() && text(old) != value {
-		return hint.Wrap(c.errorAt(old, "%s has your own %s, %s", strings.Join(program.path, "."), flag, text(old)),
+	if old := program.get(flag); !old.IsNull() && old.String() != value {
+		return hint.Wrap(c.errorAt(old, "%s has your own %s, %s", strings.Join(program.path, "."), flag, old.String()),
 			"take it out to have it set to %s, or leave that client out of --identity", value)
 	}
 	program.set(flag, value)

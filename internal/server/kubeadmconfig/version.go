@@ -23,7 +23,7 @@ var retired = []retiredVersion{{"v1alpha1", "1.11"}, {"v1alpha2", "1.12"}, {"v1a
 
 // checkNotRetired looks at every document, because the oldest versions have other kinds.
 func checkNotRetired(doc yamlfile.Value) error {
-	version := text(doc.Get("apiVersion"))
+	version := doc.Get("apiVersion").String()
 	i := slices.IndexFunc(retired, func(r retiredVersion) bool { return group+r.name == version })
 	if i < 0 {
 		return nil

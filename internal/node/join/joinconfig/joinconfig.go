@@ -69,11 +69,11 @@ func Parse(name string, data []byte, flags Flags) (*Config, error) {
 	if err != nil {
 		return nil, err
 	}
-	docs := slices.DeleteFunc(file.Documents(), func(doc yamlfile.Value) bool { return textOf(doc.Get("kind")) != kind })
+	docs := slices.DeleteFunc(file.Documents(), func(doc yamlfile.Value) bool { return doc.Get("kind").String() != kind })
 	if len(docs) != 1 {
 		return nil, fmt.Errorf("%s must hold one %s, and holds %d", name, kind, len(docs))
 	}
-	c := &Config{CACertPath: layout.ClusterCAFile, flags: flags, file: file, doc: docs[0], version: textOf(docs[0].Get("apiVersion"))}
+	c := &Config{CACertPath: layout.ClusterCAFile, flags: flags, file: file, doc: docs[0], version: docs[0].Get("apiVersion").String()}
 	if c.version != v1beta3 && c.version != v1beta4 {
 		return nil, c.doc.Errorf("apiVersion must be %s or %s", v1beta4, v1beta3)
 	}
@@ -89,11 +89,11 @@ func (c *Config) readTop(key, value yamlfile.Value) error {
 	if value.IsNull() {
 		return nil
 	}
-	switch textOf(key) {
+	switch key.String() {
 	case "controlPlane":
 		return hint.Wrap(key.Errorf("spirelet joins a machine as a worker"), "join without this section, then add the control plane as docs/how-to/nodes.md describes")
 	case "dryRun":
-		if dry, _ := yamlfile.ParseBool(textOf(value)); dry {
+		if dry, _ := yamlfile.ParseBool(value.String()); dry {
 			return hint.Wrap(key.Errorf("this would stop only kubeadm's half of the join"), "use `spirelet join --dry-run`")
 		}
 	case "caCertPath":
@@ -110,7 +110,7 @@ func (c *Config) readRegistration(key, value yamlfile.Value) error {
 	if value.IsNull() {
 		return nil
 	}
-	switch textOf(key) {
+	switch key.String() {
 	case "name":
 		c.names = append(c.names, value)
 	case "ignorePreflightErrors":
@@ -132,7 +132,7 @@ func (c *Config) readRegistration(key, value yamlfile.Value) error {
 }
 
 func (c *Config) readArg(key, value yamlfile.Value) error {
-	a := arg{textOf(key), textOf(value)}
+	a := arg{key.String(), value.String()}
 	switch {
 	case value.Len() > 0:
 		return key.Errorf("the kubelet's --%s takes a single value", a.name)
@@ -159,7 +159,7 @@ func (c *Config) readArg(key, value yamlfile.Value) error {
 // CheckName returns an error if the file names another node.
 func (c *Config) CheckName(granted string) error {
 	for _, value := range c.names {
-		if name := textOf(value); name != "" && !strings.EqualFold(name, granted) {
+		if name := value.String(); name != "" && !strings.EqualFold(name, granted) {
 			return hint.Wrap(value.Errorf("the server calls this machine %s, not %s", granted, name), "take the name out of the file, or enrol the machine under it")
 		}
 	}
@@ -248,13 +248,4 @@ func (c *Config) ignoredChecks() []string {
 		return []string{"all"} // kubeadm refuses any name beside it
 	}
 	return checks
-}
-
-// textOf returns "" for what is absent or not text.
-func textOf(v yamlfile.Value) string {
-	if v.IsNull() {
-		return ""
-	}
-	text, _ := v.Text()
-	return text
 }
