@@ -2,10 +2,8 @@ package output
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -84,8 +82,8 @@ func (w *worker) reload(ctx context.Context, firstTry bool) error {
 
 // readRecord treats a lost or damaged record as none, which costs one reload.
 func readRecord(path string) string {
-	var r record
-	if data, err := os.ReadFile(path); err != nil || json.Unmarshal(data, &r) != nil || r.Version != recordVersion {
+	r, err := versioned.Read[record](path, recordVersion)
+	if err != nil || r.Version != recordVersion {
 		return ""
 	}
 	return r.Reloaded

@@ -3,7 +3,6 @@ package restart
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"net/url"
 	"os"
 	"path"
@@ -109,8 +108,7 @@ func (i *Inputs) snapshotFile() string {
 }
 
 func (i *Inputs) loadSnapshot() {
-	var stored snapshot
-	if data, err := os.ReadFile(i.snapshotFile()); err == nil && json.Unmarshal(data, &stored) == nil && stored.Version == formatVersion {
+	if stored, err := versioned.Read[snapshot](i.snapshotFile(), formatVersion); err == nil && stored.Version == formatVersion {
 		i.loaded = stored
 	}
 }
