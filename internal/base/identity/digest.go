@@ -2,6 +2,9 @@ package identity
 
 import (
 	"crypto"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
 	"crypto/sha256"
 	"crypto/x509"
 	"encoding/hex"
@@ -14,6 +17,9 @@ import (
 type Digest [sha256.Size]byte
 
 const digestPrefix = "sha256:"
+
+// NewKey returns a new private key of the kind that spirelet puts in certificates and CSRs.
+func NewKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }
 
 // KeyDigest returns the digest of a public key.
 func KeyDigest(key crypto.PublicKey) (Digest, error) {

@@ -2,8 +2,6 @@ package kubeapi
 
 import (
 	"crypto"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -61,7 +59,7 @@ func KubeletCSR(node string, key crypto.Signer) (Request, error) {
 
 // DryRunCSR returns a request that asks whether its sender may send the node's CSR.
 func DryRunCSR(node string) (Request, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	key, err := identity.NewKey()
 	if err != nil {
 		return Request{}, err
 	}

@@ -4,7 +4,6 @@ package kubeadmcert
 
 import (
 	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -66,7 +65,7 @@ func Sign(root layout.Root, node string, now time.Time) (PEM, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading %s and its key: %w", layout.ClusterCAFile, err)
 	}
-	key, err := newKey()
+	key, err := identity.NewKey()
 	if err != nil {
 		return nil, err
 	}
@@ -84,8 +83,6 @@ func Sign(root layout.Root, node string, now time.Time) (PEM, error) {
 	}
 	return withKey(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der}), key)
 }
-
-func newKey() (*ecdsa.PrivateKey, error) { return ecdsa.GenerateKey(elliptic.P256(), rand.Reader) }
 
 func withKey(certs []byte, key *ecdsa.PrivateKey) (PEM, error) {
 	der, err := x509.MarshalECPrivateKey(key)

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
@@ -36,7 +37,7 @@ func put(t *testing.T, root layout.Root, path string, data []byte) {
 
 func controlPlaneHost(t *testing.T, caLifetime time.Duration) (layout.Root, *x509.Certificate) {
 	t.Helper()
-	key, err := newKey()
+	key, err := identity.NewKey()
 	must(t, err)
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: "kubernetes"}, NotAfter: time.Now().Add(caLifetime),

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/retry"
@@ -35,7 +36,7 @@ func Connect(path string) (*kubeapi.Client, error) {
 // Request sends the CSR that a bootstrapping kubelet would, and waits for the
 // certificate until ctx ends. It calls sent with the CSR's name.
 func Request(ctx context.Context, api *kubeapi.Client, node string, sent func(name string)) (PEM, error) {
-	key, err := newKey()
+	key, err := identity.NewKey()
 	if err != nil {
 		return nil, err
 	}

@@ -2,8 +2,6 @@ package serverconn
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/x509"
 	"errors"
@@ -119,7 +117,7 @@ func (s *attestStream) Recv() ([]byte, error) {
 
 // throwawayCSR satisfies SPIRE, which signs a certificate at every attestation.
 func throwawayCSR() ([]byte, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	key, err := identity.NewKey()
 	if err != nil {
 		return nil, err
 	}

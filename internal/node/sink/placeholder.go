@@ -1,8 +1,6 @@
 package sink
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -35,7 +33,7 @@ func EnsurePlaceholder(root layout.Root, role identity.Role) error {
 	} else if !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	key, err := identity.NewKey()
 	if err != nil {
 		return err
 	}

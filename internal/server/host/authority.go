@@ -3,8 +3,6 @@ package host
 import (
 	"bytes"
 	"crypto"
-	"crypto/ecdsa"
-	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -34,7 +32,7 @@ type authority struct {
 }
 
 func newAuthority(domain spiffeid.TrustDomain, now time.Time) (authority, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	key, err := identity.NewKey()
 	if err != nil {
 		return authority{}, err
 	}
