@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"time"
 
@@ -81,13 +82,20 @@ func makeFoldersCommand() *cobra.Command {
 		Short:  "Make the outputs' folders (spirelet.service runs this)",
 		Hidden: true,
 		Args:   cobra.NoArgs,
-		RunE: func(*cobra.Command, []string) error {
-			root := layout.RootFromEnv()
-			cfg, err := config.Load(root.Path(layout.ConfigFile))
-			if err != nil {
-				return err
-			}
+		RunE: withConfig(func(_ context.Context, root layout.Root, cfg config.Config) error {
 			return output.RemakeFolders(root, cfg.Outputs)
-		},
+		}),
+	}
+}
+
+// withConfig makes a RunE that loads the node's configuration, and passes it to run.
+func withConfig(run func(context.Context, layout.Root, config.Config) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, _ []string) error {
+		root := layout.RootFromEnv()
+		cfg, err := config.Load(root.Path(layout.ConfigFile))
+		if err != nil {
+			return err
+		}
+		return run(cmd.Context(), root, cfg)
 	}
 }

@@ -1,6 +1,8 @@
 package main
 
 import (
+	"context"
+
 	"github.com/spf13/cobra"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -15,14 +17,7 @@ func spireAgentCommand() *cobra.Command {
 		Short:  "Start the node's SPIRE agent (what spirelet-spire.service runs)",
 		Hidden: true,
 		Args:   cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			root := layout.RootFromEnv()
-			cfg, err := config.Load(root.Path(layout.ConfigFile))
-			if err != nil {
-				return err
-			}
-			return spireagent.Exec(cmd.Context(), root, cfg)
-		},
+		RunE:   withConfig(spireagent.Exec),
 	}
 }
 
@@ -31,18 +26,13 @@ func pluginCommand() *cobra.Command {
 		Use:   "plugin",
 		Short: "Serve as the SPIRE agent's NodeAttestor (the agent runs this)",
 		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			root := layout.RootFromEnv()
-			cfg, err := config.Load(root.Path(layout.ConfigFile))
-			if err != nil {
-				return err
-			}
+		RunE: withConfig(func(ctx context.Context, root layout.Root, cfg config.Config) error {
 			prover, err := prover.Prover(cfg, root)
 			if err != nil {
 				return err
 			}
-			spireagent.ServePlugin(cmd.Context(), root, cfg.TrustDomain.Name(), prover)
+			spireagent.ServePlugin(ctx, root, cfg.TrustDomain.Name(), prover)
 			return nil
-		},
+		}),
 	}
 }
