@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strings"
@@ -54,9 +55,7 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 			}
 			enrolment.NoBootProfile = profile == "" && cmd.Flags().Changed("boot-profile")
 			for i, node := range enrolment.Nodes {
-				if node.BootProfile == "" {
-					enrolment.Nodes[i].BootProfile = profile
-				}
+				enrolment.Nodes[i].BootProfile = cmp.Or(node.BootProfile, profile)
 			}
 			if printOnly {
 				rows, err := enrolment.Rows()

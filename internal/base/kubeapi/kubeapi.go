@@ -5,6 +5,7 @@ package kubeapi
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -118,10 +119,7 @@ func (c *Client) Do(ctx context.Context, r Request, out any) error {
 	if err != nil {
 		return err
 	}
-	if r.ContentType == "" {
-		r.ContentType = "application/json"
-	}
-	request.Header.Set("Content-Type", r.ContentType)
+	request.Header.Set("Content-Type", cmp.Or(r.ContentType, "application/json"))
 	request.Header.Set("Accept", "application/json")
 	request.Header.Set("User-Agent", "spirelet/"+version.Version)
 	if c.token != "" {

@@ -1,6 +1,7 @@
 package join
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -166,9 +167,7 @@ func (r *reverting) prepare(ctx context.Context, bootstrap Bootstrap) ([]byte, e
 // be damaged too, and the kubelet's files then say the same.
 func (r *reverting) lastGrant() (state.State, error) {
 	grant, err := state.Load(r.root)
-	if r.found.conf.Server != "" {
-		grant.APIServer = r.found.conf.Server
-	}
+	grant.APIServer = cmp.Or(r.found.conf.Server, grant.APIServer)
 	if err == nil {
 		return grant, nil
 	}

@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -241,11 +242,8 @@ func (l *Log) Run(ctx context.Context, report func(error)) {
 func (l *Log) write() (size int, err error) {
 	stored := file{Version: formatVersion}
 	l.mu.Lock()
-	for _, records := range []map[identity.Machine]Record{l.named, l.pending} {
-		for _, record := range records {
-			stored.Machines = append(stored.Machines, record)
-		}
-	}
+	stored.Machines = slices.AppendSeq(stored.Machines, maps.Values(l.named))
+	stored.Machines = slices.AppendSeq(stored.Machines, maps.Values(l.pending))
 	l.mu.Unlock()
 	slices.SortFunc(stored.Machines, func(a, b Record) int { return cmp.Compare(a.ID, b.ID) })
 	data, err := json.Marshal(stored)

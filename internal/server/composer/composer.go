@@ -5,6 +5,7 @@ package composer
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/x509/pkix"
 	"encoding/asn1"
@@ -148,10 +149,7 @@ func servingNames(id spiffeid.ID, name string, addresses []netip.Addr) ([]byte, 
 // anonymous removes what Kubernetes reads as a user and as groups, and what etcd
 // reads as its client.
 func anonymous(draft *composerv1.X509SVIDAttributes) *composerv1.X509SVIDAttributes {
-	subject := draft.GetSubject()
-	if subject == nil {
-		subject = &composerv1.DistinguishedName{}
-	}
+	subject := cmp.Or(draft.GetSubject(), &composerv1.DistinguishedName{})
 	subject.CommonName, subject.Organization = "", nil
 	subject.ExtraNames = slices.DeleteFunc(subject.ExtraNames, func(name *composerv1.AttributeTypeAndValue) bool {
 		return name.GetOid() == oidCommonName || name.GetOid() == oidOrganization

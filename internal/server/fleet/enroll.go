@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -84,9 +85,7 @@ func (e Enrolment) complete(p *policy.Policy) ([]policy.Node, error) {
 	nodes := make([]policy.Node, len(e.Nodes))
 	for i, node := range e.Nodes {
 		old, _ := p.NodeByName(node.Name)
-		if node.EK == (identity.Digest{}) {
-			node.EK = old.EK
-		}
+		node.EK = cmp.Or(node.EK, old.EK)
 		if len(node.Addresses) == 0 {
 			node.Addresses = old.Addresses
 		}

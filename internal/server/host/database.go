@@ -2,6 +2,7 @@ package host
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/x509"
 	"database/sql"
@@ -80,9 +81,7 @@ func (d Database) Verified() bool {
 
 // or fills in what d leaves empty.
 func (d Database) or(other Database) Database {
-	if d.url == "" {
-		d.url = other.url
-	}
+	d.url = cmp.Or(d.url, other.url)
 	if d.pgpass == nil {
 		d.pgpass = other.pgpass
 	}

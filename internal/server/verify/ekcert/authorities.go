@@ -2,6 +2,7 @@ package ekcert
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -83,10 +84,7 @@ func (a *Authorities) Verify(key identity.Digest, certificate, intermediates []b
 	leaf := timeless(ek.Certificate)
 	// Go counts a critical name that is only a directoryName as not understood.
 	leaf.UnhandledCriticalExtensions = slices.DeleteFunc(slices.Clone(leaf.UnhandledCriticalExtensions), oidSubjectAltName.Equal)
-	roots := a.pool
-	if roots == nil {
-		roots = x509.NewCertPool() // nil would mean the system's
-	}
+	roots := cmp.Or(a.pool, x509.NewCertPool()) // nil would mean the system's
 	_, err = leaf.Verify(x509.VerifyOptions{
 		Roots: roots, Intermediates: untrusted, CurrentTime: anyTime,
 		KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageAny}, // the TCG's own is optional
