@@ -97,6 +97,11 @@ func (p *Publisher) publish(ctx context.Context, text string) error {
 		return err
 	}
 	defer api.Close()
-	annotations := map[string]string{layout.CAReportAnnotation: text}
-	return api.Patch(ctx, "/api/v1/nodes/"+node, map[string]any{"metadata": map[string]any{"annotations": annotations}})
+	var patch struct {
+		Metadata struct {
+			Annotations map[string]string `json:"annotations"`
+		} `json:"metadata"`
+	}
+	patch.Metadata.Annotations = map[string]string{layout.CAReportAnnotation: text}
+	return api.Patch(ctx, "/api/v1/nodes/"+node, patch)
 }

@@ -148,14 +148,19 @@ func (c *cluster) markNotReady(ctx context.Context) error {
 // label sets the labels on the Node, and sets or removes that of our kube-proxy. A kubelet
 // applies its --node-labels only when it creates the Node.
 func (c *cluster) label(ctx context.Context, kubeProxy bool, labels ...joinconfig.Label) error {
-	values := map[string]*string{layout.KubeProxyLabel: nil}
+	var patch struct {
+		Metadata struct {
+			Labels map[string]*string `json:"labels"`
+		} `json:"metadata"`
+	}
+	patch.Metadata.Labels = map[string]*string{layout.KubeProxyLabel: nil}
 	if kubeProxy {
-		values[layout.KubeProxyLabel] = new("true")
+		patch.Metadata.Labels[layout.KubeProxyLabel] = new("true")
 	}
 	for _, label := range labels {
-		values[label.Key] = &label.Value
+		patch.Metadata.Labels[label.Key] = &label.Value
 	}
-	body, err := json.Marshal(map[string]any{"metadata": map[string]any{"labels": values}})
+	body, err := json.Marshal(patch)
 	if err != nil {
 		return err
 	}
