@@ -184,7 +184,7 @@ func checkCloud(ctx context.Context, n *node) (string, error) {
 	}
 	machine, err := hostkey.Machine(ctx, prover)
 	if err == nil && record.IsOther(machine) {
-		err = hint.Wrap(fmt.Errorf("this is %s, and its disk was copied from %s", machine, record.Machine), rejoin)
+		err = hint.Wrap(fmt.Errorf("this is %s, and its disk is a copy, made from %s", machine, record.Machine), rejoin)
 	}
 	return "the metadata service says that this is " + machine, err
 }
