@@ -12,7 +12,7 @@ cp root/usr/lib/shim/shimx64.efi.signed esp/EFI/BOOT/BOOTX64.EFI
 cp root/usr/lib/grub/x86_64-efi-signed/grubx64.efi.signed esp/EFI/BOOT/grubx64.efi
 cp root/boot/vmlinuz-* esp/vmlinuz
 cp root/boot/initrd.img-* esp/initrd.img
-echo 'root=/dev/vda rw console=ttyS0 net.ifnames=0' >cmdline
+echo 'root=/dev/vda rw console=ttyS0 net.ifnames=0 systemd.show_status=error' >cmdline
 printf 'linux /vmlinuz %s\ninitrd /initrd.img\nboot\n' "$(cat cmdline)" |
 	tee esp/EFI/BOOT/grub.cfg >esp/EFI/debian/grub.cfg
 mformat -C -i esp.img -T 131072 -h 64 -s 32
