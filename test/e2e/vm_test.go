@@ -72,6 +72,7 @@ func (vm vmWorker) testJoin(t *testing.T) {
 	must(t, holds(vm.sh(t, sh(t, cp, "spirelet-server join-command")), vm.Host.String()+" is Ready"))
 	vm.expectWorking(t)
 	expectNoCSR(t)
+	t.Log(vm.sh(t, "spirelet doctor"))
 }
 
 func (vm vmWorker) testPod(t *testing.T) {
