@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [lab, e2e]
+  build-tags: [lab, e2e, vm]
 
 linters:
   default: standard # errcheck, govet, ineffassign, staticcheck, unused

@@ -30,7 +30,7 @@ LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/base/version.Version=$
 AS_ROOT := $(CURDIR)/tools/as-root.sh
 LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 
-.PHONY: build product spire setup test unit e2e matrix demo bench soak simulate fuzz promises lint vuln install packages release debs clean help
+.PHONY: build product spire setup test unit e2e vm matrix demo bench soak simulate fuzz promises lint vuln install packages release debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -67,6 +67,9 @@ e2e: setup build debs ## Run every scenario in the lab
 	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
+vm: setup build debs ## Join a QEMU guest with Secure Boot and a TPM to the lab
+	$(LAB_TEST) -timeout 1h -tags lab,vm -run '^TestVM$$' ./test/e2e
+
 matrix: setup build ## Run scenarios on other versions of Kubernetes: all, or only CELLS
 	@set -f; tools/matrix.sh $(CELLS)
 
@@ -92,7 +95,7 @@ promises: spire ## Record additions to what is promised, and write the tables of
 
 lint: ## Run golangci-lint, go vet and ShellCheck
 	"$$(go -C tools/lint tool -n golangci-lint)" run
-	go vet -tags lab,e2e ./...
+	go vet -tags lab,e2e,vm ./...
 	go vet -tags lab,leaderelection ./test/cluster
 	@command -v shellcheck >/dev/null || tools/system-packages.sh shellcheck
 	shellcheck .ci/run tools/*.sh deploy/packaging/*install deploy/packaging/*remove
