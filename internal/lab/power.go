@@ -46,6 +46,12 @@ func (h Host) Start(ctx context.Context) error {
 }
 
 func (h Host) powerOn(onExit func()) error {
+	cmd := exec.Command("unshare", "--mount", "--net", "sh", "-c", powerOnScript)
+	return h.runPowerOn(cmd, onExit, "ADDRESS="+h.Address()+"/24", "GATEWAY="+gateway, "SWITCH="+switchNamespace)
+}
+
+// runPowerOn makes the host's cgroups, and starts the script that boots it, as a container or a QEMU guest.
+func (h Host) runPowerOn(cmd *exec.Cmd, onExit func(), env ...string) error {
 	cgroups, err := h.cgroups()
 	if err != nil {
 		return err
@@ -62,12 +68,8 @@ func (h Host) powerOn(onExit func()) error {
 	if err != nil {
 		return err
 	}
-	cmd := exec.Command("unshare", "--mount", "--net", "sh", "-c", powerOnScript)
 	cmd.Dir = h.path()
-	cmd.Env = []string{
-		"PATH=" + os.Getenv("PATH"), "NAME=" + h.name, "MAC=" + h.mac(), "ADDRESS=" + h.Address() + "/24",
-		"GATEWAY=" + gateway, "SWITCH=" + switchNamespace,
-	}
+	cmd.Env = append([]string{"PATH=" + os.Getenv("PATH"), "NAME=" + h.name, "MAC=" + h.mac()}, env...)
 	cmd.Stdout, cmd.Stderr = console, console
 	// The host outlives this process, and does not hear its terminal's Ctrl-C.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
@@ -75,7 +77,7 @@ func (h Host) powerOn(onExit func()) error {
 		return err
 	}
 	go func() {
-		_ = cmd.Wait() // a host ends by being killed
+		_ = cmd.Wait() // it was killed, or its console says why it ended
 		onExit()
 	}()
 	return nil

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"runtime"
 	"strconv"
-	"syscall"
 	"time"
 )
 
@@ -72,41 +71,11 @@ func (g *Guest) Start(ctx context.Context, secureBoot bool) error {
 }
 
 func (g *Guest) powerOn(secureBoot bool) error {
-	h := g.Host
-	cgroups, err := h.cgroups()
-	if err != nil {
+	cmd, off := exec.Command("nsenter", "--net="+switchNamespace, "sh", "-c", guestPowerOnScript), make(chan struct{})
+	if err := g.Host.runPowerOn(cmd, func() { close(off) }, "DISKS="+g.disks, "SECURE_BOOT="+strconv.FormatBool(secureBoot)); err != nil {
 		return err
 	}
-	for _, cgroup := range cgroups {
-		if err := os.Mkdir(cgroup, 0o755); err != nil {
-			return err
-		}
-	}
-	if err := writeLines(h.path("cgroups"), cgroups); err != nil {
-		return err
-	}
-	console, err := os.Create(h.path("console.log"))
-	if err != nil {
-		return err
-	}
-	cmd := exec.Command("nsenter", "--net="+switchNamespace, "sh", "-c", guestPowerOnScript)
-	cmd.Dir = h.path()
-	cmd.Env = []string{
-		"PATH=" + os.Getenv("PATH"), "NAME=" + h.name, "MAC=" + h.mac(),
-		"DISKS=" + g.disks, "SECURE_BOOT=" + strconv.FormatBool(secureBoot),
-	}
-	cmd.Stdout, cmd.Stderr = console, console
-	// Like a host, the guest outlives this process, and does not hear its terminal's Ctrl-C.
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	if err := errors.Join(cmd.Start(), console.Close()); err != nil {
-		return err
-	}
-	off := make(chan struct{})
 	g.off = off
-	go func() {
-		_ = cmd.Wait() // the console says why
-		close(off)
-	}()
 	return nil
 }
 
