@@ -9,6 +9,8 @@ import (
 	"github.com/spirelet/spirelet/internal/server/host"
 )
 
+const prepareVerb = "control-plane prepare"
+
 func joinCommand() *cobra.Command {
 	var controlPlane bool
 	cmd := &cobra.Command{
@@ -21,25 +23,13 @@ The line is the same for every node, and holds no secret. While the root is
 being replaced, it pins both.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			root := layout.RootFromEnv()
-			settings, err := host.Load(root)
-			if err != nil {
-				return err
-			}
-			roots, err := host.ReadRoots(root)
-			if err != nil {
-				return err
-			}
-			verb, address := "join", settings.Address
+			verb := "join"
 			if controlPlane {
-				verb = "control-plane prepare"
+				verb = prepareVerb
 			}
-			if address[0] == '[' { // a pattern to a shell
-				address = "'" + address + "'"
-			}
-			line := fmt.Sprintf("spirelet %s %s --trust-domain %s", verb, address, settings.TrustDomain)
-			for _, hash := range roots.All().Digests() {
-				line += " --ca-hash " + hash.String()
+			line, err := nodeCommand(verb)
+			if err != nil {
+				return err
 			}
 			fmt.Fprintln(cmd.OutOrStdout(), line)
 			return nil
@@ -47,4 +37,26 @@ being replaced, it pins both.`,
 	}
 	cmd.Flags().BoolVar(&controlPlane, "control-plane", false, "print the line that prepares a control-plane host")
 	return cmd
+}
+
+// nodeCommand returns a `spirelet` command with this server's address, trust domain and roots.
+func nodeCommand(verb string) (string, error) {
+	root := layout.RootFromEnv()
+	settings, err := host.Load(root)
+	if err != nil {
+		return "", err
+	}
+	roots, err := host.ReadRoots(root)
+	if err != nil {
+		return "", err
+	}
+	address := settings.Address
+	if address[0] == '[' { // a pattern to a shell
+		address = "'" + address + "'"
+	}
+	line := fmt.Sprintf("spirelet %s %s --trust-domain %s", verb, address, settings.TrustDomain)
+	for _, hash := range roots.All().Digests() {
+		line += " --ca-hash " + hash.String()
+	}
+	return line, nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -92,6 +93,7 @@ func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
 			return err
 		}
 	}
+	change := kubeadmconfig.Change{Options: f.Options, Before: config.Settings(), Running: f.running, File: outputFile()}
 	data, notes, err := config.Edit(f.Options)
 	if err != nil {
 		return err
@@ -107,7 +109,14 @@ func (f kubeadmConfigFlags) run(cmd *cobra.Command, args []string) (err error) {
 	for _, note := range notes {
 		lines(cmd.ErrOrStderr(), "note: ")("%s", note)
 	}
-	fmt.Fprint(cmd.ErrOrStderr(), f.nextSteps(running != nil))
+	if running != nil && !f.running {
+		// kubeadm would move the control plane to the file's version and flags, with no check.
+		fmt.Fprintln(cmd.ErrOrStderr(), "A cluster is running. Do not apply this file to it, since it may be older than the cluster: use --running.")
+		return nil
+	}
+	change.After = config.Settings()
+	change.Prepare, _ = nodeCommand(prepareVerb) // only the server knows it
+	fmt.Fprint(cmd.ErrOrStderr(), change.Steps())
 	return nil
 }
 
@@ -149,30 +158,12 @@ func (f kubeadmConfigFlags) readCluster(ctx context.Context) (*kubeadmconfig.Run
 	return kubeadmconfig.ReadRunning(ctx, client)
 }
 
-func (f kubeadmConfigFlags) nextSteps(running bool) string {
-	const (
-		prepare = "  the line from `spirelet-server join-command --control-plane`"
-		apply   = `  kubeadm upgrade diff $(kubeadm version -o short)    # on each: what it shows, such as flags added by hand, will be lost
-  kubeadm init phase upload-config kubeadm --config OUT    # on one control-plane host
-  kubeadm upgrade node phase control-plane --certificate-renewal=false --etcd-upgrade=false    # on each in turn
-`
-	)
-	steps := "Save the output as a new file, OUT, and run:\n"
-	switch {
-	case running && !f.running:
-		// kubeadm would move the control plane to the file's version and flags, with no check.
-		return "A cluster is running. Do not apply this file to it, since it may be older than the cluster: use --running.\n"
-	case f.Undo:
-		return steps + apply + "  spirelet control-plane unprepare    # on each\n  spirelet-server cluster remove\n"
-	case !running && len(f.Identities) > 0:
-		return "A new cluster cannot start from this: a host gets its SVIDs once it has joined. Leave --identity out until then.\n"
-	case !running:
-		return steps + "  kubeadm init phase certs ca --config OUT\n" + prepare +
-			"\n  kubeadm init --config OUT\n  spirelet-server cluster apply --kubeadm-config OUT\n"
+// outputFile returns the file to which the shell has sent the output, or a name for the operator to save it under.
+func outputFile() string {
+	if info, err := os.Stdout.Stat(); err == nil && info.Mode().IsRegular() {
+		if path, err := os.Readlink("/proc/self/fd/1"); err == nil {
+			return path
+		}
 	}
-	steps += prepare + "    # on every control-plane host, unless done\n  spirelet-server cluster apply    # unless done\n" + apply
-	if !f.VerifyKubelets {
-		steps += "Once every node is adopted, run this again without --verify-kubelets=false.\n"
-	}
-	return steps
+	return "cluster.yaml"
 }

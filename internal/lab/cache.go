@@ -37,7 +37,7 @@ func (l *Lab) fillCache(ctx context.Context) error {
 	if err := l.installMachinePackages(ctx); err != nil {
 		return err
 	}
-	var debian, kubernetes string
+	var debian, kubernetes, etcd string
 	group, groupCtx := errgroup.WithContext(ctx)
 	group.Go(func() (err error) {
 		debian, err = cached("debian-"+debianRecipe(), func(dir string) error { return l.bootstrapDebian(groupCtx, dir) })
@@ -47,21 +47,34 @@ func (l *Lab) fillCache(ctx context.Context) error {
 		kubernetes, err = l.cachedKubernetes(groupCtx, l.kubernetes)
 		return err
 	})
+	group.Go(func() (err error) {
+		etcd, err = l.cachedEtcd(groupCtx)
+		return err
+	})
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	images, err := l.cachedImages(ctx, l.kubernetes, debian, kubernetes)
-	l.layers = []string{images, kubernetes, debian}
+	l.sources = imageSources{debian: debian, kubernetes: kubernetes, etcd: etcd}
+	images, err := l.cachedImages(ctx, l.kubernetes, l.sources)
+	l.layers = []string{images, kubernetes, etcd, debian}
 	return err
+}
+
+func (l *Lab) cachedEtcd(ctx context.Context) (string, error) {
+	built, err := l.build(ctx, "etcd", "etcd.sh")
+	if err != nil {
+		return "", err
+	}
+	return cached(filepath.Base(built), func(dir string) error { return copyInto(ctx, dir, "/usr/bin/etcd", filepath.Join(built, "etcd")) })
 }
 
 func (l *Lab) cachedKubernetes(ctx context.Context, version string) (string, error) {
 	return cached("kubernetes-"+version, func(dir string) error { return l.fetchKubernetes(ctx, version, dir) })
 }
 
-func (l *Lab) cachedImages(ctx context.Context, version, debian, kubernetes string) (string, error) {
-	return cached("images-"+version+"-"+shortHash(debianRecipe(), imagesRevision), func(dir string) error {
-		return l.buildImages(ctx, version, dir, debian, kubernetes)
+func (l *Lab) cachedImages(ctx context.Context, version string, from imageSources) (string, error) {
+	return cached("images-"+version+"-"+shortHash(debianRecipe(), filepath.Base(from.etcd), imagesRevision), func(dir string) error {
+		return l.buildImages(ctx, version, dir, from)
 	})
 }
 
@@ -105,7 +118,7 @@ func (l *Lab) build(ctx context.Context, what, name string, args ...string) (str
 	go func() {
 		// A cached program is there before the first line.
 		for pause := 5 * time.Second; retry.Sleep(ctx, pause); pause = time.Minute {
-			l.say("%s: building (once; 10 to 15 minutes on two cores)", what)
+			l.say("%s: building (once; up to 15 minutes on two cores)", what)
 		}
 	}()
 	return run(ctx, script, args...)

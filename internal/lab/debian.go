@@ -11,7 +11,7 @@ const debianSuite = "bookworm"
 
 var debianPackages = []string{
 	"systemd", "dbus", "procps", "curl", "iproute2", "nftables",
-	"containerd", "runc", "containernetworking-plugins", "busybox-static", "etcd-server",
+	"containerd", "runc", "containernetworking-plugins", "busybox-static", "haproxy",
 	"swtpm", "tpm2-tools", "libtss2-tcti-swtpm0",
 }
 

@@ -22,6 +22,7 @@ var (
 		"lab-kernel.service":    "basic.target",
 		"registry.socket":       "sockets.target",
 		forwarder(metadataPort): "sockets.target",
+		"lab-keep-logs.service": "multi-user.target",
 		"kubelet.service":       "multi-user.target",
 	}
 	maskedUnits = []string{
@@ -29,7 +30,7 @@ var (
 		"systemd-sysctl.service", "systemd-modules-load.service", "systemd-binfmt.service",
 		"systemd-pstore.service", "fstrim.timer", "e2scrub_all.timer", "e2scrub_reap.service",
 		// These would only cost time.
-		"etcd.service", "console-getty.service", "systemd-logind.service",
+		"haproxy.service", "console-getty.service", "systemd-logind.service",
 		"apt-daily.timer", "apt-daily-upgrade.timer", "dpkg-db-backup.timer",
 	}
 )
@@ -56,7 +57,7 @@ func (h Host) createDisk(layers []string) error {
 	} {
 		errs = append(errs, writeFile(filepath.Join(disk, path), []byte(text), 0o644))
 	}
-	for _, dir := range []string{"usr/lib/modules", "etc/kubernetes/manifests", strings.TrimPrefix(staticPodDir, "/")} {
+	for _, dir := range []string{"usr/lib/modules", "etc/kubernetes/manifests"} {
 		errs = append(errs, os.MkdirAll(filepath.Join(disk, dir), 0o755))
 	}
 	units := filepath.Join(disk, "etc/systemd/system")

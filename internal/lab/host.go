@@ -20,10 +20,14 @@ type Host struct {
 	number int // in its addresses
 }
 
-// The hosts that can run an API server. ControlPlane also has etcd, and the SPIRE server.
+// The hosts of the control plane. ControlPlane also has the SPIRE server.
 var (
 	ControlPlane       = Host{"cp", 10}
 	SecondControlPlane = Host{"cp2", 11}
+	// ControlPlanes are all that can run an API server.
+	ControlPlanes = []Host{ControlPlane, SecondControlPlane, {"cp3", 14}}
+	// LoadBalancer stands before them, in a lab with several.
+	LoadBalancer = Host{"lb", 15}
 )
 
 // The hosts of a lab with two SPIRE servers.
@@ -36,7 +40,7 @@ var (
 func Node(n int) Host { return Host{fmt.Sprintf("node%d", n), 100 + n} }
 
 func possibleHosts() []Host {
-	hosts := []Host{ControlPlane, SecondControlPlane, SecondServer, Database}
+	hosts := append([]Host{LoadBalancer, SecondServer, Database}, ControlPlanes...)
 	for n := 1; n <= MaxNodes; n++ {
 		hosts = append(hosts, Node(n))
 	}

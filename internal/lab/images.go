@@ -18,36 +18,59 @@ const (
 	BusyboxImage = "lab.local/busybox"
 
 	// imagesRevision is part of the cache's key: raise it when an image changes.
-	imagesRevision = "1"
+	imagesRevision = "2"
 
 	registryDir = "/usr/share/registry/v2"
 )
 
 var libraryPath = regexp.MustCompile(`/\S+`)
 
+// pause stays until it is killed. With an argument it ends at once, as the health check of `kubeadm upgrade` expects.
+var pause = []string{"sh", "-c", "[ $# != 0 ] || exec sleep infinity", "pause"}
+
 // image is a container image of one layer.
 type image struct {
-	name, tag string
-	command   []string
-	root      string
+	name                string
+	tags                []string
+	entrypoint, command []string
+	root                string
 }
 
-// buildImages writes the files that the hosts' registry serves into layer.
-func (l *Lab) buildImages(ctx context.Context, version, layer, debian, kubernetes string) error {
-	l.say("images: putting together busybox, pause and kube-proxy (once)")
+// imageSources are the layers whose programs go into the images.
+type imageSources struct{ debian, kubernetes, etcd string }
+
+// buildImages writes the files that the hosts' registry serves into layer: busybox, and those that kubeadm asks for.
+func (l *Lab) buildImages(ctx context.Context, version, layer string, from imageSources) error {
+	l.say("images: putting together those of Kubernetes %s (once)", version)
+	wanted, err := run(ctx, filepath.Join(from.kubernetes, "usr/bin/kubeadm"), "config", "images", "list", "--kubernetes-version", version)
+	if err != nil {
+		return err
+	}
 	scratch := filepath.Join(layer, "scratch")
-	busybox, proxy := filepath.Join(scratch, "busybox"), filepath.Join(scratch, "kube-proxy")
-	if err := busyboxRoot(ctx, busybox, debian); err != nil {
+	busybox := filepath.Join(scratch, "busybox")
+	if err := busyboxRoot(ctx, busybox, from.debian); err != nil {
 		return err
 	}
-	if err := kubeProxyRoot(ctx, proxy, debian, kubernetes); err != nil {
-		return err
+	images := []image{{name: "busybox", tags: []string{"latest"}, command: []string{"sh"}, root: busybox}}
+	for _, reference := range strings.Fields(wanted) {
+		name, tag, _ := strings.Cut(filepath.Base(reference), ":")
+		i := image{name: name, tags: []string{tag}, command: []string{name}, root: filepath.Join(scratch, name)}
+		switch name {
+		case "coredns":
+			continue
+		case "pause":
+			i = image{name: name, tags: []string{tag, "latest"}, entrypoint: pause, root: busybox}
+		case "etcd": // the pinned one, whatever version the tag names
+			err = programRoot(ctx, i.root, from.debian, filepath.Join(from.etcd, "usr/bin", name))
+		default:
+			err = programRoot(ctx, i.root, from.debian, filepath.Join(from.kubernetes, "usr/bin", name))
+		}
+		if err != nil {
+			return err
+		}
+		images = append(images, i)
 	}
-	for _, i := range []image{
-		{"busybox", "latest", []string{"sh"}, busybox},
-		{"pause", "latest", []string{"sleep", "infinity"}, busybox},
-		{"kube-proxy", "v" + version, []string{"kube-proxy"}, proxy},
-	} {
+	for _, i := range images {
 		if err := i.publish(ctx, filepath.Join(layer, registryDir, i.name)); err != nil {
 			return fmt.Errorf("image %s: %w", i.name, err)
 		}
@@ -66,9 +89,9 @@ func busyboxRoot(ctx context.Context, root, debian string) error {
 	return err
 }
 
-// kubeProxyRoot gathers kube-proxy, nft and their libraries. nft's include the
-// C library, which is all that a dynamically linked kube-proxy needs.
-func kubeProxyRoot(ctx context.Context, root, debian, kubernetes string) error {
+// programRoot gathers a program, nft and their libraries. kube-proxy runs nft, whose
+// libraries include the C library, which is all that a dynamically linked Kubernetes needs.
+func programRoot(ctx context.Context, root, debian, program string) error {
 	const nft = "/usr/sbin/nft"
 	libraries, err := run(ctx, "chroot", debian, "ldd", nft)
 	if err != nil {
@@ -93,7 +116,7 @@ func kubeProxyRoot(ctx context.Context, root, debian, kubernetes string) error {
 			return err
 		}
 	}
-	return copyInto(ctx, root, "/usr/local/bin/kube-proxy", filepath.Join(kubernetes, "usr/bin/kube-proxy"))
+	return copyInto(ctx, root, "/usr/local/bin/"+filepath.Base(program), program)
 }
 
 func copyInto(ctx context.Context, root, path, source string) error {
@@ -117,8 +140,9 @@ type (
 		Architecture string `json:"architecture"`
 		OS           string `json:"os"`
 		Process      struct {
-			Env []string
-			Cmd []string
+			Env        []string
+			Entrypoint []string
+			Cmd        []string
 		} `json:"config"`
 		RootFS struct {
 			Type    string   `json:"type"`
@@ -136,7 +160,7 @@ func (i image) publish(ctx context.Context, dir string) error {
 	layer := describe("application/vnd.oci.image.layer.v1.tar", []byte(archive))
 
 	config := ociConfig{Architecture: runtime.GOARCH, OS: "linux"}
-	config.Process.Env, config.Process.Cmd = []string{hostPath}, i.command
+	config.Process.Env, config.Process.Entrypoint, config.Process.Cmd = []string{hostPath}, i.entrypoint, i.command
 	config.RootFS.Type, config.RootFS.DiffIDs = "layers", []string{layer.Digest}
 	configJSON, err := json.Marshal(config)
 	if err != nil {
@@ -150,12 +174,15 @@ func (i image) publish(ctx context.Context, dir string) error {
 	write := func(data []byte, path ...string) error {
 		return writeFile(filepath.Join(dir, strings.Join(path, "/")), data, 0o644)
 	}
-	return errors.Join(
+	errs := []error{
 		write([]byte(archive), "blobs", layer.Digest),
 		write(configJSON, "blobs", manifest.Config.Digest),
 		write(manifestJSON, "manifests", digest(manifestJSON)),
-		write(manifestJSON, "manifests", i.tag),
-	)
+	}
+	for _, tag := range i.tags {
+		errs = append(errs, write(manifestJSON, "manifests", tag))
+	}
+	return errors.Join(errs...)
 }
 
 func describe(mediaType string, data []byte) ociDescriptor {

@@ -6,29 +6,34 @@ nodeRegistration:
 apiVersion: kubeadm.k8s.io/v1beta4
 kind: ClusterConfiguration
 kubernetesVersion: v$VERSION
-controlPlaneEndpoint: cp:6443
+controlPlaneEndpoint: $ENDPOINT:6443
 imageRepository: lab.local
 networking:
   podSubnet: $PODS
-etcd:
-  external:
-    endpoints: [http://cp:2379]
+etcd: $ETCD
 dns:
   disabled: true
-# There is one of each, and on a busy machine it would lose its lease and exit.
+apiServer:
+  extraArgs:
+    # Otherwise each restart waits for the watches, until the kubelet kills it after 30 s.
+    - name: shutdown-watch-termination-grace-period
+      value: 2s
+# With the default leases, these would exit whenever the machine is busy.
 controllerManager:
   extraArgs:
-    - name: leader-elect
-      value: "false"
+    - name: leader-elect-lease-duration
+      value: 25s
+    - name: leader-elect-renew-deadline
+      value: 20s
 scheduler:
   extraArgs:
-    - name: leader-elect
-      value: "false"
+    - name: leader-elect-lease-duration
+      value: 25s
+    - name: leader-elect-renew-deadline
+      value: 20s
 ---
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-# The control plane runs as units, so the kubelet must not see its manifests.
-staticPodPath: $STATIC_PODS
 cgroupDriver: cgroupfs
 cgroupsPerQOS: false
 enforceNodeAllocatable: [none]

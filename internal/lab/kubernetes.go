@@ -14,8 +14,6 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-
-	utilversion "k8s.io/apimachinery/pkg/util/version"
 )
 
 const kubernetesReleases = "https://dl.k8s.io/release"
@@ -34,27 +32,12 @@ func checkVersion(version string) error {
 	return nil
 }
 
-// allowCgroupV1 goes before kubeadm on PATH. From 1.35, kubeadm's preflight
-// fails on cgroup v1, which the hosts share with the machine.
-const allowCgroupV1 = `#!/bin/sh
-[ -e /sys/fs/cgroup/cgroup.controllers ] || case "$1 $2" in
-"join phase" | "init phase") ;;
-join\ * | init\ * | "upgrade apply" | "upgrade node") set -- "$@" --ignore-preflight-errors=SystemVerification ;;
-esac
-exec /usr/bin/kubeadm "$@"
-`
-
 // fetchKubernetes fills layer's usr/bin from the first of these that has every
 // program: PATH, the versions that tools/kubernetes pins, conda-forge, and the official release.
 func (l *Lab) fetchKubernetes(ctx context.Context, version, layer string) error {
 	bin := filepath.Join(layer, "usr/bin")
 	if err := os.MkdirAll(bin, 0o755); err != nil {
 		return err
-	}
-	if utilversion.MustParseGeneric(version).Minor() >= 35 {
-		if err := writeFile(filepath.Join(layer, "usr/local/bin/kubeadm"), []byte(allowCgroupV1), 0o755); err != nil {
-			return err
-		}
 	}
 	if paths, ok := kubernetesOnPath(ctx, version); ok {
 		l.say("Kubernetes %s: copying from PATH", version)

@@ -48,6 +48,9 @@ type Lab struct {
 	checkout    string
 	kubernetes  string
 	layers      []string // of every host's disk, topmost first
+	sources     imageSources
+	endpoint    Host   // in front of the API servers
+	etcd        string // the section of the kubeadm configuration
 	spireDir    func() (string, error)
 	cancelSPIRE context.CancelFunc
 	lock        *flock.Flock
@@ -69,6 +72,8 @@ func New(ctx context.Context, options Options) (*Lab, error) {
 	l := &Lab{
 		checkout:   checkout,
 		kubernetes: cmp.Or(options.Kubernetes, DefaultKubernetes),
+		endpoint:   ControlPlane,
+		etcd:       stackedEtcd,
 		lock:       flock.New(lockFile),
 		started:    time.Now(),
 		progress:   options.Progress,

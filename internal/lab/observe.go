@@ -36,7 +36,7 @@ func (h Host) JournalLines(ctx context.Context, unit string, since time.Time, te
 // answered since a time. It gives the cause, and the certificate's serial in
 // decimal.
 func (h Host) Unauthorized(ctx context.Context, since time.Time) ([]string, error) {
-	return h.JournalLines(ctx, "kube-apiserver", since, "Unable to authenticate the request")
+	return h.ContainerLog(ctx, "kube-apiserver", since, "Unable to authenticate the request")
 }
 
 // NotReady returns a line for each update of the host's Node, since a time, in
@@ -94,9 +94,13 @@ func Dump(ctx context.Context, w io.Writer) {
 		if !h.Running() {
 			continue
 		}
-		for _, unit := range []string{layout.ServerUnit, layout.AgentUnit, layout.DaemonUnit, layout.KubeletUnit, "kube-apiserver"} {
+		for _, unit := range []string{layout.ServerUnit, layout.AgentUnit, layout.DaemonUnit, layout.KubeletUnit} {
 			journal, err := h.Journal(ctx, unit, time.Time{})
 			section(h.name+": "+unit, lastLines(journal, 60), err)
+		}
+		for _, container := range []string{"etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"} {
+			lines, _ := h.ContainerLog(ctx, container, time.Time{}, "") // a worker has none
+			section(h.name+": "+container, lastLines(strings.Join(lines, "\n"), 30), nil)
 		}
 	}
 }

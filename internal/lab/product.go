@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"fmt"
 	"path/filepath"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
@@ -19,6 +21,12 @@ const (
 // Cluster describes the cluster that [Lab.Up] builds.
 type Cluster struct {
 	Nodes int
+	// ControlPlanes, if above one, adds control-plane hosts and [LoadBalancer]. All of them then join spirelet.
+	ControlPlanes int
+	// ExternalEtcd runs etcd as a unit, for one control-plane host.
+	ExternalEtcd bool
+	// Blank leaves the hosts with their programs, and nothing set up.
+	Blank bool
 	// TTL and ServingTTL are the certificates' lifetimes; zero leaves spirelet's default.
 	TTL, ServingTTL time.Duration
 	// Cloud, if set, makes the nodes VMs in one of [Clouds], which need no enrolment.
@@ -41,17 +49,8 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	for n := 1; n <= cluster.Nodes; n++ {
 		nodes = append(nodes, Node(n))
 	}
-	hosts := []Host{ControlPlane}
-	if cluster.Cloud == "" {
-		hosts = append(hosts, nodes...)
-	}
-	if cluster.TwoServers {
-		hosts = append(hosts, SecondServer)
-	}
-	if err := l.Boot(ctx, hosts...); err != nil {
-		return err
-	}
-	if err := cluster.Install(ctx, hosts...); err != nil {
+	controlPlanes := ControlPlanes[:max(cluster.ControlPlanes, 1)]
+	if err := l.bootCluster(ctx, cluster, controlPlanes, nodes); err != nil || cluster.Blank {
 		return err
 	}
 	var flags []string
@@ -65,11 +64,13 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	if err := l.InitServer(ctx, cluster.TTL, cluster.ServingTTL, flags...); err != nil {
 		return err
 	}
-	if err := l.initTrustingControlPlane(ctx); err != nil {
+	if err := l.CreateCluster(ctx); err != nil {
 		return err
 	}
-	if err := ControlPlane.WaitReady(ctx); err != nil {
-		return err
+	if len(controlPlanes) > 1 {
+		if err := l.addControlPlanes(ctx, controlPlanes); err != nil {
+			return err
+		}
 	}
 	if len(nodes) > 0 {
 		if err := l.readyToJoin(ctx, cluster, nodes); err != nil {
@@ -85,6 +86,49 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 		return nil
 	}
 	return l.Join(ctx, nodes...)
+}
+
+// bootCluster boots every host but the cloud's VMs and the database, and installs spirelet.
+func (l *Lab) bootCluster(ctx context.Context, cluster Cluster, controlPlanes, nodes []Host) error {
+	hosts := slices.Clone(controlPlanes)
+	if cluster.Cloud == "" {
+		hosts = append(hosts, nodes...)
+	}
+	if cluster.TwoServers {
+		hosts = append(hosts, SecondServer)
+	}
+	if err := l.Boot(ctx, hosts...); err != nil {
+		return err
+	}
+	if len(controlPlanes) > 1 {
+		if err := l.StartLoadBalancer(ctx); err != nil {
+			return err
+		}
+	}
+	if cluster.ExternalEtcd {
+		if err := l.StartExternalEtcd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := cluster.Install(ctx, hosts...); err != nil {
+		return err
+	}
+	return ControlPlane.WriteFile(ctx, KubeadmConfigFile, l.KubeadmConfig(), 0o644)
+}
+
+func (l *Lab) addControlPlanes(ctx context.Context, all []Host) error {
+	if err := l.Enroll(ctx, all...); err != nil {
+		return err
+	}
+	if err := l.Join(ctx, all...); err != nil {
+		return err
+	}
+	for _, h := range all[1:] { // etcd takes one new member at a time
+		if err := l.JoinControlPlane(ctx, h); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (l *Lab) readyToJoin(ctx context.Context, cluster Cluster, nodes []Host) error {
@@ -131,7 +175,7 @@ func (l *Lab) InstallProduct(ctx context.Context, hosts ...Host) error {
 // InitServer runs `spirelet-server init` on [ControlPlane]. A zero lifetime leaves the default.
 func (l *Lab) InitServer(ctx context.Context, ttl, servingTTL time.Duration, flags ...string) error {
 	l.say("cp: spirelet-server init")
-	argv := []string{"spirelet-server", "init", "--trust-domain", TrustDomain, "--address", SPIREAddress, "--api-server", APIServer}
+	argv := []string{"spirelet-server", "init", "--trust-domain", TrustDomain, "--address", SPIREAddress, "--api-server", "https://" + l.endpoint.name + ":6443"}
 	if ttl != 0 {
 		argv = append(argv, "--ttl", ttl.String())
 	}
@@ -142,22 +186,50 @@ func (l *Lab) InitServer(ctx context.Context, ttl, servingTTL time.Duration, fla
 	return err
 }
 
-func (l *Lab) initTrustingControlPlane(ctx context.Context) error {
-	if err := l.CreateClusterCA(ctx, l.KubeadmConfig()); err != nil {
+// CreateCluster gives the lab's kubeadm configuration to `spirelet-server kubeadm-config`,
+// and runs the steps that it prints. It returns when [ControlPlane] is Ready.
+func (l *Lab) CreateCluster(ctx context.Context) error {
+	if err := ControlPlane.WriteFile(ctx, KubeadmConfigFile, l.KubeadmConfig(), 0o644); err != nil {
 		return err
 	}
-	config, err := ControlPlane.Run(ctx, "spirelet-server", "kubeadm-config", KubeadmConfigFile)
+	printed, err := ControlPlane.Shell(ctx, "spirelet-server kubeadm-config "+KubeadmConfigFile+" 2>&1 >cluster.yaml")
 	if err != nil {
 		return err
 	}
-	if err := l.PrepareControlPlane(ctx, ControlPlane); err != nil {
+	if err := l.RunPrinted(ctx, printed, ControlPlane); err != nil {
 		return err
 	}
-	if err := l.InitControlPlane(ctx, config+"\n"); err != nil {
+	if err := AfterKubeadmInit(ctx); err != nil {
 		return err
 	}
-	_, err = ControlPlane.Run(ctx, "spirelet-server", "cluster", "apply", "--kubeadm-config", KubeadmConfigFile)
-	return err
+	return ControlPlane.WaitReady(ctx)
+}
+
+// RunPrinted runs the indented lines of what a command printed, in order and as they are, and
+// answers yes to questions. A line whose comment says "on each" runs on each of the
+// control-plane hosts in turn, and any other on the first.
+func (l *Lab) RunPrinted(ctx context.Context, printed string, controlPlanes ...Host) error {
+	steps := 0
+	for line := range strings.Lines(printed) {
+		if !strings.HasPrefix(line, "  ") {
+			continue
+		}
+		steps++
+		hosts := controlPlanes[:1]
+		if strings.Contains(line, "# on each") {
+			hosts = controlPlanes
+		}
+		for _, h := range hosts {
+			l.say("%s$ %s", h, strings.TrimSpace(line))
+			if _, err := h.Pipe(ctx, strings.NewReader("y\n"), "bash", "-euo", "pipefail", "-c", line); err != nil {
+				return err
+			}
+		}
+	}
+	if steps == 0 {
+		return fmt.Errorf("there is no step in:\n%s", printed)
+	}
+	return nil
 }
 
 // PrepareControlPlane runs, on h, the line that `join-command --control-plane` prints.

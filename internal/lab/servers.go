@@ -52,7 +52,7 @@ func (l *Lab) postgreSQLLayer(ctx context.Context, debian string) (string, error
 
 // startDatabase boots [Database], and returns the flags with which init on [ControlPlane] uses it.
 func (l *Lab) startDatabase(ctx context.Context) (initFlags []string, err error) {
-	layer, err := l.postgreSQLLayer(ctx, l.layers[len(l.layers)-1])
+	layer, err := l.postgreSQLLayer(ctx, l.sources.debian)
 	if err != nil {
 		return nil, err
 	}

@@ -24,24 +24,22 @@ func (l *Lab) InstallKubernetes(ctx context.Context, version string, h Host, pro
 	return nil
 }
 
-// PublishKubeProxy lets the hosts pull the kube-proxy image of another version.
-func (l *Lab) PublishKubeProxy(ctx context.Context, version string, hosts ...Host) error {
-	kubernetes, err := l.cachedKubernetes(ctx, version)
+// PublishImages lets the hosts pull the images of another version.
+func (l *Lab) PublishImages(ctx context.Context, version string, hosts ...Host) (err error) {
+	from := l.sources
+	if from.kubernetes, err = l.cachedKubernetes(ctx, version); err != nil {
+		return err
+	}
+	images, err := l.cachedImages(ctx, version, from)
 	if err != nil {
 		return err
 	}
-	debian := l.layers[len(l.layers)-1]
-	images, err := l.cachedImages(ctx, version, debian, kubernetes)
-	if err != nil {
-		return err
-	}
-	const image = registryDir + "/kube-proxy"
 	return Each(ctx, hosts, func(ctx context.Context, h Host) error {
-		return fs.WalkDir(os.DirFS(images+image), ".", func(name string, entry fs.DirEntry, err error) error {
+		return fs.WalkDir(os.DirFS(images), ".", func(name string, entry fs.DirEntry, err error) error {
 			if err != nil || entry.IsDir() {
 				return err
 			}
-			return h.CopyFile(ctx, filepath.Join(images, image, name), filepath.Join(image, name))
+			return h.CopyFile(ctx, filepath.Join(images, name), "/"+name)
 		})
 	})
 }

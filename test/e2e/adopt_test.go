@@ -24,17 +24,17 @@ func TestAdoption(t *testing.T) {
 	must(t, l.Boot(ctx, hosts...))
 	must(t, l.InitControlPlane(ctx, l.KubeadmConfig()))
 	must(t, l.TokenJoin(ctx, adopted, onToken))
-	must(t, cp2.CopyClusterCA(ctx))
-	must(t, l.AddAPIServer(ctx, cp2))
+	must(t, l.TokenJoinControlPlane(ctx, cp2))
 	must(t, adopted.RunPod(ctx, "web"))
 	pod := containerOf(t, "web")
 
 	must(t, l.InstallProduct(ctx, hosts...))
 	must(t, l.InitServer(ctx, time.Minute, time.Hour))
-	must(t, l.PrepareControlPlane(ctx, cp))
-	must(t, l.PrepareControlPlane(ctx, cp2))
-	sh(t, cp, "spirelet-server cluster apply")
-	must(t, l.Enroll(ctx, cp, adopted, fresh))
+	// The last of the printed steps, which changes an API server, is held back.
+	steps := printedSteps(t, "--verify-kubelets=false")
+	last := strings.LastIndex(steps, "  kubeadm upgrade node")
+	must(t, l.RunPrinted(ctx, steps[:last], cp, cp2))
+	must(t, l.Enroll(ctx, cp, cp2, adopted, fresh))
 	line := sh(t, cp, "spirelet-server join-command")
 	kubeconfig := sh(t, adopted, "cat "+layout.KubeletKubeconfig)
 	expectRolledBack := func(t *testing.T) {
@@ -54,11 +54,13 @@ func TestAdoption(t *testing.T) {
 	inTurn(t, "an adoption rolls back until every API server trusts the root", func(t *testing.T) {
 		kubelet := mainPID(t, adopted, layout.KubeletUnit)
 		shFails(t, adopted, line, "refuses the certificate", "The node is as it was")
-		reconfigure(t, "--verify-kubelets=false", cp)
+		must(t, l.RunPrinted(t.Context(), steps[last:], cp))
+		awaitAPIServersListed(t, cp, cp2)
 		shFails(t, adopted, line, cp2.Address()+":6443: the API server refuses", "The node is as it was")
 		expectRolledBack(t)
 		expectSame(t, "the kubelet", kubelet, mainPID(t, adopted, layout.KubeletUnit))
-		reconfigure(t, "--verify-kubelets=false", cp2)
+		must(t, l.RunPrinted(t.Context(), steps[last:], cp2))
+		awaitAPIServersListed(t, cp, cp2)
 	})
 	inTurn(t, "an adoption rolls back if another flag overrides ours", func(t *testing.T) {
 		sh(t, adopted, "echo KUBELET_EXTRA_ARGS=--rotate-server-certificates=true >/etc/default/kubelet")
@@ -89,7 +91,7 @@ func TestAdoption(t *testing.T) {
 	inTurn(t, "the control plane is adopted, and keeps its own API server", func(t *testing.T) {
 		const server = "kubectl --kubeconfig " + layout.KubeletKubeconfig + " config view -o jsonpath={.clusters[0].cluster.server}"
 		before := sh(t, cp, server)
-		must(t, l.Join(t.Context(), cp, fresh))
+		must(t, l.Join(t.Context(), cp, cp2, fresh))
 		expectOnSVIDs(t, cp)
 		expectSame(t, "the kubelet's API server", before, sh(t, cp, server))
 	})
@@ -108,7 +110,7 @@ func TestAdoption(t *testing.T) {
 	})
 	inTurn(t, "kubelets are verified only once the loss of the token node is accepted", func(t *testing.T) {
 		shFails(t, cp, "spirelet-server kubeadm-config --running", "node2")
-		reconfigure(t, "--except node2", cp, cp2)
+		reconfigure(t, l, "--except node2", cp, cp2)
 		expectServes(t, cp, adopted, "web")
 		expectServes(t, cp2, adopted, "web")
 	})
@@ -118,25 +120,10 @@ func TestAdoption(t *testing.T) {
 		expectOnSVIDs(t, adopted)
 	})
 	inTurn(t, "the cluster backs out with SPIRE stopped, and no trust in its root remains", func(t *testing.T) {
-		testBackOut(t, adopted, fresh)
+		testBackOut(t, l, adopted, fresh)
 		expectSame(t, "the pod's container", pod, containerOf(t, "web"))
 		must(t, holds(sh(t, cp, "kubectl logs web"), "hello from web"))
 		expectProxy(t, onToken, "kube-proxy")
-	})
-}
-
-// reconfigure applies what `kubeadm-config --running` prints with the given flags.
-func reconfigure(t *testing.T, flags string, hosts ...lab.Host) {
-	t.Helper()
-	config := sh(t, cp, "spirelet-server kubeadm-config --running "+flags+" >cluster.yaml; cat cluster.yaml")
-	sh(t, cp, "kubeadm init phase upload-config kubeadm --config cluster.yaml")
-	for _, h := range hosts {
-		must(t, h.Reconfigure(t.Context(), config+"\n"))
-	}
-	// An API server that stops takes its address off the list.
-	eventually(t, time.Minute, "both API servers are listed", func(ctx context.Context) error {
-		endpoints, err := lab.Kubectl(ctx, "get", "endpoints", "kubernetes")
-		return errors.Join(err, holds(endpoints, cp.Address()+":", lab.SecondControlPlane.Address()+":"))
 	})
 }
 
@@ -161,7 +148,7 @@ func testEnforce(t *testing.T, adopted, excepted lab.Host) {
 	sh(t, cp, "spirelet-server enforce --undo")
 }
 
-func testBackOut(t *testing.T, adopted, fresh lab.Host) {
+func testBackOut(t *testing.T, l *lab.Lab, adopted, fresh lab.Host) {
 	cp2 := lab.SecondControlPlane
 	// This certificate outlasts the scenario, and authenticates while the root is trusted.
 	survivor := sh(t, adopted, "cat "+layout.KubeletServingFile)
@@ -183,13 +170,14 @@ func testBackOut(t *testing.T, adopted, fresh lab.Host) {
 		})
 	}
 
-	reconfigure(t, "--verify-kubelets=false", cp, cp2)
+	must(t, holds(reconfigure(t, l, "--verify-kubelets=false", cp, cp2), "To back out"))
 	sh(t, cp, "spirelet-server cluster remove --keep-guards --yes")
 	sh(t, adopted, "echo "+sh(t, cp, "kubeadm token create")+" | spirelet leave --to-kubeadm --token-file - --yes")
 	must(t, fresh.WriteFile(t.Context(), "/root/admin.conf", sh(t, cp, "cat /etc/kubernetes/admin.conf"), 0o600))
 	signalAt(t, fresh, "spirelet leave --to-kubeadm --kubeconfig admin.conf --yes", "KILL", "ready", "")
 	sh(t, fresh, "spirelet leave --to-kubeadm --yes")
 	sh(t, cp, "rm "+layout.KubeletKubeconfig+"; spirelet leave --to-kubeadm --yes; test -s "+layout.PolicyFile)
+	sh(t, cp2, "spirelet leave --to-kubeadm --yes")
 	shFails(t, cp, "spirelet-server cluster remove --yes", "still trusted")
 	for _, h := range []lab.Host{cp, cp2} {
 		sh(t, h, "spirelet control-plane unprepare --yes")
@@ -198,10 +186,9 @@ func testBackOut(t *testing.T, adopted, fresh lab.Host) {
 			return holds(out, "logged in")
 		})
 	}
-	reconfigure(t, "--undo", cp, cp2)
-	sh(t, cp, "spirelet-server cluster remove --yes")
+	reconfigure(t, l, "--undo", cp, cp2)
 
-	for _, h := range []lab.Host{cp, adopted, fresh} {
+	for _, h := range []lab.Host{cp, cp2, adopted, fresh} {
 		expectOnKubeadm(t, h)
 		expectProxy(t, h, "kube-proxy")
 		eventually(t, time.Minute, "the kubelet plans its own rotation", func(ctx context.Context) error {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -17,24 +18,41 @@ import (
 )
 
 const (
-	patiently    = " --wait 4m"
-	podManifest  = "/etc/kubernetes/static-pods/kube-apiserver.yaml"
-	bothDownFile = "/root/both-down"
+	patiently = " --wait 10m"
+	// outagesFile has a line for each moment at which the control plane was not as it must be.
+	outagesFile = "/root/outages"
 )
 
-// replacement is a cluster with two API servers: a unit on cp, and a static pod on cp2.
+// watchControlPlane runs on cp. One host may be restarting something, but never two. etcd's
+// /health reads through the leader, so it also fails if the members run and have no quorum.
+const watchControlPlane = `listening() {
+	local host up=0
+	for host in cp cp2 cp3; do (: </dev/tcp/$host/$1) && up=$((up + 1)); done 2>/dev/null
+	[ $up -ge 2 ] || echo "$(date -u +%T.%N) $up hosts listen on port $1"
+}
+quorum() {
+	for host in cp cp2 cp3; do
+		curl --silent --fail --max-time 3 --cacert ca.crt --cert healthcheck-client.crt --key healthcheck-client.key https://$host:2379/health >/dev/null && return
+	done
+	echo "$(date -u +%T.%N) no member of etcd is healthy"
+}
+cd /root/etcd
+while sleep 1; do quorum; done &
+while sleep 0.25; do listening 2379; listening 6443; done`
+
+// replacement is a cluster with three control-plane hosts that run on SVIDs.
 type replacement struct {
-	lab              *lab.Lab
-	cp2, worker, off lab.Host
-	live             []lab.Host
-	began            time.Time
+	lab         *lab.Lab
+	worker, off lab.Host
+	live        []lab.Host
+	began       time.Time
 }
 
 // TestCAReplacement follows docs/how-to/replace-ca.md. Certificates last for days, so none is
 // replaced, or refused, for its age.
 func TestCAReplacement(t *testing.T) {
-	r := &replacement{lab: newLab(t), worker: lab.Node(1), cp2: lab.Node(2), off: lab.Node(3)}
-	r.live = []lab.Host{cp, r.cp2, r.worker}
+	r := &replacement{lab: newLab(t), worker: lab.Node(1), off: lab.Node(2)}
+	r.live = append([]lab.Host{r.worker}, lab.ControlPlanes...)
 	r.build(t)
 	for _, step := range []struct {
 		name string
@@ -42,6 +60,7 @@ func TestCAReplacement(t *testing.T) {
 	}{
 		{"the root is replaced, and its taint renews every certificate", r.replaceRoot},
 		{"the cluster CA is replaced", r.replaceClusterCA},
+		{"etcd never lost its quorum, and two API servers always ran", r.expectNoOutage},
 		{"no node was NotReady, and nothing restarted more than once for a change", r.countRestarts},
 		{"exec and kube-proxy work", r.useCluster},
 		{"a node that was off throughout needs only the join line", r.bringBack},
@@ -54,53 +73,38 @@ func TestCAReplacement(t *testing.T) {
 
 func (r *replacement) build(t *testing.T) {
 	ctx, l := t.Context(), r.lab
-	must(t, l.Up(ctx, lab.Cluster{Nodes: 3, NoJoin: true}))
-	must(t, l.Enroll(ctx, cp))
-	all := append([]lab.Host{r.off}, r.live...)
-	for _, h := range all {
-		sh(t, h, "mkdir -p "+layout.ConfigDir+"; echo 'restartSpread: 6s' >"+layout.ConfigFile)
+	install := func(ctx context.Context, hosts ...lab.Host) error {
+		for _, h := range hosts {
+			must(t, h.WriteFile(ctx, layout.ConfigFile, "restartSpread: 6s\n", 0o644))
+		}
+		return l.InstallProduct(ctx, hosts...)
 	}
-	must(t, l.Join(ctx, all...))
-	r.startStaticAPIServer(t)
+	must(t, l.Up(ctx, lab.Cluster{ControlPlanes: len(lab.ControlPlanes), Nodes: 2, Install: install}))
 	must(t, r.worker.RunPod(ctx, "web"))
 	sh(t, cp, "kubectl -n kube-system rollout status daemonset "+layout.KubeProxyDaemonSet+" --timeout 2m")
+	turnIdentitiesOn(t, l, lab.ControlPlanes...)
 	must(t, r.off.Stop(ctx))
 
-	must(t, r.worker.WriteFile(ctx, "/root/watch", fmt.Sprintf(`while sleep 0.5; do
-		(: </dev/tcp/%s/6443) || (: </dev/tcp/%s/6443) || date >>%s
-	done 2>/dev/null`, cp.Address(), r.cp2.Address(), bothDownFile), 0o644))
-	sh(t, r.worker, "touch "+bothDownFile+"; systemd-run --unit watch-api bash /root/watch")
+	must(t, cp.WriteFile(ctx, "/root/watch", watchControlPlane, 0o644))
+	// A copy, because kubeadm does not replace a certificate and its key in one step.
+	sh(t, cp, "cp -r "+etcdPKI+" /root/etcd; systemd-run --unit watch-control-plane --property StandardOutput=append:"+outagesFile+" bash /root/watch")
 	r.began = time.Now()
 }
 
-// startStaticAPIServer runs kubeadm's own manifest. No image has the program, so the pod mounts the host's.
-func (r *replacement) startStaticAPIServer(t *testing.T) {
-	ctx, l := t.Context(), r.lab
-	must(t, r.cp2.CopyClusterCA(ctx))
-	must(t, l.PrepareControlPlane(ctx, r.cp2))
-	must(t, r.cp2.WriteFile(ctx, lab.KubeadmConfigFile, sh(t, cp, "kubectl -n kube-system get configmap kubeadm-config -o jsonpath={.data.ClusterConfiguration}"), 0o644))
-	sh(t, r.cp2, "for phase in 'certs all' 'kubeconfig admin' 'control-plane apiserver'; do kubeadm init phase $phase --config "+lab.KubeadmConfigFile+"; done")
-	manifest := strings.NewReplacer(
-		"lab.local/kube-apiserver:", "lab.local/kube-proxy:",
-		"    volumeMounts:\n", "    volumeMounts:\n    - {name: program, mountPath: /usr/local/bin/kube-apiserver, readOnly: true}\n",
-		"  volumes:\n", "  volumes:\n  - {name: program, hostPath: {path: /usr/bin/kube-apiserver}}\n",
-	).Replace(sh(t, r.cp2, "cat "+layout.APIServerManifest))
-	must(t, r.cp2.WriteFile(ctx, podManifest, manifest, 0o600))
-	awaitAPIServer(t, r.cp2)
+func (r *replacement) expectNoOutage(t *testing.T) {
+	if outages := sh(t, cp, "systemctl is-active --quiet watch-control-plane; cat "+outagesFile); outages != "" {
+		t.Error(outages)
+	}
 }
 
-func awaitAPIServer(t *testing.T, h lab.Host) {
-	t.Helper()
-	eventually(t, 3*time.Minute, "the API server on "+h.String()+" is ready", func(ctx context.Context) error {
-		_, err := h.Run(ctx, "curl", "--silent", "--show-error", "--fail", "--max-time", "5", "--cacert", layout.ClusterCAFile, "https://"+h.String()+":6443/readyz")
-		return err
-	})
-}
-
-// expectAnswers shows the certificate in a file of the worker's to both API servers and a kubelet.
+// expectAnswers shows the certificate in a file of the worker's to every API server and a kubelet.
 func (r *replacement) expectAnswers(t *testing.T, file, apiServers, kubelet string) {
 	t.Helper()
-	for url, want := range map[string]string{"cp:6443/api": apiServers, r.cp2.String() + ":6443/api": apiServers, r.worker.String() + ":10250/pods": kubelet} {
+	answers := map[string]string{r.worker.String() + ":10250/pods": kubelet}
+	for _, h := range lab.ControlPlanes {
+		answers[h.String()+":6443/api"] = apiServers
+	}
+	for url, want := range answers {
 		eventually(t, 30*time.Second, url+" answers "+want+" to "+file, func(ctx context.Context) error {
 			code, err := r.worker.Run(ctx, "curl", "--silent", "--insecure", "--max-time", "5", "--cert", file, "--output", "/dev/null", "--write-out", "%{http_code}", "https://"+url)
 			if err != nil {
@@ -125,11 +129,19 @@ func (r *replacement) expectGone(t *testing.T, old string) {
 	}
 }
 
-func rolloverStep(t *testing.T, command string) {
+var nextCommand = regexp.MustCompile(`next: .*(spirelet-server [a-z -]+)`)
+
+// rolloverStep runs a command, and returns the one that it prints as the next.
+func rolloverStep(t *testing.T, command string) (next string) {
 	t.Helper()
 	began := time.Now()
-	out := sh(t, cp, "spirelet-server "+command+" 2>&1")
-	t.Logf("spirelet-server %s (%s)\n%s", command, time.Since(began).Round(time.Second), out)
+	out, err := cp.Pipe(t.Context(), strings.NewReader("y\n"), "sh", "-c", command+" 2>&1")
+	t.Logf("%s (%s)\n%s", command, time.Since(began).Round(time.Second), out)
+	must(t, err)
+	if match := nextCommand.FindStringSubmatch(out); match != nil {
+		next = match[1]
+	}
+	return next
 }
 
 func (r *replacement) replaceRoot(t *testing.T) {
@@ -143,7 +155,7 @@ func (r *replacement) replaceRoot(t *testing.T) {
 		}
 	}
 
-	sh(t, cp, "spirelet-server root add --yes")
+	activate := rolloverStep(t, "spirelet-server root add")
 	eventually(t, time.Minute, "the step is refused for the node that is off", func(ctx context.Context) error {
 		out, err := cp.Shell(ctx, "! spirelet-server root activate --yes 2>&1")
 		must(t, err)
@@ -153,8 +165,8 @@ func (r *replacement) replaceRoot(t *testing.T) {
 		_, err := lab.Kubectl(ctx, "delete", "node", "--ignore-not-found", r.off.String())
 		return err
 	})
-	rolloverStep(t, "root activate --yes"+patiently)
-	rolloverStep(t, "root retire --yes"+patiently)
+	retire := rolloverStep(t, activate+patiently)
+	rolloverStep(t, retire+patiently)
 
 	var status rollover.Status
 	must(t, json.Unmarshal([]byte(sh(t, cp, "spirelet-server ca status --json")), &status))
@@ -169,8 +181,8 @@ func (r *replacement) replaceRoot(t *testing.T) {
 			t.Errorf("%s pins more than the new root:\n%s", h, config)
 		}
 	}
-	awaitAPIServer(t, cp)
-	awaitAPIServer(t, r.cp2)
+	awaitAPIServersListed(t, lab.ControlPlanes...)
+	r.expectNoOutage(t)
 	r.expectGone(t, oldRoot)
 	r.expectAnswers(t, "/root/old-svid.pem", "401", "401")
 	r.expectAnswers(t, layout.KubeletClientFile, "200", "403")
@@ -185,39 +197,31 @@ func (r *replacement) replaceClusterCA(t *testing.T) {
 	const rootCAFlag = "sed -i 's|--root-ca-file=.*|--root-ca-file=/etc/kubernetes/pki/%s|' /etc/kubernetes/manifests/kube-controller-manager.yaml"
 
 	sh(t, cp, "kubeadm init phase certs ca --cert-dir /root/new-ca --kubernetes-version $(kubeadm version -o short)")
-	_, err := r.cp2.Pipe(ctx, strings.NewReader(sh(t, cp, "tar --create -C /root new-ca")), "tar", "--extract", "-C", "/root")
-	must(t, err)
-	rolloverStep(t, "cluster-ca add --yes /root/new-ca/ca.crt")
-	shFails(t, cp, "spirelet-server cluster-ca ready", "do not switch")
-	for _, h := range []lab.Host{cp, r.cp2} {
+	for _, h := range lab.ControlPlanes[1:] {
+		_, err := h.Pipe(ctx, strings.NewReader(sh(t, cp, "tar --create -C /root new-ca")), "tar", "--extract", "-C", "/root")
+		must(t, err)
+	}
+	ready := rolloverStep(t, "spirelet-server cluster-ca add /root/new-ca/ca.crt")
+	shFails(t, cp, ready, "do not switch")
+	for _, h := range lab.ControlPlanes {
 		sh(t, h, `cd /etc/kubernetes; cat pki/ca.crt /root/new-ca/ca.crt >pki/both-ca.crt
-			kubectl --kubeconfig admin.conf config set-cluster kubernetes --embed-certs --certificate-authority pki/both-ca.crt`)
+			kubectl --kubeconfig admin.conf config set-cluster kubernetes --embed-certs --certificate-authority pki/both-ca.crt
+			`+fmt.Sprintf(rootCAFlag, "both-ca.crt"))
 	}
-	sh(t, cp, fmt.Sprintf(rootCAFlag, "both-ca.crt"))
-	must(t, cp.RestartControlPlane(ctx))
-	rolloverStep(t, "cluster-ca ready"+patiently)
-	awaitAPIServer(t, cp)
-	awaitAPIServer(t, r.cp2)
-	shFails(t, cp, "spirelet-server cluster-ca retire --yes --force", "--force cannot skip this")
+	retire := rolloverStep(t, ready+patiently)
+	awaitAPIServersListed(t, lab.ControlPlanes...)
+	shFails(t, cp, retire+" --yes --force", "--force cannot skip this")
 
-	const renew = "cp /root/new-ca/ca.crt /root/new-ca/ca.key /etc/kubernetes/pki/; kubeadm certs renew all"
-	sh(t, r.cp2, renew+"; mv "+podManifest+" /root/")
-	eventually(t, time.Minute, "the static pod has ended", func(ctx context.Context) error {
-		_, err := r.cp2.Shell(ctx, "! ps -C kube-apiserver")
-		return err
-	})
-	sh(t, r.cp2, "mv /root/kube-apiserver.yaml "+podManifest)
-	awaitAPIServer(t, r.cp2)
-	sh(t, cp, renew+"; systemctl restart kube-apiserver kube-controller-manager kube-scheduler")
-	awaitAPIServer(t, cp)
-
-	rolloverStep(t, "cluster-ca retire --yes"+patiently)
-	sh(t, cp, fmt.Sprintf(rootCAFlag, "ca.crt"))
-	must(t, cp.RestartControlPlane(ctx))
-	for _, h := range []lab.Host{cp, r.cp2} {
-		sh(t, h, "rm /etc/kubernetes/pki/both-ca.crt")
-		awaitAPIServer(t, h)
+	for _, h := range lab.ControlPlanes {
+		sh(t, h, "cp /root/new-ca/ca.crt /root/new-ca/ca.key /etc/kubernetes/pki/; kubeadm certs renew all")
+		restartStaticPods(t, h, "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 	}
+
+	rolloverStep(t, retire+patiently)
+	for _, h := range lab.ControlPlanes {
+		sh(t, h, fmt.Sprintf(rootCAFlag, "ca.crt")+"; rm /etc/kubernetes/pki/both-ca.crt")
+	}
+	awaitAPIServersListed(t, lab.ControlPlanes...)
 	r.expectGone(t, oldCA)
 	r.expectAnswers(t, "/root/old-admin.pem", "401", "401")
 	held, err := certset.Parse([]byte(sh(t, cp, "cat "+layout.APIServerCAFile)))
@@ -248,16 +252,19 @@ func (r *replacement) countRestarts(t *testing.T) {
 			return err
 		})
 	}
-	// Each CA was added and removed. The operator restarted once more.
-	expect(cp, "kube-apiserver", "systemd[1]: Started", 5)
-	expect(r.cp2, layout.DaemonUnit, "restarting the API server", 4)
-	if times := sh(t, r.worker, "systemctl is-active --quiet watch-api; cat "+bothDownFile); times != "" {
-		t.Errorf("both API servers were down at:\n%s", times)
+	// Each CA was added and removed, and etcd trusts only the root. The operator restarted each API server once more.
+	for _, h := range lab.ControlPlanes {
+		for container, want := range map[string]int{"kube-apiserver": 5, "etcd": 2} {
+			starts, err := h.ContainerStarts(t.Context(), container, r.began)
+			if must(t, err); len(starts) != want {
+				t.Errorf("%s: want %d starts of %s, got:\n%s", h, want, container, strings.Join(starts, "\n"))
+			}
+		}
 	}
 }
 
 func (r *replacement) useCluster(t *testing.T) {
-	for _, h := range []lab.Host{cp, r.cp2} {
+	for _, h := range lab.ControlPlanes {
 		must(t, holds(sh(t, cp, "kubectl --server https://"+h.String()+":6443 exec web -- echo hello from exec"), "hello from exec"))
 	}
 	address := sh(t, cp, "kubectl expose pod web --port 80 --target-port 8080 -o jsonpath={.spec.clusterIP}")

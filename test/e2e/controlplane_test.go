@@ -6,7 +6,6 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -26,8 +25,10 @@ func TestControlPlaneOnSVIDs(t *testing.T) {
 	must(t, l.Enroll(ctx, cp))
 	must(t, l.Join(ctx, cp))
 	must(t, node.RunPod(ctx, "web"))
-	useKubeadmsEtcdAndLeases(t)
-	turnIdentitiesOn(t)
+	turnIdentitiesOn(t, l, cp)
+	// Without kubeadm's files, nothing can fall back on them.
+	const kubeadms = "controller-manager.conf scheduler.conf pki/apiserver-kubelet-client.key pki/apiserver-etcd-client.key"
+	sh(t, cp, "tar --create --file /root/kubeadms.tar --remove-files --directory /etc/kubernetes "+kubeadms)
 	on := time.Now()
 
 	together(t, map[string]func(*testing.T){
@@ -55,7 +56,7 @@ func TestControlPlaneOnSVIDs(t *testing.T) {
 		"a program gets its own identity and not the node's": func(t *testing.T) { testDirectIdentity(t, node) },
 	})
 
-	t.Run("it starts by itself after everything was off past every lifetime", func(t *testing.T) {
+	inTurn(t, "it starts by itself after everything was off past every lifetime", func(t *testing.T) {
 		must(t, cp.Stop(ctx))
 		must(t, node.Stop(ctx))
 		awaitExpiry(t, time.Now().Add(3*time.Minute/2))
@@ -66,52 +67,71 @@ func TestControlPlaneOnSVIDs(t *testing.T) {
 		awaitHealthy(t, cp, time.Minute)
 		expectWorkingControlPlane(t, "after-outage")
 	})
+	sh(t, cp, "tar --extract --file /root/kubeadms.tar --directory /etc/kubernetes")
+	inTurn(t, "kubeadm certs renew all touches nothing of ours, and keeps the name that etcd asks for", func(t *testing.T) {
+		const ours = "cat " + layout.KubeletKubeconfig + " " + layout.APIServerCAFile + " " + layout.ControllerManagerKubeconfig + " " + layout.SchedulerKubeconfig
+		before, health := sh(t, cp, ours), sh(t, cp, "cat "+etcdPKI+"healthcheck-client.crt")
+		t.Log(sh(t, cp, "kubeadm certs renew all"))
+		if health == sh(t, cp, "cat "+etcdPKI+"healthcheck-client.crt") {
+			t.Fatal("nothing was renewed")
+		}
+		restartStaticPods(t, cp, "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
+		expectSame(t, "our files", before, sh(t, cp, ours))
+		must(t, holds(sh(t, cp, callEtcd(etcdPKI+"healthcheck-client.crt", etcdPKI+"healthcheck-client.key")), "etcdserver"))
+		expectOnSVIDs(t, cp)
+		expectWorkingControlPlane(t, "after-renewal")
+	})
+	inTurn(t, "the printed steps take it off SVIDs, and it then needs none of their files", func(t *testing.T) {
+		reconfigure(t, l, "--identity none", cp)
+		if args := sh(t, cp, "ps -ww -o args= -C etcd,kube-apiserver,kube-controller-manager,kube-scheduler"); strings.Contains(strings.ReplaceAll(args, layout.APIServerCAFile, ""), "spirelet") {
+			t.Errorf("the control plane runs as:\n%s", args)
+		}
+		expectWorkingControlPlane(t, "off-svids")
+	})
 }
 
-// useKubeadmsEtcdAndLeases stores a configuration without the lab's two shortcuts.
-// The leases are long because the machine may be busy; a refused certificate would stay refused.
-func useKubeadmsEtcdAndLeases(t *testing.T) {
-	config := sh(t, cp, "cat "+lab.KubeadmConfigFile)
-	config = regexp.MustCompile(`(?m)^etcd:\n(  .*\n)+`).ReplaceAllString(config, "")
-	config = regexp.MustCompile(`( *)- name: leader-elect\n.*`).ReplaceAllString(config,
-		"$1- {name: leader-elect-lease-duration, value: 25s}\n$1- {name: leader-elect-renew-deadline, value: 20s}")
-	must(t, cp.WriteFile(t.Context(), lab.KubeadmConfigFile, config+"\n", 0o644))
-	sh(t, cp, "for phase in 'certs all' 'upload-config kubeadm'; do kubeadm init phase $phase --config "+lab.KubeadmConfigFile+"; done")
-}
-
-func appendExample(t *testing.T, name, path string, replacements ...string) {
+func appendExample(t *testing.T, h lab.Host, name, path string, replacements ...string) {
 	example, err := os.ReadFile("../../deploy/examples/control-plane/" + name)
 	must(t, err)
-	_, err = cp.Pipe(t.Context(), strings.NewReader(strings.NewReplacer(replacements...).Replace(string(example))), "tee", "--append", path)
+	_, err = h.Pipe(t.Context(), strings.NewReader(strings.NewReplacer(replacements...).Replace(string(example))), "tee", "--append", path)
 	must(t, err)
 }
 
-func turnIdentitiesOn(t *testing.T) {
-	appendExample(t, "policy.yaml", layout.PolicyFile)
-	sh(t, cp, "spirelet-server enroll cp --replace --identity controller-manager,scheduler,apiserver-kubelet-client,apiserver-etcd-client")
-	const configure = "spirelet-server kubeadm-config --running --identity all --check"
-	shFails(t, cp, configure, "scheduler/kubeconfig: no such file", "healthcheck-client.crt lacks the name")
+func turnIdentitiesOn(t *testing.T, l *lab.Lab, hosts ...lab.Host) {
+	const flags = "--identity all --check"
+	appendExample(t, cp, "policy.yaml", layout.PolicyFile)
+	shFails(t, cp, "spirelet-server kubeadm-config --running "+flags, "scheduler/kubeconfig: no such file", "healthcheck-client.crt lacks the name")
+	for _, h := range hosts {
+		sh(t, cp, "spirelet-server enroll "+h.String()+" --replace --identity controller-manager,scheduler,apiserver-kubelet-client,apiserver-etcd-client")
+		appendExample(t, h, "config.yaml", layout.ConfigFile, "10.0.0.1", h.Address())
+		sh(t, h, "spirelet config apply; spirelet control-plane prepare-etcd")
+	}
+	for _, h := range hosts {
+		eventually(t, time.Minute, "the outputs are on "+h.String(), func(ctx context.Context) error {
+			_, err := h.Shell(ctx, "spirelet-server kubeadm-config --running "+flags)
+			return err
+		})
+	}
+	began := time.Now()
+	reconfigure(t, l, flags, hosts...)
+	t.Logf("the printed steps took %s", time.Since(began).Round(time.Second))
+	for _, h := range hosts {
+		must(t, holds(sh(t, h, "ps -ww -o args= -C etcd,kube-apiserver,kube-controller-manager,kube-scheduler"), identity.EtcdClientName,
+			layout.APIServerEtcdClientFile, layout.APIServerKubeletClientFile, layout.ControllerManagerKubeconfig, layout.SchedulerKubeconfig))
+	}
+}
 
-	appendExample(t, "config.yaml", layout.ConfigFile, "10.0.0.1", cp.Address())
-	sh(t, cp, "spirelet config apply; spirelet control-plane prepare-etcd")
-	var config string
-	eventually(t, time.Minute, "the outputs are there", func(ctx context.Context) (err error) {
-		config, err = cp.Shell(ctx, configure)
+// restartStaticPods does so as kubeadm's documentation says: by moving their manifests away, and back.
+func restartStaticPods(t *testing.T, h lab.Host, names ...string) {
+	t.Helper()
+	files := strings.Join(names, ".yaml ") + ".yaml"
+	sh(t, h, "cd /etc/kubernetes/manifests; mv "+files+" /root")
+	eventually(t, 2*time.Minute, "the static pods have ended", func(ctx context.Context) error {
+		_, err := h.Shell(ctx, "! ps -C "+strings.Join(names, ","))
 		return err
 	})
-
-	// The lab's etcd is too old for some of the manifest's flags, so it takes those about clients' TLS.
-	must(t, cp.WriteFile(t.Context(), lab.KubeadmConfigFile, config+"\n", 0o644))
-	sh(t, cp, `kubeadm init phase upload-config kubeadm --config `+lab.KubeadmConfigFile+`
-		kubeadm init phase etcd local --config `+lab.KubeadmConfigFile+`
-		tls=$(grep -oE -- ' --(cert-file|key-file|client-cert|trusted-ca-file|enable-grpc-gateway).*' /etc/kubernetes/manifests/etcd.yaml | tr -d '\n')
-		sed -E "s|http://(0.0.0.0\|cp):2379|https://127.0.0.1:2379|g; s|--unsafe-no-fsync|& $tls|" /usr/lib/systemd/system/lab-etcd.service >/etc/systemd/system/lab-etcd.service
-		systemctl daemon-reload
-		systemctl stop kube-apiserver
-		systemctl restart lab-etcd
-		cd /etc/kubernetes
-		rm controller-manager.conf scheduler.conf pki/apiserver-kubelet-client.key pki/apiserver-etcd-client.key`)
-	must(t, cp.Reconfigure(t.Context(), config+"\n"))
+	sh(t, h, "mv "+files+" /etc/kubernetes/manifests")
+	must(t, h.WaitAPIServer(t.Context()))
 }
 
 // awaitLeases waits until both leases were renewed since a time, and returns
@@ -150,24 +170,26 @@ func expectWorkingControlPlane(t *testing.T, name string) {
 	})
 }
 
+const etcdPKI = layout.PKIDir + "/etcd/"
+
+func callEtcd(cert, key string) string {
+	return "curl --silent --show-error --cacert " + etcdPKI + "ca.crt --cert " + cert + " --key " + key + " https://127.0.0.1:2379/version"
+}
+
 func testEtcdClients(t *testing.T) {
-	const etcdCA = "/etc/kubernetes/pki/etcd/"
-	call := func(cert, key string) string {
-		return "curl --silent --show-error --cacert " + etcdCA + "ca.crt --cert " + cert + " --key " + key + " https://127.0.0.1:2379/version"
-	}
-	must(t, holds(sh(t, cp, call(layout.APIServerEtcdClientFile, layout.APIServerEtcdClientFile)), "etcdserver"))
-	must(t, holds(sh(t, cp, call(etcdCA+"healthcheck-client.crt", etcdCA+"healthcheck-client.key")), "etcdserver"))
+	must(t, holds(sh(t, cp, callEtcd(layout.APIServerEtcdClientFile, layout.APIServerEtcdClientFile)), "etcdserver"))
+	must(t, holds(sh(t, cp, callEtcd(etcdPKI+"healthcheck-client.crt", etcdPKI+"healthcheck-client.key")), "etcdserver"))
 
 	sh(t, cp, "mkdir /root/foreign; /usr/local/lib/spirelet/spire-server x509 mint -socketPath "+layout.AdminSocket+
 		" -spiffeID spiffe://"+lab.TrustDomain+"/foreign -dns "+identity.EtcdClientName+" -write /root/foreign")
 	since := time.Now()
-	shFails(t, cp, call("/root/foreign/svid.pem", "/root/foreign/key.pem"))
+	shFails(t, cp, callEtcd("/root/foreign/svid.pem", "/root/foreign/key.pem"))
 	others := []string{layout.KubeletClientFile, layout.KubeletServingFile, layout.KubeProxyClientFile, layout.APIServerKubeletClientFile}
 	for _, file := range others {
-		shFails(t, cp, call(file, file))
+		shFails(t, cp, callEtcd(file, file))
 	}
 	eventually(t, 10*time.Second, "etcd has logged each refusal", func(ctx context.Context) error {
-		lines, err := cp.JournalLines(ctx, "lab-etcd", since, "client certificate authentication failed")
+		lines, err := cp.ContainerLog(ctx, "etcd", since, "client certificate authentication failed")
 		if err == nil && len(lines) != len(others)+1 {
 			err = fmt.Errorf("it has %q", lines)
 		}

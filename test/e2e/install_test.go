@@ -95,12 +95,7 @@ func TestPackages(t *testing.T) {
 func initCluster(t *testing.T, l *lab.Lab) {
 	t.Helper()
 	must(t, l.InitServer(t.Context(), 0, 0))
-	must(t, cp.WriteFile(t.Context(), "/root/plain.yaml", l.KubeadmConfig(), 0o644))
-	config := sh(t, cp, "spirelet-server kubeadm-config plain.yaml") + "\n"
-	must(t, l.CreateClusterCA(t.Context(), config))
-	must(t, l.PrepareControlPlane(t.Context(), cp))
-	must(t, l.InitControlPlane(t.Context(), config))
-	sh(t, cp, "spirelet-server cluster apply --kubeadm-config "+lab.KubeadmConfigFile)
+	must(t, l.CreateCluster(t.Context()))
 }
 
 // newestDeb returns the file of the package that was built last.

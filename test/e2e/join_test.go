@@ -75,12 +75,7 @@ func TestJoin(t *testing.T) {
 	inTurn(t, "an odd machine waits to be enrolled, and joins with kubeadm's settings", func(t *testing.T) { testOddMachine(t, node2, line) })
 	inTurn(t, "a second control-plane host joins with no token, and serves SVID nodes", func(t *testing.T) {
 		sh(t, cp2, line)
-		must(t, cp2.CopyClusterCA(t.Context()))
-		must(t, l.PrepareControlPlane(t.Context(), cp2))
-		sh(t, cp2, "kubeadm join --control-plane --discovery-file "+layout.KubeletKubeconfig+" --node-name cp2"+
-			" --skip-phases kubelet-start,kubelet-wait-bootstrap,wait-control-plane"+
-			" --ignore-preflight-errors FileAvailable--etc-kubernetes-kubelet.conf,Port-10250,ImagePull") // the lab's control plane has no images
-		must(t, cp2.RestartControlPlane(t.Context()))
+		must(t, l.JoinControlPlane(t.Context(), cp2))
 		must(t, holds(sh(t, cp, "kubectl get node cp2"), "control-plane"))
 		expectOnSVIDs(t, cp2)
 		expectServes(t, cp2, node2, "web")

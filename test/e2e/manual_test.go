@@ -40,7 +40,11 @@ func TestManual(t *testing.T) {
 			if !known {
 				return "", fmt.Errorf("no host has the prompt %q", prompt)
 			}
-			return typeAt(ctx, l, h, line)
+			out, err := h.Pipe(ctx, strings.NewReader("y\n"), "bash", "-euo", "pipefail", "-c", "exec 2>&1\n"+line)
+			if err == nil && strings.HasPrefix(line, "kubeadm init --config") { // "Set up kubectl as kubeadm tells you"
+				err = lab.AfterKubeadmInit(ctx)
+			}
+			return out, err
 		},
 	}
 	const pod = "web"
@@ -100,25 +104,4 @@ func TestManual(t *testing.T) {
 			t.Errorf("the cluster still has:\n%s", left)
 		}
 	})
-}
-
-// typeAt runs a line, and answers yes if it asks. The lab's control plane runs as
-// units, so the lab stands in for the kubeadm commands that need its static pods.
-func typeAt(ctx context.Context, l *lab.Lab, h lab.Host, line string) (string, error) {
-	var standIn func(context.Context, string) error
-	switch {
-	case strings.HasPrefix(line, "kubeadm upgrade diff "):
-		return "", nil
-	case line == "kubeadm init --config cluster.yaml":
-		standIn = l.InitControlPlane
-	case strings.HasPrefix(line, "kubeadm upgrade node phase control-plane "):
-		standIn = h.Reconfigure
-	default:
-		return h.Pipe(ctx, strings.NewReader("y\n"), "bash", "-euo", "pipefail", "-c", "exec 2>&1\n"+line)
-	}
-	config, err := h.Run(ctx, "cat", "cluster.yaml")
-	if err != nil {
-		return "", err
-	}
-	return "", standIn(ctx, config+"\n")
 }

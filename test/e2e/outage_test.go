@@ -139,7 +139,7 @@ func testSiteBoot(t *testing.T, nodes []lab.Host, emptied lab.Host) {
 		})
 		awaitStatus(t, node, status.CodeAttestationFailed, lab.SPIREAddress)
 	}
-	must(t, cp.RestartControlPlane(ctx)) // only to wait for it
+	must(t, cp.WaitAPIServer(ctx))
 
 	sh(t, cp, "systemctl enable --now "+layout.ServerUnit)
 	back := time.Now()

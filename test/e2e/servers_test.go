@@ -17,10 +17,11 @@ import (
 )
 
 // TestTwoServers takes each server away while it serves one node's rotation and another's join.
+// It is the scenario whose etcd is external.
 func TestTwoServers(t *testing.T) {
 	node1, node2, node3, second := lab.Node(1), lab.Node(2), lab.Node(3), lab.SecondServer
 	ctx, l := t.Context(), newLab(t)
-	must(t, l.Up(ctx, lab.Cluster{Nodes: 3, TwoServers: true, TTL: 2 * time.Minute, ServingTTL: time.Hour, NoJoin: true}))
+	must(t, l.Up(ctx, lab.Cluster{Nodes: 3, TwoServers: true, ExternalEtcd: true, TTL: 2 * time.Minute, ServingTTL: time.Hour, NoJoin: true}))
 	must(t, l.Join(ctx, node1))
 	began := time.Now()
 

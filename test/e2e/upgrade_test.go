@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	upgradeFrom = "1.33.4"
-	upgradeTo   = "1.34.3"
+	upgradeFrom = "1.36.3"
+	upgradeTo   = "1.37.2"
 )
 
 // TestUpgrade takes a cluster to the next Kubernetes, in the order of
@@ -27,7 +27,9 @@ func TestUpgrade(t *testing.T) {
 	nodes := []lab.Host{joined, adopted}
 	must(t, l.Up(ctx, lab.Cluster{Nodes: len(nodes), TTL: time.Minute, ServingTTL: time.Hour, NoJoin: true}))
 	must(t, l.TokenJoin(ctx, adopted))
-	must(t, l.Join(ctx, nodes...))
+	must(t, l.Enroll(ctx, cp))
+	must(t, l.Join(ctx, cp, joined, adopted))
+	must(t, l.PublishImages(ctx, upgradeTo, cp, joined, adopted))
 	sh(t, cp, "kubectl delete csr --all")
 	// As on a cloud, where a Node is named by its instance. kubeadm has to ask the cluster who it is.
 	sh(t, joined, "hostname renamed")
@@ -37,7 +39,7 @@ func TestUpgrade(t *testing.T) {
 		containers[node] = containerOf(t, podOn(node))
 	}
 
-	inTurn(t, "the control plane is upgraded, and still reaches the old kubelets", func(t *testing.T) {
+	inTurn(t, "kubeadm upgrade apply keeps our settings, and the API server still reaches the old kubelets", func(t *testing.T) {
 		upgradeControlPlane(t, l)
 		for _, node := range nodes {
 			expectOnSVIDs(t, node)
@@ -46,7 +48,6 @@ func TestUpgrade(t *testing.T) {
 	})
 	inTurn(t, "doctor says that kube-proxy lags, until cluster apply upgrades it", func(t *testing.T) {
 		must(t, holds(sh(t, joined, "spirelet doctor || true"), "kubeadm does not upgrade our DaemonSet"))
-		must(t, l.PublishKubeProxy(t.Context(), upgradeTo, nodes...))
 		sh(t, cp, "spirelet-server cluster apply; kubectl -n kube-system rollout status --timeout=2m daemonset/"+layout.KubeProxyDaemonSet)
 		for _, node := range nodes {
 			expectProxy(t, node, layout.KubeProxyDaemonSet)
@@ -86,15 +87,20 @@ func TestUpgrade(t *testing.T) {
 
 func podOn(node lab.Host) string { return "on-" + node.String() }
 
-// upgradeControlPlane stands in for `kubeadm upgrade apply`, which needs static pods.
 func upgradeControlPlane(t *testing.T, l *lab.Lab) {
-	const components = "kube-apiserver kube-controller-manager kube-scheduler"
-	must(t, l.InstallKubernetes(t.Context(), upgradeTo, cp, strings.Fields("kubeadm "+components)...))
-	sh(t, cp, "systemctl restart "+components)
-	config := strings.ReplaceAll(sh(t, cp, "cat "+lab.KubeadmConfigFile), upgradeFrom, upgradeTo)
-	must(t, cp.Reconfigure(t.Context(), config+"\n"))
-	sh(t, cp, "kubeadm init phase upload-config all --config "+lab.KubeadmConfigFile)
+	must(t, l.InstallKubernetes(t.Context(), upgradeTo, cp, "kubeadm", "kubectl"))
+	// The lab has no CoreDNS, and kubeadm looks for one even if dns.disabled is set.
+	t.Log(sh(t, cp, "kubeadm upgrade apply --yes v"+upgradeTo+" --ignore-preflight-errors CoreDNSUnsupportedPlugins,CoreDNSMigration 2>&1"))
 	must(t, holds(sh(t, cp, "kubectl get --raw /version"), "v"+upgradeTo))
+	shFails(t, cp, "kubectl -n kube-system get daemonset kube-proxy", "NotFound")
+	upgradeKubelet(t, l, cp)
+}
+
+func upgradeKubelet(t *testing.T, l *lab.Lab, node lab.Host) {
+	must(t, l.InstallKubernetes(t.Context(), upgradeTo, node, "kubelet"))
+	restartKubelet(t, node)
+	sh(t, cp, "kubectl wait --timeout=1m --for=jsonpath={.status.nodeInfo.kubeletVersion}=v"+upgradeTo+" node/"+node.String())
+	expectOnSVIDs(t, node)
 }
 
 func upgradeNode(t *testing.T, l *lab.Lab, node lab.Host) {
@@ -111,9 +117,6 @@ func upgradeNode(t *testing.T, l *lab.Lab, node lab.Host) {
 	shFails(t, node, "grep 'an edit by hand' "+kubeletConfig)
 	sh(t, node, "grep 'rotateCertificates: true' "+kubeletConfig)
 
-	must(t, l.InstallKubernetes(t.Context(), upgradeTo, node, "kubelet"))
-	restartKubelet(t, node)
-	sh(t, cp, "kubectl wait --timeout=1m --for=jsonpath={.status.nodeInfo.kubeletVersion}=v"+upgradeTo+" node/"+node.String())
-	expectOnSVIDs(t, node)
+	upgradeKubelet(t, l, node)
 	expectSame(t, "kubelet.conf or the drop-in", before, sh(t, node, ours))
 }

@@ -64,7 +64,7 @@ func Leave(ctx context.Context, root layout.Root, out io.Writer, criSocket strin
 	}
 	h.step("done", "The machine is no longer a node. Like kubeadm reset, this leaves CNI settings and packet filter rules")
 	if grant.Node != "" {
-		h.step("done", "It may join again. To retire it, run on the server: spirelet-server revoke %s", grant.Node)
+		h.step("done", "It may join again. To retire it, run `kubectl delete node %s`, take it out of the server's policy, and run `spirelet-server prune` there", grant.Node)
 	}
 	return nil
 }

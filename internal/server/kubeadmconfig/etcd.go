@@ -147,9 +147,6 @@ func (c *Config) trustSVIDInLocalEtcd() error {
 	if peers := etcd.get(etcdPeerTrustFlag); peers.String() == c.etcdTrustFile() {
 		return hint.Wrap(c.errorAt(peers, "%s has the SPIRE roots, so every SVID could pass for an etcd member", etcdPeerTrustFlag), "take that flag out")
 	}
-	if etcd.get(etcdNameFlag).String() == "" {
-		c.note("etcd's flags change too: first run `spirelet control-plane prepare-etcd` on every control-plane host, and apply this without --etcd-upgrade=false")
-	}
 	for _, flag := range c.localEtcdFlags() {
 		if err := c.setUnlessOverridden(etcd, flag[0], flag[1]); err != nil {
 			return err
@@ -163,7 +160,6 @@ func (c *Config) turnEtcdClientOff() error {
 		for _, flag := range c.localEtcdFlags() {
 			etcd.unset(flag[0], flag[1])
 		}
-		c.note("etcd's flags change too, and must do so last: on each host, apply this once with --etcd-upgrade=false and then once without")
 	}
 	if c.externalFiles().cert != layout.APIServerEtcdClientFile {
 		return nil

@@ -21,7 +21,7 @@ func Program(t testing.TB, name string) string {
 	t.Helper()
 	cache, err := os.UserCacheDir()
 	must(t, err)
-	layer := "*"
+	layer := "etcd-*"
 	if strings.HasPrefix(name, "kube") {
 		layer = "kubernetes-" + Version()
 	}
