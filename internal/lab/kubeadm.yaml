@@ -40,6 +40,8 @@ enforceNodeAllocatable: [none]
 failSwapOn: false
 failCgroupV1: false
 resolvConf: ""
+# kubeadm waits for each mirror pod, which a kubelet whose API server was away retries only this often.
+syncFrequency: 10s
 # How full the machine's disk is must not decide a test.
 imageGCHighThresholdPercent: 100
 evictionHard:
