@@ -17,6 +17,10 @@ VULNDB ?=
 # With zero, `make soak` picks one and `make simulate` runs all.
 SEED ?= 0
 
+# The Kubernetes of `make e2e`, and where its upgrade starts. The other targets run a packaged one, which needs no compiling.
+E2E_KUBERNETES := 1.37.2
+UPGRADE_FROM := 1.36.3
+
 ifndef VERSION
 VERSION := $(shell tools/version.sh)
 endif
@@ -45,7 +49,8 @@ spire:
 	@command -v gcc >/dev/null || tools/system-packages.sh gcc libc6-dev
 	@tools/spire.sh >/dev/null
 
-setup: spire ## Build SPIRE, and install the packages that the unit tests need
+setup: spire ## Build SPIRE and etcd, and install the packages that the unit tests need
+	@tools/etcd.sh >/dev/null
 	@tools/system-packages.sh swtpm swtpm-tools tpm2-tools
 	@command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || tools/system-packages.sh postgresql
 
@@ -59,8 +64,10 @@ test: unit build debs ## Run the unit tests and the main scenarios in the lab
 	$(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server
 	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
 
+e2e: export SPIRELET_LAB_KUBERNETES ?= $(E2E_KUBERNETES)
 e2e: setup build debs ## Run every scenario in the lab
 	@tools/previous-release.sh >/dev/null
+	@for version in $(UPGRADE_FROM) $(E2E_KUBERNETES); do tools/kubernetes.sh $$version >/dev/null || exit; done
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
 	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
 	$(LAB_TEST) -parallel 4 -timeout 1h -tags lab,e2e ./test/server
