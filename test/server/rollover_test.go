@@ -255,12 +255,12 @@ func TestTheClusterRestartsOneAPIServerAtATime(t *testing.T) {
 	}
 	boot := func(h *host, name string, settle time.Duration) {
 		unit := restart.Host{RestartUnit: func(context.Context, string, int) (bool, error) { h.stop(); h.restarts++; return true, nil }}
-		h.APIServer = controlplane.NewAPIServer(h.root, unit, settle, func() (*kubeapi.Client, string, error) {
+		h.APIServer = controlplane.NewAPIServer(controlplane.NewRestartLock(h.root, unit, settle, func() (*kubeapi.Client, string, error) {
 			minted, err := server.Registry.Mint(ctx, identity.Node{Name: name, Role: identity.KubeletClient})
 			must(t, err)
 			api, err := kubeapi.New(b.URL, b.ServerCA.PEM, &minted)
 			return api, name, err
-		})
+		}))
 	}
 	hosts := make([]*host, 5)
 	for i := range hosts {

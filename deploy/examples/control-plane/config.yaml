@@ -20,5 +20,5 @@ outputs:
   etcd-trust:
     caFile: /etc/kubernetes/pki/etcd/spirelet-trust.crt
     ca: [spire, /etc/kubernetes/pki/etcd/ca.crt]
-    # New roots reach all hosts at once, so each member restarts at a time of its own.
-    reload: {signal: TERM, process: etcd, spread: 10m}
+    # etcd reads this file only at its start. The members restart one at a time.
+    reload: {signal: TERM, process: etcd}

@@ -1,6 +1,6 @@
 // Package controlplane handles what only a control-plane host has: the CA file by
-// which its API server trusts SPIRE, that server's restarts, the credential files
-// of its static pods, and the client certificates of etcd.
+// which its API server trusts SPIRE, the restarts of that server and of etcd, the credential
+// files of its static pods, and the client certificates of etcd.
 package controlplane
 
 import (
@@ -11,6 +11,12 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/restart"
+)
+
+const (
+	apiServerProgram = "kube-apiserver"
+	etcdProgram      = "etcd"
+	etcdManifest     = layout.ManifestDir + "/etcd.yaml"
 )
 
 // The API server's flags that name our CA file. It reloads only the first.
@@ -54,7 +60,7 @@ func findAPIServer(root layout.Root, flags ...string) process.Process {
 	if !root.Has(layout.APIServerCAFile) {
 		return process.Process{} // spares workers the search
 	}
-	return restart.Oldest(process.Find(root, "kube-apiserver"), func(p process.Process) bool {
+	return restart.Oldest(process.Find(root, apiServerProgram), func(p process.Process) bool {
 		return slices.ContainsFunc(flags, func(flag string) bool {
 			value, _ := process.Flag(p.Args, flag)
 			return value == layout.APIServerCAFile

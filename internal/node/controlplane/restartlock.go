@@ -2,15 +2,21 @@ package controlplane
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net/http"
+	"slices"
+	"sync"
+	"time"
 
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/node/restart"
 )
 
 // The restart lock is a ConfigMap because a node may write no Lease but its own. It
-// never expires: while one API server fails to start, no other may be restarted.
+// never expires: while one host's components fail to start, no other's may be restarted.
 const lockPath = "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock
 
 type lockObject struct {
@@ -23,16 +29,110 @@ type lockObject struct {
 	} `json:"data"`
 }
 
-func lock(ctx context.Context, api *kubeapi.Client, node string) error {
+// lockTimeout is for each way to the lock. An API server without etcd lets a request hang.
+const lockTimeout = 5 * time.Second
+
+var errNoAPIServer = errors.New("no API server answers for the restart lock")
+
+// RestartLock lets one host at a time restart its API server and its etcd member. A host
+// that holds it may restart both, since the API server may need etcd's restart to get ready.
+// It keeps nothing on disk: whether to release it follows from what runs on the host.
+type RestartLock struct {
+	root    layout.Root
+	host    restart.Host
+	settle  time.Duration
+	connect func() (*kubeapi.Client, string, error)
+
+	// mu is held from before the lock is taken until the restarted process has ended.
+	mu sync.Mutex
+	// released is set once this node is known not to hold the lock. A daemon that crashed may have left it taken.
+	released bool
+	// readySince is when the host's components were first seen to be ready, or zero.
+	readySince time.Time
+	// Every try from outageSince to lastTry has found no API server.
+	outageSince, lastTry time.Time
+}
+
+// NewRestartLock takes a function that returns a client of the cluster's endpoint, and the node's name.
+// The lock is kept until the host has been ready for settle, so that a load balancer can notice.
+func NewRestartLock(root layout.Root, host restart.Host, settle time.Duration, connect func() (*kubeapi.Client, string, error)) *RestartLock {
+	return &RestartLock{root: root, host: host, settle: settle, connect: connect}
+}
+
+// take takes the lock, or without claim only sees whether it can be reached.
+func (l *RestartLock) take(ctx context.Context, now time.Time, claim bool) error {
+	api, node, err := l.connect()
+	if err != nil {
+		return err
+	}
+	defer api.Close()
+	if claim {
+		l.released = false // even an attempt that fails may have taken it
+	}
+	err = lock(ctx, api, node, claim)
+	if errors.Is(err, errNoAPIServer) { // perhaps only the load balancer is down
+		if p := l.apiServer(); p.PID != 0 {
+			own := api.At(localAddress(p.Args))
+			defer own.Close()
+			err = lock(ctx, own, node, claim)
+		}
+	}
+	if !errors.Is(err, errNoAPIServer) {
+		l.lastTry = time.Time{}
+		return err
+	}
+	if now.Sub(l.lastTry) > lockPatience {
+		l.outageSince = now
+	}
+	l.lastTry = now
+	return err
+}
+
+func (l *RestartLock) apiServer() process.Process {
+	return restart.Oldest(process.Find(l.root, apiServerProgram), func(process.Process) bool { return true })
+}
+
+// releaseIfReady releases the lock once the API server and the etcd member have been ready
+// for settle. If that never happens, the lock keeps those of the other hosts running.
+func (l *RestartLock) releaseIfReady(ctx context.Context) {
+	if l.released || !IsHostOrPrepared(l.root) {
+		return
+	}
+	api, node, err := l.connect()
+	if err != nil {
+		return
+	}
+	defer api.Close()
+	p := l.apiServer()
+	own := api.At(localAddress(p.Args))
+	defer own.Close()
+	members := process.Find(l.root, etcdProgram)
+	ready := p.PID != 0 && (len(members) > 0 || !l.root.Has(etcdManifest)) && own.Get(ctx, "/readyz", nil) == nil &&
+		!slices.ContainsFunc(members, func(member process.Process) bool { return !memberReady(ctx, member.Args) })
+	if !ready {
+		l.readySince = time.Time{}
+		return
+	}
+	if slices.ContainsFunc(append(members, p), func(p process.Process) bool { return l.readySince.Before(p.Started) }) {
+		l.readySince = time.Now() // one has restarted since, so the count starts again
+	}
+	l.released = time.Since(l.readySince) >= l.settle && unlock(ctx, own, node) == nil
+}
+
+func lock(ctx context.Context, api *kubeapi.Client, node string, claim bool) error {
+	ctx, cancel := context.WithTimeout(ctx, lockTimeout)
+	defer cancel()
 	var current lockObject
 	err := api.Get(ctx, lockPath, &current)
-	switch holder := current.Data.Holder; {
+	switch holder, code := current.Data.Holder, kubeapi.Code(err); {
 	case missing(err):
 		return fmt.Errorf("the ConfigMap kube-system/%s is missing or closed to this node: run `spirelet-server cluster apply`", layout.RestartLock)
-	case err != nil || holder == node:
+	case err != nil && (code == 0 || code >= http.StatusInternalServerError):
+		return fmt.Errorf("%w: %w", errNoAPIServer, err)
+	case err != nil || holder == node || !claim:
 		return err
 	case holder != "":
-		return fmt.Errorf("the API server on %.253q is restarting; if that host is gone, delete the ConfigMap kube-system/%s and run `spirelet-server cluster apply`", holder, layout.RestartLock)
+		return fmt.Errorf("the API server or etcd on %.253q is restarting; if that host is gone, delete the ConfigMap kube-system/%s and run `spirelet-server cluster apply`", holder, layout.RestartLock)
 	}
 	return current.setHolder(ctx, api, node)
 }

@@ -12,8 +12,10 @@ import (
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/careporter"
+	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/output"
 	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/state"
@@ -23,6 +25,7 @@ import (
 // components are the Kubernetes programs that need a restart to load some of the files that the loop writes.
 type components struct {
 	kubelet, kubeProxy, apiServer *restart.Watcher
+	etcd                          *controlplane.Member
 }
 
 func (d *daemon) newComponents() components {
@@ -42,12 +45,19 @@ func (d *daemon) newComponents() components {
 		return err
 	}}
 	kubeletProbe := kubelet.Probe(d.Root, kubelet.Observer{Served: served, Started: kubeletStart, CAStoppedWorking: d.caOutdated})
-	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.caOutdated), controlplane.NewAPIServer(d.Root, host, d.Config.RestartSpread/10, d.connect)
+	restartLock := controlplane.NewRestartLock(d.Root, host, d.Config.RestartSpread/10, d.connect)
+	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.caOutdated), controlplane.NewAPIServer(restartLock)
 	return components{
 		kubelet:   watcher("the kubelet", kubeletProbe, d.Config.Kubelet.Restart, func(ctx context.Context) error { return restartUnit(ctx, layout.KubeletUnit) }),
 		kubeProxy: watcher("kube-proxy", proxy.Probe, true, proxy.Restart),
 		apiServer: watcher("the API server", apiServer.Probe, d.Config.APIServer.Restart, apiServer.Restart),
+		etcd:      controlplane.NewMember(restartLock, d.Log),
 	}
+}
+
+// reload carries out an output's reload action.
+func (c components) reload(ctx context.Context, changed config.Output) error {
+	return c.etcd.Reload(ctx, changed, output.RunReload)
 }
 
 // superviseComponents restarts the components when they need it, and reports
@@ -64,14 +74,15 @@ func (d *daemon) superviseComponents(ctx context.Context) {
 }
 
 func (c components) warnings() (warnings []status.Problem) {
-	warn := func(code string, watcher *restart.Watcher) {
-		if reason := watcher.PendingReason(); reason != "" {
-			warnings = append(warnings, status.NewProblem(code, watcher.Name+" needs a restart: "+reason))
+	warn := func(code, name, reason string) {
+		if reason != "" {
+			warnings = append(warnings, status.NewProblem(code, name+" needs a restart: "+reason))
 		}
 	}
-	warn(status.CodeKubeletStale, c.kubelet)
-	warn(status.CodeRestartPending, c.kubeProxy)
-	warn(status.CodeRestartPending, c.apiServer)
+	warn(status.CodeKubeletStale, c.kubelet.Name, c.kubelet.PendingReason())
+	warn(status.CodeRestartPending, c.kubeProxy.Name, c.kubeProxy.PendingReason())
+	warn(status.CodeRestartPending, c.apiServer.Name, c.apiServer.PendingReason())
+	warn(status.CodeRestartPending, "etcd", c.etcd.PendingReason())
 	return warnings
 }
 

@@ -26,7 +26,7 @@ type Config struct {
 	Log     *slog.Logger
 	// Installed returns what the outputs are made of.
 	Installed func() sink.Installed
-	// Reload carries out an output's reload action.
+	// Reload carries out an output's reload action. After restart.ErrPostponed, it is soon called again.
 	Reload func(context.Context, config.Output) error
 	// RestartDaemon gives the daemon a new sandbox. A deleted folder stays
 	// read-only in the old one, even after it is made again.

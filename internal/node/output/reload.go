@@ -2,6 +2,7 @@ package output
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
@@ -40,6 +42,11 @@ func (w *worker) keepReloaded(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
+		if errors.Is(err, restart.ErrPostponed) { // no failure: whoever holds it back reports that
+			w.record(&w.reloadProblem, status.CodeReloadFailed, nil)
+			again = time.After(tick)
+			continue
+		}
 		w.record(&w.reloadProblem, status.CodeReloadFailed, withName(w.output, err))
 		if err != nil {
 			again = time.After(backoff.NextBackOff())
@@ -57,7 +64,7 @@ func (w *worker) reload(ctx context.Context, firstTry bool) error {
 	if reloaded == "" {
 		reloaded = readRecord(path)
 	}
-	// A new CA reaches all nodes at once, and must not restart every etcd member at once.
+	// A new CA reaches all nodes at once, and must not restart every copy of a program at once.
 	if spread := w.output.Reload.Spread; spread > 0 && firstTry && reloaded != "" && wanted != reloaded {
 		if !retry.Sleep(ctx, rand.N(spread)) {
 			return context.Cause(ctx)

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
@@ -108,6 +109,20 @@ func TestReloadsExceptTheFirstAreSpreadOverTime(t *testing.T) {
 		w.wantReloads(1)
 		w.pass(10 * time.Minute)
 		w.wantReloads(2)
+		w.wantHealthy("app")
+	})
+}
+
+func TestAReloadThatIsHeldBackIsNoFailureAndIsTriedAgainWithinSeconds(t *testing.T) {
+	simulate(t, func(w *world) {
+		w.reload = func(context.Context) error { return restart.ErrPostponed }
+		w.start(reloaded)
+		w.pass(30 * time.Minute)
+		if s := w.status("app"); s.Problem != nil || !s.Pending || s.Reloads != 0 {
+			t.Errorf("while it waits: %+v", s)
+		}
+		w.set(func() { w.reload = func(context.Context) error { return nil } })
+		w.pass(5 * time.Second)
 		w.wantHealthy("app")
 	})
 }

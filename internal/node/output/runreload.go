@@ -2,9 +2,7 @@ package output
 
 import (
 	"context"
-	"slices"
 	"strconv"
-	"strings"
 	"syscall"
 	"time"
 
@@ -56,10 +54,7 @@ func RunReload(ctx context.Context, output config.Output) error {
 // files. The name alone would also match another cluster's API server in a pod.
 func readers(root layout.Root, program string, files []string) (pids []string) {
 	for _, p := range process.Named(root, program) {
-		if slices.ContainsFunc(p.Args[1:], func(word string) bool {
-			_, value, _ := strings.Cut(word, "=")
-			return slices.Contains(files, word) || slices.Contains(files, value)
-		}) {
+		if p.Names(files) {
 			pids = append(pids, strconv.Itoa(p.PID))
 		}
 	}

@@ -1,6 +1,9 @@
 package process
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // Flag returns what a Kubernetes component takes a flag to be: the last one counts.
 func Flag(args []string, name string) (value string, set bool) {
@@ -25,4 +28,12 @@ func FlagValues(args []string, name string) (values []string) {
 		}
 	}
 	return values
+}
+
+// Names reports whether an argument of the process is one of the files, or gives one to a flag.
+func (p Process) Names(files []string) bool {
+	return slices.ContainsFunc(p.Args[1:], func(word string) bool {
+		_, value, _ := strings.Cut(word, "=")
+		return slices.Contains(files, word) || slices.Contains(files, value)
+	})
 }

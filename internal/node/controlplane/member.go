@@ -1,0 +1,164 @@
+package controlplane
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/node/restart"
+)
+
+const (
+	// The API servers may be down because etcd lacks the new CAs. So after lockPatience
+	// without any, the members take turns by the clock. After quorumPatience a quorum
+	// that serves no API server is not worth keeping either.
+	lockPatience   = time.Minute
+	quorumPatience = 10 * time.Minute
+	// No restart begins in the last turnGap of a turn, which allows for clocks that differ.
+	turnLength = 40 * time.Second
+	turnGap    = 10 * time.Second
+	endPoll    = 100 * time.Millisecond
+)
+
+// Member guards the reloads that restart this host's etcd member.
+type Member struct {
+	lock *RestartLock
+	log  *slog.Logger
+	now  func() time.Time
+
+	mu sync.Mutex
+	// waiting says, by output, what its reload waits for.
+	waiting map[string]string
+}
+
+// NewMember takes the lock that the host's APIServer has, whose Probe releases it.
+func NewMember(lock *RestartLock, log *slog.Logger) *Member {
+	return &Member{lock: lock, log: log, now: time.Now, waiting: map[string]string{}}
+}
+
+// Reload calls run, which carries out the output's reload. If that restarts the member, it does so
+// only under the restart lock and while the quorum allows, and otherwise returns restart.ErrPostponed.
+func (m *Member) Reload(ctx context.Context, output config.Output, run func(context.Context, config.Output) error) (err error) {
+	defer func() { m.note(output.Name, err) }()
+	p := m.restartedBy(output)
+	if p.PID == 0 {
+		return run(ctx, output)
+	}
+	if m.hasLoaded(p, output) {
+		return nil
+	}
+	m.lock.mu.Lock()
+	defer m.lock.mu.Unlock()
+	if err := m.admit(ctx, p); err != nil {
+		return fmt.Errorf("%w: %w", restart.ErrPostponed, err)
+	}
+	if !p.Alive() {
+		return nil // its successor has read the files
+	}
+	m.lock.readySince = time.Time{}
+	if err := run(ctx, output); err != nil {
+		return err
+	}
+	// Until it has ended, it could pass for ready again.
+	ctx, cancel := context.WithTimeout(ctx, output.Reload.Timeout)
+	defer cancel()
+	for p.Alive() {
+		if !retry.Sleep(ctx, endPoll) {
+			break
+		}
+	}
+	return nil
+}
+
+// restartedBy returns the member if the output's reload is aimed at it. etcd reloads nothing on any signal.
+func (m *Member) restartedBy(output config.Output) process.Process {
+	action := output.Reload
+	if action.Process != etcdProgram && action.Unit == "" || !IsHostOrPrepared(m.lock.root) {
+		return process.Process{}
+	}
+	return restart.Oldest(process.Find(m.lock.root, etcdProgram), func(p process.Process) bool {
+		if action.Unit != "" {
+			return !p.Contained && p.Service() == action.Unit
+		}
+		return p.Names(output.Paths())
+	})
+}
+
+func (m *Member) hasLoaded(p process.Process, output config.Output) bool {
+	files := output.Paths()
+	return len(files) > 0 && !slices.ContainsFunc(files, func(file string) bool {
+		info, err := os.Stat(m.lock.root.Path(file))
+		return err != nil || !info.ModTime().Before(p.Started)
+	})
+}
+
+// admit returns what stands in the way of a restart now.
+func (m *Member) admit(ctx context.Context, p process.Process) error {
+	q, err := readQuorum(ctx, m.lock.root, p.Args)
+	if err != nil {
+		return err
+	}
+	if p.Contained {
+		if err := m.lock.host.KubeletUp(ctx); err != nil {
+			return fmt.Errorf("only the kubelet would start it again, and %w", err)
+		}
+	}
+	// While the quorum forbids the restart, the lock is only read, and stays free for the API servers.
+	lockErr := m.lock.take(ctx, m.now(), q.check() == nil)
+	outage := errors.Is(lockErr, errNoAPIServer)
+	switch {
+	case outage && m.now().Sub(m.lock.outageSince) < lockPatience, !outage && lockErr != nil:
+		return lockErr
+	case !outage && q.check() != nil:
+		return q.check()
+	}
+	// Taking the lock took time, in which another member may have gone.
+	if q, err = readQuorum(ctx, m.lock.root, p.Args); err != nil {
+		return err
+	}
+	if !outage {
+		return q.check()
+	}
+	if err := q.check(); err != nil && m.now().Sub(m.lock.outageSince) < quorumPatience {
+		return err
+	}
+	if !q.hasTurn(m.now()) {
+		return lockErr
+	}
+	m.log.Warn("restarting etcd without the restart lock", "error", lockErr)
+	return nil
+}
+
+func (q quorum) hasTurn(now time.Time) bool {
+	sinceStart := time.Duration(now.UnixNano())%(time.Duration(q.members)*turnLength) - time.Duration(q.rank)*turnLength
+	return q.members == 1 || sinceStart >= 0 && sinceStart < turnLength-turnGap
+}
+
+func (m *Member) note(output string, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !errors.Is(err, restart.ErrPostponed) {
+		delete(m.waiting, output)
+	} else if m.waiting[output] != err.Error() {
+		m.waiting[output] = err.Error()
+		m.log.Info("etcd waits for its restart", "output", output, "reason", err)
+	}
+}
+
+// PendingReason says why a restart that is due has not been made, or returns "".
+func (m *Member) PendingReason() (reason string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for output, obstacle := range m.waiting {
+		reason = max(reason, "the output "+output+" changed after it started; "+obstacle)
+	}
+	return reason
+}
