@@ -100,7 +100,7 @@ func Run(ctx context.Context, options Options) error {
 	d.loop = rotate.New(loopConfig)
 	d.outputs = output.New(output.Config{
 		Root: d.Root, Outputs: d.Config.Outputs, Log: d.Log,
-		Installed: d.loop.Installed, Reload: output.RunReload, RestartDaemon: d.restartSelf,
+		Installed: d.loop.Installed, Reload: d.reload, RestartDaemon: d.restartSelf,
 	})
 
 	var tasks sync.WaitGroup
