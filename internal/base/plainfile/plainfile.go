@@ -22,13 +22,17 @@ func Read(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
-	return ReadOpen(file)
+	data, err := ReadOpen(file)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return data, nil
 }
 
 // ReadOpen is Read for a file that was opened with Flags.
 func ReadOpen(file *os.File) ([]byte, error) {
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > MaxSize {
-		return nil, fmt.Errorf("%s is not a plain file of at most %d bytes", file.Name(), MaxSize)
+		return nil, fmt.Errorf("it is not a plain file of at most %d bytes", MaxSize)
 	}
 	return io.ReadAll(io.LimitReader(file, MaxSize))
 }

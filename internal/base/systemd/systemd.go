@@ -11,13 +11,18 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
+// connectTimeout keeps a bus that hangs from holding up the caller for good.
+const connectTimeout = 15 * time.Second
+
 // Conn is a connection to systemd.
 type Conn struct{ bus *dbus.Conn }
 
 // Connect opens a connection that lasts until Close, even if ctx ends: a
 // rollback needs it after an interrupt.
 func Connect(ctx context.Context) (*Conn, error) {
-	bus, err := dbus.NewWithContext(context.WithoutCancel(ctx))
+	life, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer time.AfterFunc(connectTimeout, end).Stop()
+	bus, err := dbus.NewWithContext(life)
 	if err != nil {
 		return nil, hint.Wrap(fmt.Errorf("connecting to systemd: %w", err), "run this as root, on a host that systemd runs")
 	}

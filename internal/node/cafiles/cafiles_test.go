@@ -270,3 +270,16 @@ func TestThePinsFollowTheRootsAndTheRestOfTheConfigurationStays(t *testing.T) {
 	h.keep("C", "S")
 	expect(false, true)
 }
+
+func TestAPodThatCallsItselfKubeletAddsNoClientCA(t *testing.T) {
+	for _, cgroup := range []string{"/kubepods/besteffort/pod1/2", "/system.slice/containerd.service"} {
+		h := newHost(t)
+		h.put("/tmp/pod/ca.crt", "S")
+		h.write("/tmp/pod/config.yaml", "authentication: {x509: {clientCAFile: /tmp/pod/ca.crt}}")
+		// With hostPID, it is root's process in the host's PID namespace.
+		processtest.Start(t, h.root, processtest.Process{Args: []string{"kubelet", "--kubeconfig=k", "--config=/tmp/pod/config.yaml"}, Age: -time.Second, Cgroup: cgroup})
+		h.startKubelet(kubeadmsConfig)
+		h.keep("C", "R")
+		h.expect(layout.KubeletClientCAFile, "CR")
+	}
+}

@@ -11,6 +11,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
 
@@ -66,9 +67,10 @@ func (k *Keeper) readKubeletAuth() (s kubeletAuth) {
 	}
 	s.mayAllowAll, s.authorizes = !auth.Webhook, auth.Webhook && running && auth.Changed.Before(k.kubelet.Started)
 	if auth.ClientCAFile != "" {
-		s.cas, err = certset.Read(k.Root.Path(auth.ClientCAFile))
+		text, _ := plainfile.Read(k.Root.Path(auth.ClientCAFile))
+		s.cas, _ = certset.Parse(text)
 	}
-	s.casKnown = err == nil && (running || s.mayAllowAll)
+	s.casKnown = (auth.ClientCAFile == "" || len(s.cas) > 0) && (running || s.mayAllowAll)
 	return s
 }
 

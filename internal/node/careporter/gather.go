@@ -8,6 +8,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/process"
@@ -63,8 +64,8 @@ func gather(root layout.Root, granted state.State) *gathering {
 }
 
 func (g *gathering) controlPlane(granted state.State) {
-	apiServer, ok := controlplane.APIServerOnCAFile(g.root)
-	if !ok {
+	apiServer, ok, err := controlplane.APIServerOnCAFile(g.root)
+	if !ok && err == nil {
 		return
 	}
 	g.trust(layout.APIServerCAFile)
@@ -88,7 +89,7 @@ func (g *gathering) controlPlane(granted state.State) {
 		g.use(path, certset.Readable(conf.ClientCert))
 	}
 	for _, c := range components {
-		if slices.ContainsFunc(process.Find(g.root, c.program), func(p process.Process) bool {
+		if running, err := process.Find(g.root, c.program); err != nil || slices.ContainsFunc(running, func(p process.Process) bool {
 			return g.startedBefore(p, layout.ClusterCAFile) || g.startedBefore(p, c.certFile)
 		}) {
 			plane.Older = append(plane.Older, c.program)
@@ -99,9 +100,13 @@ func (g *gathering) controlPlane(granted state.State) {
 // etcd reports a member that trusts a SPIRE root. It reads its CA file only at its start.
 func (g *gathering) etcd() {
 	roots, _ := certset.Read(g.root.Path(layout.BundleFile))
-	for _, member := range process.Find(g.root, "etcd") {
+	members, err := process.Find(g.root, "etcd")
+	if err != nil {
+		g.Pending = append(g.Pending, "etcd")
+	}
+	for _, member := range members {
 		path, _ := process.Flag(member.Args, "trusted-ca-file")
-		if cas, _ := certset.Read(g.root.Path(path)); !cas.HasAny(roots.Digests()...) {
+		if !g.readCAs(path).HasAny(roots.Digests()...) {
 			continue
 		}
 		g.trust(path)
@@ -116,14 +121,21 @@ func (g *gathering) startedBefore(p process.Process, path string) bool {
 	return err == nil && p.Started.Before(info.ModTime())
 }
 
+// readCAs takes a damaged file to trust nothing.
+func (g *gathering) readCAs(path string) certset.Set {
+	text, _ := plainfile.Read(g.root.Path(path))
+	cas, _ := certset.Parse(text)
+	return cas
+}
+
 func (g *gathering) trust(path string) {
-	cas, _ := certset.Read(g.root.Path(path)) // a damaged file trusts nothing
+	cas := g.readCAs(path)
 	g.read = append(g.read, path)
 	g.Trusts, g.cas = append(g.Trusts, careport.Trust{File: path, CAs: cas.Digests()}), certset.Union(g.cas, cas)
 }
 
 func (g *gathering) useFile(path string) {
-	text, _ := os.ReadFile(g.root.Path(path)) // a missing certificate depends on no CA
+	text, _ := plainfile.Read(g.root.Path(path)) // a missing certificate depends on no CA
 	g.use(path, certset.Readable(text))
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"path"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -17,41 +18,53 @@ import (
 const drainTime = 10 * time.Second
 
 // APIServer restarts this host's API server, under the restart lock, when the CAs with
-// which it verifies kubelets have changed.
+// which it verifies kubelets have changed, or it has lost their folder.
 type APIServer struct {
 	lock   *RestartLock
 	inputs restart.Inputs
+	folder restart.Folder
 }
 
 // NewAPIServer takes the host's one lock.
 func NewAPIServer(lock *RestartLock) *APIServer {
-	return &APIServer{lock: lock, inputs: restart.Inputs{Root: lock.root, CAFile: layout.APIServerCAFile}}
+	return &APIServer{
+		lock:   lock,
+		inputs: restart.Inputs{Root: lock.root, CAFile: layout.APIServerCAFile},
+		folder: restart.Folder{Root: lock.root, Path: path.Dir(layout.APIServerCAFile)},
+	}
 }
-
-func (a *APIServer) find() process.Process { return findAPIServer(a.inputs.Root, kubeletCAFlag) }
 
 // Probe is for a restart.Watcher. It also releases the restart lock, whichever restart it was taken for.
 func (a *APIServer) Probe(ctx context.Context) restart.Need {
 	a.lock.mu.Lock()
 	defer a.lock.mu.Unlock()
 	a.lock.releaseIfReady(ctx)
-	return a.inputs.Need(ctx, func() (time.Time, error) { return a.find().Started, nil })
+	if need := a.folder.Need(func() (bool, error) {
+		p, err := findAPIServer(a.inputs.Root, clientCAFlag)
+		return p.PID != 0 && p.Lost(a.folder.Path), err
+	}); need.Reason != "" {
+		return need
+	}
+	return a.inputs.Need(ctx, func() (time.Time, error) {
+		p, err := findAPIServer(a.inputs.Root, kubeletCAFlag)
+		return p.Started, err
+	})
 }
 
 // Restart is for a restart.Watcher.
 func (a *APIServer) Restart(ctx context.Context) error {
 	a.lock.mu.Lock()
 	defer a.lock.mu.Unlock()
-	p := a.find()
+	p, err := findAPIServer(a.inputs.Root, kubeletCAFlag, clientCAFlag)
 	if p.PID == 0 {
-		return nil
+		return err
 	}
 	if err := a.lock.take(ctx, time.Now(), true); err != nil {
 		return fmt.Errorf("%w: %w", restart.ErrPostponed, err)
 	}
 	delay, _ := process.Flag(p.Args, "shutdown-delay-duration")
 	grace, _ := time.ParseDuration(delay)
-	err := a.lock.host.Restart(ctx, p, grace+drainTime)
+	err = a.lock.host.Restart(ctx, p, grace+drainTime)
 	if err == nil || !p.Alive() {
 		a.lock.readySince = time.Time{}
 	}

@@ -5,10 +5,10 @@ package controlplane
 
 import (
 	"bytes"
-	"os"
 	"slices"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/restart"
 )
@@ -39,7 +39,7 @@ func IsHostOrPrepared(root layout.Root) bool {
 
 // ManifestUsesCAFile reports whether the API server's manifest has our file as its client CA.
 func ManifestUsesCAFile(root layout.Root) bool {
-	manifest, err := os.ReadFile(root.Path(layout.APIServerManifest))
+	manifest, err := plainfile.Read(root.Path(layout.APIServerManifest))
 	return err == nil && bytes.Contains(manifest, []byte("--"+clientCAFlag+"="+layout.APIServerCAFile))
 }
 
@@ -50,20 +50,21 @@ func ManifestLacksCAFile(root layout.Root) bool {
 
 // APIServerOnCAFile reports whether the host has an API server with our file as its
 // client CA, running or only in a manifest. If none runs, the Process is zero.
-func APIServerOnCAFile(root layout.Root) (process.Process, bool) {
-	running := findAPIServer(root, clientCAFlag)
-	return running, running.PID != 0 || ManifestUsesCAFile(root)
+func APIServerOnCAFile(root layout.Root) (process.Process, bool, error) {
+	running, err := findAPIServer(root, clientCAFlag)
+	return running, running.PID != 0 || ManifestUsesCAFile(root), err
 }
 
 // findAPIServer returns the running API server if one of these flags names our file.
-func findAPIServer(root layout.Root, flags ...string) process.Process {
+func findAPIServer(root layout.Root, flags ...string) (process.Process, error) {
 	if !root.Has(layout.APIServerCAFile) {
-		return process.Process{} // spares workers the search
+		return process.Process{}, nil // spares workers the search
 	}
-	return restart.Oldest(process.Find(root, apiServerProgram), func(p process.Process) bool {
-		return slices.ContainsFunc(flags, func(flag string) bool {
+	found, err := process.Find(root, apiServerProgram)
+	return restart.Oldest(slices.DeleteFunc(found, func(p process.Process) bool {
+		return !slices.ContainsFunc(flags, func(flag string) bool {
 			value, _ := process.Flag(p.Args, flag)
 			return value == layout.APIServerCAFile
 		})
-	})
+	})), err
 }

@@ -2,14 +2,18 @@ package controlplane
 
 import (
 	"os"
+	"path"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/restart"
+	"github.com/spirelet/spirelet/internal/testkit/processtest"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 )
 
@@ -76,6 +80,22 @@ func TestOnlyAManifestThatNamesAnotherFileLacksOurs(t *testing.T) {
 		put(t, root, layout.APIServerManifest, "    - --client-ca-file="+file+"\n")
 		if ManifestLacksCAFile(root) != want {
 			t.Errorf("with %s: want %v", file, want)
+		}
+	}
+}
+
+func TestAnAPIServerThatHasLostOurFolderNeedsARestart(t *testing.T) {
+	folder := path.Dir(layout.APIServerCAFile)
+	for source, want := range map[string]bool{folder: false, folder + "//deleted": true} {
+		root := layout.Root(t.TempDir())
+		put(t, root, layout.APIServerCAFile, svidtest.NewCA(t).PEM())
+		processtest.Start(t, root, processtest.StaticPod(t, root, processtest.Process{
+			Args: []string{"kube-apiserver", "--client-ca-file=" + layout.APIServerCAFile}, Age: time.Hour, Mounts: []string{source + " " + folder},
+		}))
+		lock := NewRestartLock(root, restart.Host{}, 0, nil)
+		lock.released = true
+		if need := NewAPIServer(lock).Probe(t.Context()); (need.Reason != "") != want {
+			t.Errorf("with %s mounted: %+v", source, need)
 		}
 	}
 }

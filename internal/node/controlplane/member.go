@@ -28,6 +28,9 @@ const (
 	endPoll    = 100 * time.Millisecond
 )
 
+// Action carries out an output's reload.
+type Action func(context.Context, config.Output) error
+
 // Member guards the reloads that restart this host's etcd member.
 type Member struct {
 	lock *RestartLock
@@ -44,17 +47,39 @@ func NewMember(lock *RestartLock, log *slog.Logger) *Member {
 	return &Member{lock: lock, log: log, now: time.Now, waiting: map[string]string{}}
 }
 
-// Reload calls run, which carries out the output's reload. If that restarts the member, it does so
+// Reload calls run. If that restarts the member, it does so
 // only under the restart lock and while the quorum allows, and otherwise returns restart.ErrPostponed.
-func (m *Member) Reload(ctx context.Context, output config.Output, run func(context.Context, config.Output) error) (err error) {
+func (m *Member) Reload(ctx context.Context, output config.Output, run Action) (err error) {
 	defer func() { m.note(output.Name, err) }()
-	p := m.restartedBy(output)
+	action := output.Reload
+	if action.Process != etcdProgram && action.Unit == "" || !IsHostOrPrepared(m.lock.root) {
+		return run(ctx, output)
+	}
+	var readers []process.Process
+	if action.Process != "" {
+		if readers = process.Readers(m.lock.root, etcdProgram, output.Folder, output.Paths()); len(readers) == 0 {
+			return nil // run could meet a member that starts just now
+		}
+	}
+	members, err := process.Find(m.lock.root, etcdProgram)
+	if err != nil {
+		return fmt.Errorf("%w: %w", restart.ErrPostponed, err)
+	}
+	// etcd reloads nothing on any signal, so whatever is aimed at it counts as a restart.
+	p := restart.Oldest(slices.DeleteFunc(members, func(p process.Process) bool {
+		ofUnit := action.Unit != "" && !p.Contained && p.Service() == action.Unit
+		return !ofUnit && !slices.ContainsFunc(readers, func(reader process.Process) bool { return reader.PID == p.PID })
+	}))
 	if p.PID == 0 {
 		return run(ctx, output)
 	}
 	if m.hasLoaded(p, output) {
 		return nil
 	}
+	return m.restart(ctx, p, output, run)
+}
+
+func (m *Member) restart(ctx context.Context, p process.Process, output config.Output, run Action) error {
 	m.lock.mu.Lock()
 	defer m.lock.mu.Unlock()
 	if err := m.admit(ctx, p); err != nil {
@@ -78,23 +103,9 @@ func (m *Member) Reload(ctx context.Context, output config.Output, run func(cont
 	return nil
 }
 
-// restartedBy returns the member if the output's reload is aimed at it. etcd reloads nothing on any signal.
-func (m *Member) restartedBy(output config.Output) process.Process {
-	action := output.Reload
-	if action.Process != etcdProgram && action.Unit == "" || !IsHostOrPrepared(m.lock.root) {
-		return process.Process{}
-	}
-	return restart.Oldest(process.Find(m.lock.root, etcdProgram), func(p process.Process) bool {
-		if action.Unit != "" {
-			return !p.Contained && p.Service() == action.Unit
-		}
-		return p.Names(output.Paths())
-	})
-}
-
 func (m *Member) hasLoaded(p process.Process, output config.Output) bool {
 	files := output.Paths()
-	return len(files) > 0 && !slices.ContainsFunc(files, func(file string) bool {
+	return len(files) > 0 && !p.Lost(output.Folder) && !slices.ContainsFunc(files, func(file string) bool {
 		info, err := os.Stat(m.lock.root.Path(file))
 		return err != nil || !info.ModTime().Before(p.Started)
 	})

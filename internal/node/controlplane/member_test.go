@@ -83,7 +83,8 @@ func newPlane(t *testing.T, size int) *plane {
 		c.hosts, c.members = append(c.hosts, h), append(c.members, member{ID: uint64(i + 1), Name: h.name, PeerURLs: []string{h.url}})
 		put(t, h.root, layout.APIServerCAFile, svidtest.NewCA(t).PEM())
 		put(t, h.root, trustFile, "")
-		put(t, h.root, etcdManifest, "")
+		put(t, h.root, layout.KubeletConfigFile, "staticPodPath: "+layout.ManifestDir)
+		processtest.Start(t, h.root, processtest.Process{Args: []string{"kubelet", "--config=" + layout.KubeletConfigFile}})
 		put(t, h.root, layout.ConfigFile, "outputs: {etcd-trust: {caFile: "+trustFile+", ca: [spire], reload: {signal: TERM, process: etcd, spread: 10m}}}")
 		settings, err := config.LoadPartial(h.root.Path(layout.ConfigFile))
 		if err != nil || settings.Outputs[0].Err != nil {
@@ -107,9 +108,9 @@ func newPlane(t *testing.T, size int) *plane {
 
 func (h *planeHost) startMember(age time.Duration) {
 	h.down.Store(false)
-	h.end = processtest.Start(h.t, h.root, processtest.Process{Age: age, InnerPID: 1, Args: []string{
+	h.end = processtest.Start(h.t, h.root, processtest.StaticPod(h.t, h.root, processtest.Process{Age: age, Mounts: []string{"/etc/kubernetes/pki/etcd /etc/kubernetes/pki/etcd"}, Args: []string{
 		"etcd", "--trusted-ca-file=" + trustFile, "--initial-advertise-peer-urls=" + h.url, "--listen-metrics-urls=" + h.url,
-	}})
+	}}))
 }
 
 func (h *planeHost) startDaemon(settle time.Duration) {
@@ -247,4 +248,16 @@ func TestWithoutAnyAPIServerTheMembersTakeTurns(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestAReloadOfTheMembersUnitWaitsTooAndThatOfAnotherUnitDoesNot(t *testing.T) {
+	c := newPlane(t, 3)
+	c.hosts[0].wantRestart()
+	h := c.hosts[1]
+	h.end()
+	h.end = processtest.Start(t, h.root, processtest.Process{Args: []string{"etcd"}, Age: time.Hour})
+	h.output.Reload = &config.Reload{Unit: "etcd.service"}
+	h.wantWait(`"cp0" is restarting`)
+	h.output.Reload.Unit = "backup.service"
+	h.wantRestart()
 }

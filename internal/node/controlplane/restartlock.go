@@ -88,8 +88,10 @@ func (l *RestartLock) take(ctx context.Context, now time.Time, claim bool) error
 	return err
 }
 
+// apiServer returns the zero Process unless one is known to run.
 func (l *RestartLock) apiServer() process.Process {
-	return restart.Oldest(process.Find(l.root, apiServerProgram), func(process.Process) bool { return true })
+	found, _ := process.Find(l.root, apiServerProgram)
+	return restart.Oldest(found)
 }
 
 // releaseIfReady releases the lock once the API server and the etcd member have been ready
@@ -106,8 +108,8 @@ func (l *RestartLock) releaseIfReady(ctx context.Context) {
 	p := l.apiServer()
 	own := api.At(localAddress(p.Args))
 	defer own.Close()
-	members := process.Find(l.root, etcdProgram)
-	ready := p.PID != 0 && (len(members) > 0 || !l.root.Has(etcdManifest)) && own.Get(ctx, "/readyz", nil) == nil &&
+	members, err := process.Find(l.root, etcdProgram)
+	ready := err == nil && p.PID != 0 && (len(members) > 0 || !l.root.Has(etcdManifest)) && own.Get(ctx, "/readyz", nil) == nil &&
 		!slices.ContainsFunc(members, func(member process.Process) bool { return !memberReady(ctx, member.Args) })
 	if !ready {
 		l.readySince = time.Time{}

@@ -15,7 +15,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/base/yamlfile"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 )
 
 // PodFile is a certificate, key, CA or other credential file that a static pod needs.
@@ -63,7 +63,7 @@ func PodFiles(root layout.Root) (files []PodFile, err error) {
 		}
 		var p pod
 		path := root.Path(filepath.Join(layout.ManifestDir, entry.Name()))
-		text, readErr := yamlfile.ReadBytes(path)
+		text, readErr := plainfile.Read(path)
 		if readErr == nil {
 			readErr = yaml.Unmarshal(text, &p)
 		}
@@ -146,7 +146,7 @@ func namedBy(root layout.Root, file PodFile) (files []PodFile) {
 	if file.HostPath == "" {
 		return nil
 	}
-	text, _ := yamlfile.ReadBytes(root.Path(file.HostPath))
+	text, _ := plainfile.Read(root.Path(file.HostPath))
 	current, _ := kubeconfigfile.Parse(file.Path, text)
 	add := func(kind FileKind, path string) {
 		if filepath.IsAbs(path) {

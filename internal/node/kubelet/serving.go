@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
-	"os"
 	"slices"
 	"time"
 
@@ -15,6 +14,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
@@ -51,7 +51,7 @@ func listenAddress(root layout.Root) netip.AddrPort {
 		Address string
 		Port    uint16
 	}{Port: defaultPort}
-	if data, err := os.ReadFile(root.Path(layout.KubeletConfigFile)); err == nil {
+	if data, err := plainfile.Read(root.Path(layout.KubeletConfigFile)); err == nil {
 		_ = yaml.Unmarshal(data, &settings) // no kubelet runs on a file that this rejects
 	}
 	address, err := netip.ParseAddr(settings.Address)

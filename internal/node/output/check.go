@@ -55,11 +55,11 @@ func checkSources(root layout.Root, output config.Output) (err error) {
 	for _, item := range output.Items {
 		for _, path := range item.CA {
 			if err == nil && filepath.IsAbs(path) {
-				_, err = s.read(path, onlyCertificates)
+				_, err = s.readCAs(path)
 			}
 		}
 		if err == nil && item.Source != "" {
-			_, err = s.read(item.Source, nonEmpty)
+			_, err = s.readCopy(item.Source)
 		}
 	}
 	return err

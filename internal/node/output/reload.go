@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
@@ -71,7 +73,7 @@ func (w *worker) reload(ctx context.Context, firstTry bool) error {
 		}
 		w.locked(func() { wanted = w.wanted })
 	}
-	if wanted != reloaded {
+	if wanted != reloaded || w.folderLost() {
 		if err := w.cfg.Reload(ctx, w.output); err != nil {
 			return fmt.Errorf("reloading: %w", err)
 		}
@@ -85,6 +87,12 @@ func (w *worker) reload(ctx context.Context, firstTry bool) error {
 		return fmt.Errorf("recording the reload: %w", err)
 	}
 	return nil
+}
+
+// folderLost reports whether a container that reads the output still mounts a former folder, where no file changes any more.
+func (w *worker) folderLost() bool {
+	return w.output.Reload.Process != "" &&
+		slices.ContainsFunc(readers(w.cfg.Root, w.output), func(p process.Process) bool { return p.Lost(w.output.Folder) })
 }
 
 // readRecord treats a lost or damaged record as none, which costs one reload.

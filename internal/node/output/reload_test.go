@@ -3,12 +3,14 @@ package output_test
 import (
 	"context"
 	"errors"
+	"os"
 	"testing"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/processtest"
 )
 
 const reloaded = `app: {pem: /srv/app/app.pem, reload: {command: [/bin/reload]}}`
@@ -124,5 +126,23 @@ func TestAReloadThatIsHeldBackIsNoFailureAndIsTriedAgainWithinSeconds(t *testing
 		w.set(func() { w.reload = func(context.Context) error { return nil } })
 		w.pass(5 * time.Second)
 		w.wantHealthy("app")
+	})
+}
+
+func TestAContainerThatHasLostTheFolderIsReloadedOnceItsFilesAreBack(t *testing.T) {
+	simulate(t, func(w *world) {
+		w.start(`app: {kubeconfig: /srv/app/config, reload: {process: app, signal: TERM, when: ca}}`)
+		end := processtest.Start(t, w.root, processtest.Process{
+			Args: []string{"app", "--kubeconfig=/srv/app/config", "--key=/srv/app/own.key"}, InnerPID: 1, Mounts: []string{"/srv/app//deleted /srv/app"},
+		})
+		w.rotate(app)
+		w.wantReloads(1) // it could not start without its own key
+		w.write("/srv/app/own.key", "key")
+		w.set(func() { w.reload = func(context.Context) error { end(); return nil } })
+		w.must(os.Remove(w.root.Path("/srv/app/config")))
+		w.pass(5 * time.Second)
+		w.wantReloads(2)
+		w.rotate(app)
+		w.wantReloads(2)
 	})
 }

@@ -71,7 +71,7 @@ func render(output config.Output, installed sink.Installed, s *sources) (content
 			file.Data, err = renderKubeconfig(output, item, installed.State, credential, ca)
 			c.warning = cmp.Or(c.warning, kubelet.CheckModeFor(item.Identity, item.CredentialMode, installed.State))
 		case config.Copy:
-			file.Data, err = s.read(item.Source, nonEmpty)
+			file.Data, err = s.readCopy(item.Source)
 		}
 		if err != nil {
 			return content{}, err

@@ -24,9 +24,13 @@ func RunReload(ctx context.Context, output config.Output) error {
 	action := *output.Reload
 	command, timeout := action.Command, action.Timeout
 	if action.Process != "" {
-		pids := readers("/", action.Process, output.Paths())
-		if len(pids) == 0 {
+		found := readers("/", output)
+		if len(found) == 0 {
 			return nil
+		}
+		var pids []string
+		for _, p := range found {
+			pids = append(pids, strconv.Itoa(p.PID))
 		}
 		command = kill(action.Signal, pids)
 	}
@@ -50,15 +54,10 @@ func RunReload(ctx context.Context, output config.Output) error {
 	}
 }
 
-// readers returns the processes of a program whose arguments name one of the
-// files. The name alone would also match another cluster's API server in a pod.
-func readers(root layout.Root, program string, files []string) (pids []string) {
-	for _, p := range process.Named(root, program) {
-		if p.Names(files) {
-			pids = append(pids, strconv.Itoa(p.PID))
-		}
-	}
-	return pids
+// readers returns the processes that the output's reload signals. The name
+// alone would also match another cluster's API server in a pod.
+func readers(root layout.Root, output config.Output) []process.Process {
+	return process.Readers(root, output.Reload.Process, output.Folder, output.Paths())
 }
 
 // kill returns a command that uses the shell's own kill, which every host has.

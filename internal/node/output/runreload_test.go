@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/testkit/processtest"
 )
 
@@ -16,9 +17,23 @@ func TestOnlyTheProgramThatNamesTheFileIsSignalled(t *testing.T) {
 		"/usr/bin/etcd --cert-file=/srv/a": 1, "etcd --cert-file /srv/a": 1, "etcd --cert-file=/srv/a2": 0, "vi /srv/a": 0, "etcd": 0,
 	} {
 		root := layout.Root(t.TempDir())
-		processtest.Start(t, root, processtest.Process{Args: strings.Fields(line), UID: 1000, InnerPID: 7, OwnNetwork: true})
-		if got := readers(root, "etcd", []string{"/srv/a"}); len(got) != want {
+		processtest.Start(t, root, processtest.Process{Args: strings.Fields(line), UID: 1000, InnerPID: 7, OwnNetwork: true, Mounts: []string{"/srv /srv"}})
+		if got := readers(root, signalled); len(got) != want {
 			t.Errorf("%s: got %v", line, got)
+		}
+	}
+}
+
+var signalled = config.Output{Folder: "/srv", Items: []config.Item{{Name: "a"}}, Reload: &config.Reload{Process: "etcd"}}
+
+func TestAPodThatOnlyNamesTheFileIsNotSignalled(t *testing.T) {
+	for mount, want := range map[string]int{
+		"/ /host": 1, "/srv/a//deleted /srv/a": 1, "0:77 /srv /srv": 0, "/var/lib/kubelet/pods/1/volumes/v/srv /srv": 0, "/opt /opt": 0,
+	} {
+		root := layout.Root(t.TempDir())
+		processtest.Start(t, root, processtest.Process{Args: []string{"etcd", "/srv/a"}, InnerPID: 1, Mounts: []string{mount}})
+		if got := readers(root, signalled); len(got) != want {
+			t.Errorf("with %s mounted: got %v", mount, got)
 		}
 	}
 }

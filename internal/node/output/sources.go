@@ -3,18 +3,14 @@ package output
 import (
 	"errors"
 	"fmt"
-	"io"
-	"os"
-	"syscall"
 
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/output/safedir"
 	"github.com/spirelet/spirelet/internal/node/sink"
 )
-
-// maxSource is also the most that a Secret holds.
-const maxSource = 1 << 20
 
 // sources reads the files that an output includes. While one is missing or
 // damaged its last good content is used, so that certificates go on rotating.
@@ -25,8 +21,18 @@ type sources struct {
 	stale error
 }
 
-func (s *sources) read(path string, clean func([]byte) ([]byte, error)) ([]byte, error) {
-	data, err := readPlainFile(s.root.Path(path))
+// readCopy publishes whatever the file holds, so another user's link must not choose the file.
+func (s *sources) readCopy(path string) ([]byte, error) {
+	data, err := safedir.ReadFile(s.root, path)
+	return s.keep(path, data, err, nonEmpty)
+}
+
+func (s *sources) readCAs(path string) ([]byte, error) {
+	data, err := plainfile.Read(s.root.Path(path))
+	return s.keep(path, data, err, onlyCertificates)
+}
+
+func (s *sources) keep(path string, data []byte, err error, clean func([]byte) ([]byte, error)) ([]byte, error) {
 	if err == nil {
 		if data, err = clean(data); err != nil {
 			err = fmt.Errorf("%s: %w", path, err)
@@ -40,18 +46,6 @@ func (s *sources) read(path string, clean func([]byte) ([]byte, error)) ([]byte,
 		s.stale = fmt.Errorf("%w; its last good content is used", err)
 	}
 	return s.lastGood[path], nil
-}
-
-func readPlainFile(path string) ([]byte, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() || info.Size() > maxSource {
-		return nil, fmt.Errorf("%s is not a plain file of at most %d bytes", path, maxSource)
-	}
-	return io.ReadAll(io.LimitReader(file, maxSource))
 }
 
 func nonEmpty(data []byte) ([]byte, error) {
@@ -84,7 +78,7 @@ func (s *sources) authorities(names []string, installed sink.Installed) ([]byte,
 				err = fmt.Errorf("the granted cluster CA: %w", err)
 			}
 		default:
-			data, err = s.read(name, onlyCertificates)
+			data, err = s.readCAs(name)
 		}
 		if err != nil {
 			return nil, err

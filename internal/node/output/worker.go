@@ -111,7 +111,7 @@ func (w *worker) round(ctx context.Context) {
 		if result == written {
 			w.writes++
 		}
-		if w.output.Reload != nil && result != yielded && w.wanted != c.digest {
+		if w.output.Reload != nil && result != yielded && (w.wanted != c.digest || result == written) {
 			w.wanted = c.digest
 			wake(w.wakeReloader)
 		}

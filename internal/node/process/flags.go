@@ -30,10 +30,16 @@ func FlagValues(args []string, name string) (values []string) {
 	return values
 }
 
-// Names reports whether an argument of the process is one of the files, or gives one to a flag.
-func (p Process) Names(files []string) bool {
-	return slices.ContainsFunc(p.Args[1:], func(word string) bool {
+// names reports whether an argument of the process is one of the files, or gives one to a flag.
+func (p Process) names(files []string) bool {
+	return slices.ContainsFunc(p.values(), func(value string) bool { return slices.Contains(files, value) })
+}
+
+// values returns each argument, and what follows its "=".
+func (p Process) values() (values []string) {
+	for _, word := range p.Args[1:] {
 		_, value, _ := strings.Cut(word, "=")
-		return slices.Contains(files, word) || slices.Contains(files, value)
-	})
+		values = append(values, word, value)
+	}
+	return values
 }

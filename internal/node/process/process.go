@@ -1,5 +1,5 @@
-// Package process finds this host's programs in /proc, whether they run as
-// units or in containers. It needs no capability.
+// Package process finds this host's programs in /proc, and ties each to the unit or
+// the pod that runs it. It needs no capability.
 package process
 
 import (
@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -36,40 +35,16 @@ type Process struct {
 	// Contained is set for the first process of a container.
 	Contained bool
 
+	root layout.Root
 	proc procfs.Proc
 	// dir is its folder in /proc, for the files that procfs cannot read for us.
 	dir string
 	// startTick tells it from a later process with the same PID.
 	startTick uint64
-}
-
-// Find returns root's processes of a program on the host's network. The name alone
-// proves nothing: anyone can choose a name and flags, and any pod can be root.
-func Find(root layout.Root, program string) (found []Process) {
-	dir := root.Path("/proc")
-	for _, proc := range list(dir) {
-		// The kernel's short name goes first: a process that hangs can block a read of its arguments.
-		if name, _ := proc.Comm(); name != program[:min(len(program), maxName)] {
-			continue
-		}
-		if p := newProcess(dir, proc); p.sharesNetwork(dir) && p.describe(dir) && p.runs(program) {
-			found = append(found, p)
-		}
-	}
-	return found
-}
-
-// Named returns whatever calls itself program, of any user and in any pod. It
-// sets only PID and Args.
-func Named(root layout.Root, program string) (found []Process) {
-	dir := root.Path("/proc")
-	for _, proc := range list(dir) {
-		p := newProcess(dir, proc)
-		if p.Args, _ = readArgs(p.dir); p.runs(program) {
-			found = append(found, p)
-		}
-	}
-	return found
+	name      string
+	parent    int
+	// nested is set outside the host's PID namespace.
+	ofRoot, nested bool
 }
 
 // CommandLine returns the arguments of a running process.
@@ -82,52 +57,53 @@ func readArgs(dir string) ([]string, error) {
 	return strings.Split(strings.TrimSuffix(string(data), "\x00"), "\x00"), err
 }
 
-func list(dir string) (all procfs.Procs) {
-	if fs, err := procfs.NewFS(dir); err == nil {
-		all, _ = fs.AllProcs() // without /proc, nothing can be seen to run
+func list(root layout.Root) (all []Process) {
+	fs, err := procfs.NewFS(root.Path("/proc"))
+	if err != nil {
+		return nil // without /proc, nothing can be seen to run
+	}
+	procs, _ := fs.AllProcs()
+	for _, proc := range procs {
+		all = append(all, Process{PID: proc.PID, root: root, proc: proc, dir: root.Path(fmt.Sprint("/proc/", proc.PID))})
 	}
 	return all
 }
 
-func newProcess(dir string, proc procfs.Proc) Process {
-	return Process{PID: proc.PID, proc: proc, dir: filepath.Join(dir, strconv.Itoa(proc.PID))}
+func hasName(root layout.Root, pid int, program string) bool {
+	name, _ := os.ReadFile(root.Path(fmt.Sprint("/proc/", pid, "/comm")))
+	return string(name) == program[:min(len(program), maxName)]+"\n"
 }
 
 func (p Process) runs(program string) bool { return filepath.Base(p.Args[0]) == program }
 
 // sharesNetwork compares a file of which each network namespace has its own.
 // Reading ns/net, as procfs does, would take CAP_SYS_PTRACE.
-func (p Process) sharesNetwork(dir string) bool {
-	ours, _ := os.Stat(filepath.Join(dir, "self/net/dev"))
+func (p Process) sharesNetwork() bool {
+	ours, _ := os.Stat(p.root.Path("/proc/self/net/dev"))
 	its, err := os.Stat(filepath.Join(p.dir, "net/dev"))
 	return err == nil && os.SameFile(ours, its)
 }
 
-// describe fills in p, and reports whether it is a live process of root's, either
-// on the host or first in its container.
-func (p *Process) describe(dir string) bool {
+// describe fills in p, and reports whether it is alive.
+func (p *Process) describe() bool {
 	// procfs adds the start to the boot time, which the kernel gives in whole seconds.
 	// That is too coarse to tell whether a file changed before or after the start.
 	now := time.Now()
-	uptime, _ := os.ReadFile(filepath.Join(dir, "uptime"))
+	uptime, _ := os.ReadFile(p.root.Path("/proc/uptime"))
 	seconds, _, _ := strings.Cut(string(uptime), " ")
 	up, err := time.ParseDuration(seconds + "s")
-	var live bool
-	if p.startTick, live = p.stat(); !live || err != nil {
+	stat, statErr := p.proc.Stat()
+	if err != nil || statErr != nil || stat.State == "Z" {
 		return false
 	}
+	p.startTick, p.name, p.parent = stat.Starttime, stat.Comm, stat.PPID
 	p.Started = now.Add((time.Duration(p.startTick)-1)*tick - up)
 	p.Args, _ = readArgs(p.dir)
 	status, err := p.proc.NewStatus()
-	nested := len(status.NSpids) > 1
-	p.Contained = nested && status.NSpids[len(status.NSpids)-1] == 1
+	p.ofRoot, p.nested = status.UIDs[0] == 0, len(status.NSpids) > 1
+	p.Contained = p.nested && status.NSpids[len(status.NSpids)-1] == 1
 	// An empty status file would read as root's.
-	return err == nil && status.Name != "" && status.UIDs[0] == 0 && (p.Contained || !nested)
-}
-
-func (p Process) stat() (startTick uint64, live bool) {
-	stat, err := p.proc.Stat()
-	return stat.Starttime, err == nil && stat.State != "Z"
+	return err == nil && status.Name != ""
 }
 
 // Alive reports whether the process still runs.
@@ -135,21 +111,8 @@ func (p Process) Alive() bool {
 	if p.dir == "" {
 		return false
 	}
-	startTick, live := p.stat()
-	return live && startTick == p.startTick
-}
-
-// Mounts reports whether the process has something mounted at path. procfs would
-// reject the whole table for one mount that has a space in its options.
-func (p Process) Mounts(path string) bool {
-	const mountPointField = 4
-	table, _ := os.ReadFile(filepath.Join(p.dir, "mountinfo"))
-	for line := range strings.Lines(string(table)) {
-		if fields := strings.Fields(line); len(fields) > mountPointField && fields[mountPointField] == path {
-			return true
-		}
-	}
-	return false
+	stat, err := p.proc.Stat()
+	return err == nil && stat.State != "Z" && stat.Starttime == p.startTick
 }
 
 // Service returns the systemd service in whose cgroup the process runs, or "".

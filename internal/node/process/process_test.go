@@ -8,8 +8,6 @@ import (
 	"syscall"
 	"testing"
 	"time"
-
-	"github.com/prometheus/procfs"
 )
 
 func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
@@ -24,13 +22,10 @@ func TestAProcessIsSeenAsItIsAndKilledIfItIgnoresSIGTERM(t *testing.T) {
 	if _, err := bufio.NewReader(stdout).ReadString('\n'); err != nil {
 		t.Fatal(err)
 	}
-	proc, err := procfs.NewProc(cmd.Process.Pid)
-	if err != nil {
-		t.Fatal(err)
-	}
-	p := newProcess("/proc", proc)
-	p.describe("/proc")
-	if p.Started.Before(before.Add(-time.Minute)) || p.Started.After(time.Now()) || p.Args[2] != script || p.Contained || !p.Mounts("/") || !p.sharesNetwork("/proc") {
+	all := list("")
+	p := all[slices.IndexFunc(all, func(p Process) bool { return p.PID == cmd.Process.Pid })]
+	p.describe()
+	if p.Started.Before(before.Add(-time.Minute)) || p.Started.After(time.Now()) || p.Args[2] != script || p.Contained || !p.mounts("/") || !p.sees(t.TempDir()) || !p.sharesNetwork() {
 		t.Errorf("started at %v: got %+v", before, p)
 	}
 

@@ -36,9 +36,9 @@ func (h Host) Restart(ctx context.Context, p process.Process, grace time.Duratio
 
 // Oldest returns the process that started first, or the zero Process. Two run
 // at once while one replaces the other.
-func Oldest(found []process.Process, matches func(process.Process) bool) (oldest process.Process) {
+func Oldest(found []process.Process) (oldest process.Process) {
 	for _, p := range found {
-		if matches(p) && (oldest.PID == 0 || p.Started.Before(oldest.Started)) {
+		if oldest.PID == 0 || p.Started.Before(oldest.Started) {
 			oldest = p
 		}
 	}

@@ -2,6 +2,7 @@ package restart
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -16,27 +17,47 @@ const proxyGrace = 5 * time.Second
 type KubeProxy struct {
 	host   Host
 	inputs Inputs
+	folder Folder
 }
 
 // NewKubeProxy takes outgrown as Inputs does.
 func NewKubeProxy(root layout.Root, host Host, outgrown func(context.Context, []byte) bool) *KubeProxy {
-	return &KubeProxy{host, Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, CAStoppedWorking: outgrown}}
+	return &KubeProxy{host: host, folder: Folder{Root: root, Path: layout.KubeProxyDir}, inputs: Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, CAStoppedWorking: outgrown}}
 }
 
-// find skips kubeadm's kube-proxy, which does not mount our folder.
-func (k *KubeProxy) find() process.Process {
-	return Oldest(process.Find(k.inputs.Root, "kube-proxy"), func(p process.Process) bool { return p.Mounts(layout.KubeProxyDir) })
+// find skips kubeadm's kube-proxy, and any other pod that does not mount our folder.
+func (k *KubeProxy) find() (current process.Process, lost []process.Process) {
+	all, lost := process.Mounting(k.inputs.Root, "kube-proxy", layout.KubeProxyDir)
+	for _, file := range []string{layout.KubeProxyKubeconfig, layout.KubeProxyCAFile, layout.KubeProxyClientFile} {
+		if !k.inputs.Root.Has(file) {
+			lost = nil // it could not start yet
+		}
+	}
+	return Oldest(all), lost
 }
 
 // Probe is for a Watcher.
 func (k *KubeProxy) Probe(ctx context.Context) Need {
-	return k.inputs.Need(ctx, func() (time.Time, error) { return k.find().Started, nil })
+	if need := k.folder.Need(func() (bool, error) {
+		_, lost := k.find()
+		return len(lost) > 0, nil
+	}); need.Reason != "" {
+		return need
+	}
+	return k.inputs.Need(ctx, func() (time.Time, error) {
+		current, _ := k.find()
+		return current.Started, nil
+	})
 }
 
 // Restart is for a Watcher.
-func (k *KubeProxy) Restart(ctx context.Context) error {
-	if p := k.find(); p.PID != 0 {
-		return k.host.Restart(ctx, p, proxyGrace)
+func (k *KubeProxy) Restart(ctx context.Context) (err error) {
+	current, due := k.find()
+	if len(due) == 0 && current.PID != 0 && k.Probe(ctx).Reason != "" {
+		due = append(due, current)
 	}
-	return nil
+	for _, p := range due {
+		err = errors.Join(err, k.host.Restart(ctx, p, proxyGrace))
+	}
+	return err
 }

@@ -167,14 +167,44 @@ func TestNodesDelaysAreSpreadEvenly(t *testing.T) {
 	}
 }
 
+const ourFolder = layout.KubeProxyDir + " " + layout.KubeProxyDir
+
 func TestOnlyOurKubeProxyIsWatched(t *testing.T) {
-	for mount, want := range map[string]bool{"/var/lib/kube-proxy": false, layout.KubeProxyDir: true} {
+	for mount, want := range map[string]bool{
+		ourFolder:                true,
+		"/x /var/lib/kube-proxy": false,
+		"0:77 " + ourFolder:      false, // a path that a pod has made in a volume in memory
+		"/var/lib/kubelet/pods/1/volumes/kubernetes.io~empty-dir/v" + ourFolder: false,
+	} {
 		root := layout.Root(t.TempDir())
 		write(t, root, ca, svidtest.NewCA(t).PEM())
 		write(t, root, kubeconfig, "here")
-		processtest.Start(t, root, processtest.Process{Args: []string{"kube-proxy"}, Age: time.Hour, InnerPID: 1, Mount: mount})
+		write(t, root, layout.KubeProxyClientFile, "key")
+		processtest.Start(t, root, processtest.Process{Args: []string{"kube-proxy"}, Age: time.Hour, InnerPID: 1, Mounts: []string{mount}})
 		if proxy := restart.NewKubeProxy(root, restart.Host{}, nil); (proxy.Probe(t.Context()).Reason != "") != want {
 			t.Errorf("with %s mounted: want a need for a restart to be %v", mount, want)
+		}
+	}
+}
+
+func TestKubeProxyRestartsAtOnceWhenItsLostFolderIsBack(t *testing.T) {
+	for _, source := range []string{layout.KubeProxyDir + "//deleted", layout.KubeProxyDir + ".old"} {
+		root, errReached := layout.Root(t.TempDir()), errors.New("the restart has begun")
+		proxy := restart.NewKubeProxy(root, restart.Host{KubeletUp: func(context.Context) error { return errReached }}, nil)
+		end := processtest.Start(t, root, processtest.Process{Args: []string{"kube-proxy"}, Age: time.Hour, InnerPID: 1, Mounts: []string{source + " " + layout.KubeProxyDir}})
+		for _, file := range []string{ca, kubeconfig, layout.KubeProxyClientFile} {
+			if need := proxy.Probe(t.Context()); need.Reason != "" {
+				t.Errorf("without %s: %+v", file, need)
+			}
+			write(t, root, file, svidtest.NewCA(t).PEM())
+		}
+		if need := proxy.Probe(t.Context()); need.Reason == "" || !need.Since.IsZero() || !errors.Is(proxy.Restart(t.Context()), errReached) {
+			t.Errorf("with %s mounted: %+v", source, need)
+		}
+		end()
+		processtest.Start(t, root, processtest.Process{Args: []string{"kube-proxy"}, Age: -time.Second, InnerPID: 1, Mounts: []string{ourFolder}})
+		if need := proxy.Probe(t.Context()); need.Reason != "" || proxy.Restart(t.Context()) != nil {
+			t.Errorf("after the restart: %+v", need)
 		}
 	}
 }
@@ -190,9 +220,9 @@ func TestNothingIsEndedThatNothingWouldStartAgain(t *testing.T) {
 		"nor a unit's main process": {Cgroup: "/system.slice/ssh.service"},
 	} {
 		root := layout.Root(t.TempDir())
-		p.Args = []string{"kube-apiserver"}
+		p.Args, p.Mounts = []string{"kube-apiserver", "/file"}, []string{"/ /host"}
 		processtest.Start(t, root, p)
-		if err := host.Restart(t.Context(), process.Find(root, "kube-apiserver")[0], 0); err == nil || !strings.Contains(err.Error(), want) {
+		if err := host.Restart(t.Context(), process.Readers(root, "kube-apiserver", "/", p.Args[1:])[0], 0); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
