@@ -1,6 +1,7 @@
 package process_test
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -126,5 +127,14 @@ func TestAnEmptyLastArgumentIsKept(t *testing.T) {
 	processtest.Start(t, root, processtest.Process{Args: []string{"kubelet", "--bootstrap-kubeconfig", ""}})
 	if found, err := process.Kubelet(root); err != nil || len(found.Args) != 3 {
 		t.Errorf("found %+v, %v", found, err)
+	}
+}
+
+func TestAUnitIsFoundOnCgroupV1(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	processtest.Start(t, root, processtest.Process{Args: []string{"etcd"}})
+	write(t, root, fmt.Sprint("/proc/", find(t, root, "etcd")[0].PID, "/cgroup"), "4:cpu,cpuacct:/outer.service\n1:name=systemd:/outer.service/system.slice/etcd.service/main\n0::/\n")
+	if found := find(t, root, "etcd"); len(found) != 1 {
+		t.Errorf("found %+v", found)
 	}
 }

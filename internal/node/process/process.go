@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -119,8 +120,14 @@ func (p Process) Alive() bool {
 func (p Process) Service() string {
 	cgroups, _ := p.proc.Cgroups()
 	for _, cgroup := range cgroups {
-		if name := filepath.Base(cgroup.Path); strings.HasSuffix(name, ".service") {
-			return name
+		// With cgroup v1, a controller's path may be that of whatever runs this host.
+		if cgroup.HierarchyID != 0 && !slices.Contains(cgroup.Controllers, "name=systemd") {
+			continue
+		}
+		for _, name := range slices.Backward(strings.Split(cgroup.Path, "/")) {
+			if strings.HasSuffix(name, ".service") {
+				return name
+			}
 		}
 	}
 	return ""
