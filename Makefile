@@ -34,7 +34,7 @@ LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/base/version.Version=$
 AS_ROOT := $(CURDIR)/tools/as-root.sh
 LAB_TEST := go test -exec '$(AS_ROOT)' -p 1 -count 1 -v $(TESTFLAGS)
 
-.PHONY: build product spire setup test unit e2e vm matrix demo bench soak simulate fuzz promises lint vuln install packages release debs clean help
+.PHONY: build product spire etcd setup test unit e2e vm matrix demo bench soak simulate fuzz promises lint vuln install packages release debs clean help
 .NOTPARALLEL:
 
 build: product ## Build the three programs into bin/
@@ -49,8 +49,10 @@ spire:
 	@command -v gcc >/dev/null || tools/system-packages.sh gcc libc6-dev
 	@tools/spire.sh >/dev/null
 
-setup: spire ## Build SPIRE and etcd, and install the packages that the unit tests need
+etcd:
 	@tools/etcd.sh >/dev/null
+
+setup: spire ## Build SPIRE, and install the packages that the unit tests need
 	@tools/system-packages.sh swtpm swtpm-tools tpm2-tools
 	@command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || tools/system-packages.sh postgresql
 
@@ -59,36 +61,36 @@ unit: setup ## Run the tests that need no root
 	"$$(tools/promtool.sh)" test rules deploy/alerts/spirelet.test.yaml
 
 # test/server and test/cluster come last: they run the API server and etcd that the lab has downloaded.
-test: unit build debs ## Run the unit tests and the main scenarios in the lab
+test: unit etcd build debs ## Run the unit tests and the main scenarios in the lab
 	$(LAB_TEST) -timeout 45m -tags lab ./test/e2e
 	$(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server
-	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
+	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster ./internal/node/controlplane
 
 e2e: export SPIRELET_LAB_KUBERNETES ?= $(E2E_KUBERNETES)
-e2e: setup build debs ## Run every scenario in the lab
+e2e: setup etcd build debs ## Run every scenario in the lab
 	@tools/previous-release.sh >/dev/null
 	@for version in $(UPGRADE_FROM) $(E2E_KUBERNETES); do tools/kubernetes.sh $$version >/dev/null || exit; done
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
 	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
 	$(LAB_TEST) -parallel 4 -timeout 1h -tags lab,e2e ./test/server
-	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster
+	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster ./internal/node/controlplane
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
-vm: setup build debs ## Join a QEMU guest with Secure Boot and a TPM to the lab
+vm: setup etcd build debs ## Join a QEMU guest with Secure Boot and a TPM to the lab
 	$(LAB_TEST) -timeout 1h -tags lab,vm -run '^TestVM$$' ./test/e2e
 
-matrix: setup build ## Run scenarios on other versions of Kubernetes: all, or only CELLS
+matrix: setup etcd build ## Run scenarios on other versions of Kubernetes: all, or only CELLS
 	@set -f; tools/matrix.sh $(CELLS)
 
-demo: spire build ## Show a node joining by its TPM, and its certificate rotating
+demo: spire etcd build ## Show a node joining by its TPM, and its certificate rotating
 	$(AS_ROOT) bin/spirelet-lab demo
 
-bench: spire build ## Measure all, or only ROWS, and write build/bench.json
+bench: spire etcd build ## Measure all, or only ROWS, and write build/bench.json
 	go run -exec '$(AS_ROOT)' ./test/bench $(ROWS)
 
 # It counts goroutines by the programs' symbols, so they are not stripped.
 soak: LDFLAGS := $(filter-out -s -w,$(LDFLAGS))
-soak: spire product ## Run three nodes under faults for SOAK_TIME, by the schedule of SEED
+soak: spire etcd product ## Run three nodes under faults for SOAK_TIME, by the schedule of SEED
 	go run -exec '$(AS_ROOT)' ./test/soak --time '$(SOAK_TIME)' --seed '$(SEED)'
 
 simulate: ## Run the rotation loop through SCHEDULES seeded schedules, or that of SEED

@@ -97,7 +97,7 @@ func expectUninstalled(t *testing.T, h lab.Host) {
 func expectProxy(t *testing.T, h lab.Host, daemonSet string) {
 	t.Helper()
 	eventually(t, time.Minute, fmt.Sprintf("%s runs only %s", h, daemonSet), func(ctx context.Context) error {
-		pods, err := lab.Kubectl(ctx, "get", "pods", "--namespace=kube-system", "--field-selector=spec.nodeName="+h.String(),
+		pods, err := lab.Kubectl(ctx, "get", "pods", "--namespace=kube-system", "--selector=tier!=control-plane", "--field-selector=spec.nodeName="+h.String(),
 			`--output=jsonpath={range .items[*]}{.metadata.ownerReferences[0].name} {.status.containerStatuses[0].ready};{end}`)
 		if err != nil {
 			return err

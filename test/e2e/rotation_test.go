@@ -145,7 +145,7 @@ func testRotations(t *testing.T, nodes []lab.Host, joined time.Time) {
 	if after := sh(t, cp, containers); after != before || before == "" {
 		t.Errorf("the pod's container was %q, and is %q", before, after)
 	}
-	pods := sh(t, cp, `kubectl get pods -A -l '!tier' -o jsonpath='{range .items[*].status.containerStatuses[*]}{.name} ready={.ready} restarts={.restartCount}{"\n"}{end}'`)
+	pods := sh(t, cp, `kubectl get pods -A -l tier!=control-plane -o jsonpath='{range .items[*].status.containerStatuses[*]}{.name} ready={.ready} restarts={.restartCount}{"\n"}{end}'`)
 	if strings.Count(pods, "ready=true restarts=0") != len(nodes)+1 {
 		t.Errorf("want our pod and a kube-proxy on each node, never restarted; got:\n%s", pods)
 	}
