@@ -88,8 +88,11 @@ func Code(err error) int {
 	return 0
 }
 
-// MergePatch is the ContentType of a JSON merge patch.
-const MergePatch = "application/merge-patch+json"
+// The ContentTypes of patches.
+const (
+	MergePatch     = "application/merge-patch+json"
+	StrategicPatch = "application/strategic-merge-patch+json"
+)
 
 // Request is one call. ContentType defaults to JSON.
 type Request struct {

@@ -31,7 +31,7 @@ const (
 	KnownCAsFile = StateDir + "/known-cas.json"
 	// HostKeyFile is a cloud machine's. It outlives leave, because the server has pinned it.
 	HostKeyFile = StateDir + "/host-key.json"
-	// OwnerFile names the cloud machine that all these files belong to.
+	// OwnerFile names the machine that all these files belong to.
 	OwnerFile = StateDir + "/owner.json"
 	// BinaryLink leads to the installed binary, so that kubeconfigs and
 	// kube-proxy's pod can name one path on every node.
@@ -43,6 +43,8 @@ const (
 	KubeletCAFile      = KubeletDir + "/ca.crt"
 	// KubeletClientCAFile holds the CAs against which the kubelet verifies its clients.
 	KubeletClientCAFile = KubeletDir + "/client-ca.crt"
+	// KubeletAddressFile exists once the daemon has had to hold the kubelet to a granted address.
+	KubeletAddressFile = KubeletDir + "/node-ip.env"
 
 	KubeProxyDir        = StateDir + "/kube-proxy"
 	KubeProxyClientFile = KubeProxyDir + "/client.pem"
@@ -152,6 +154,8 @@ const (
 	NoCSRPolicy        = "spirelet-no-csr"
 	// CAReportAnnotation is where a node says which CAs it trusts and depends on.
 	CAReportAnnotation = "spirelet/cas"
+	// ReadyCondition is the Node condition that shows `spirelet status`.
+	ReadyCondition = "SpireletReady"
 	// RestartLock is the ConfigMap by which API servers restart one at a time.
 	RestartLock = "spirelet-api-server-restart"
 )

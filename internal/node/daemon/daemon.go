@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
@@ -20,9 +21,11 @@ import (
 	"github.com/spirelet/spirelet/internal/base/systemd"
 	"github.com/spirelet/spirelet/internal/base/versioned"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/health"
 	"github.com/spirelet/spirelet/internal/node/metrics"
 	"github.com/spirelet/spirelet/internal/node/output"
 	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/rotate"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/spireagent"
@@ -51,6 +54,12 @@ type daemon struct {
 	loop    *rotate.Loop
 	metrics *metrics.Metrics
 	outputs *output.Keeper
+	health  *health.Monitor
+	folders *folders
+	// address restarts a kubelet that has chosen an address that is not granted.
+	address       *restart.Watcher
+	agentRestarts atomic.Int64
+	watchdog      watchdog
 }
 
 // Run keeps the node's credentials fresh until ctx ends.
@@ -58,6 +67,7 @@ func Run(ctx context.Context, options Options) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	d := &daemon{Options: options, metrics: metrics.New()}
+	d.folders = takeOver(d.Root, d.Log)
 
 	notifyReady := sync.OnceFunc(systemd.NotifyReady)
 	startKubelet := sync.OnceValue(func() *time.Timer { return time.AfterFunc(startGrace, notifyReady) })
@@ -83,12 +93,18 @@ func Run(ctx context.Context, options Options) error {
 	}
 	context.AfterFunc(ctx, func() { _ = statusSocket.Close() })
 
+	defer d.folders.hold()()
+
 	errDone := errors.New("done")
 	loopConfig.AfterRound = func() {
 		d.outputs.Wake()
+		if !d.Once {
+			d.watchdog.follow(d.granted())
+		}
 		current := d.status()
 		systemd.NotifyStatus(summary(current))
-		// The kubelet does not wait for this boot's first attestation.
+		// The kubelet does not wait for this boot's first attestation. The monitor has found
+		// nothing this early, so it cannot make the kubelet wait for itself.
 		if current.Ready || len(current.Problems) == 1 && current.Problems[0].Code == status.CodeAttestationPending {
 			notifyReady()
 		}
@@ -97,6 +113,8 @@ func Run(ctx context.Context, options Options) error {
 		}
 	}
 	d.components = d.newComponents()
+	d.health, d.address = d.newMonitor(), d.newAddressWatcher()
+	loopConfig.AddressNotGranted = func() bool { return d.health.Has(status.CodeAddressNotGranted) }
 	d.loop = rotate.New(loopConfig)
 	d.outputs = output.New(output.Config{
 		Root: d.Root, Outputs: d.Config.Outputs, Log: d.Log,
@@ -111,6 +129,12 @@ func Run(ctx context.Context, options Options) error {
 	if !d.Once {
 		tasks.Go(func() { d.superviseComponents(ctx) })
 		tasks.Go(func() { d.serveMetrics(ctx) })
+		tasks.Go(func() { d.watchHealth(ctx) })
+		tasks.Go(func() { d.address.Run(ctx) })
+		tasks.Go(func() { d.newAgentWatcher().Run(ctx) })
+		d.watchdog.follow(d.granted())
+		tasks.Go(func() { systemd.FeedWatchdog(ctx, d.watchdog.alive) })
+		tasks.Go(func() { stop(d.folders.watch(ctx, d.loop.Installed)) })
 	}
 	d.loop.Run(ctx, updates)
 	tasks.Wait()
@@ -158,7 +182,7 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 		},
 		Confirm:       confirm,
 		AgentExpected: func() bool { return spireagent.Expected(d.Root) },
-		RestartAgent:  func(ctx context.Context) error { return restartUnit(ctx, layout.AgentUnit) },
+		RestartAgent:  d.restartAgent,
 	}, nil
 }
 
@@ -191,8 +215,12 @@ func (d *daemon) restartSelf(ctx context.Context) error {
 	return restartUnit(ctx, layout.DaemonUnit)
 }
 
+// status is the one list behind `status`, `doctor`, /healthz, the metrics and the Node's condition.
 func (d *daemon) status() status.Status {
-	current := status.Assess(d.Root, d.loop.Report(), time.Now())
+	report := d.loop.Report()
+	report.Problems = append(d.folders.problems(), report.Problems...)
+	current := status.Assess(d.Root, report, time.Now())
+	current.AddProblems(d.health.Problems()...)
 	current.AddOutputs(d.outputs.Status())
 	current.Warnings = append(current.Warnings, d.components.warnings()...)
 	return current

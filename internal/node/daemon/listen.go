@@ -51,5 +51,8 @@ func (d *daemon) serveMetrics(ctx context.Context) {
 }
 
 func (d *daemon) restarts() metrics.Restarts {
-	return metrics.Restarts{Kubelet: d.kubelet.Restarts(), KubeProxy: d.kubeProxy.Restarts(), APIServer: d.apiServer.Restarts()}
+	return metrics.Restarts{
+		Kubelet: d.kubelet.Restarts() + d.address.Restarts(), KubeProxy: d.kubeProxy.Restarts(), APIServer: d.apiServer.Restarts(),
+		Agent: int(d.agentRestarts.Load()), Daemon: d.folders.restarts,
+	}
 }

@@ -26,7 +26,10 @@ var errCopy = errors.New("this disk is a copy of another node's")
 // awaitOwnDisk returns nil once the node's files are known to be this machine's.
 func (d *daemon) awaitOwnDisk(ctx context.Context, startKubelet func()) error {
 	if !prover.IsCloud(d.Config, d.Root) {
-		return diskowner.RestoreCredential(d.Root)
+		return d.checkTPM(ctx, startKubelet, func(ctx context.Context) (string, error) {
+			id, err := prover.TPM(d.Config, d.Root).Describe(ctx)
+			return id.EKHash, err
+		})
 	}
 	prover, err := prover.Prover(d.Config, d.Root)
 	if err != nil {

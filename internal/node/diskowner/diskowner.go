@@ -1,4 +1,4 @@
-// Package diskowner records which cloud machine a node's files belong to. A VM made
+// Package diskowner records which machine a node's files belong to. A machine made
 // from a node's disk has that node's certificates, and must never use them.
 package diskowner
 
@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"strings"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -23,6 +24,10 @@ type Record struct {
 	Version int `json:"version"`
 	// Machine is a hostkey.Machine.
 	Machine string `json:"machine"`
+	// EK is the hash of a TPM's endorsement key, on a machine that is in no cloud.
+	EK string `json:"ek,omitempty"`
+	// Board is that machine's UUID by its firmware, if it has one.
+	Board string `json:"board,omitempty"`
 }
 
 // Load returns the record. Its only error is versioned.ErrNewer: a lost or
@@ -37,15 +42,31 @@ func (r Record) IsOther(machine string) bool { return r.Machine != "" && r.Machi
 // Confirmed reports whether Claim has been called since the machine booted.
 func (r Record) Confirmed(root layout.Root) bool {
 	machine, err := os.ReadFile(root.Path(layout.OwnerConfirmedFile))
-	return err == nil && string(machine) == r.Machine
+	return err == nil && string(machine) == r.Machine+r.EK
 }
 
-// Claim records that the files belong to machine.
-func Claim(root layout.Root, machine string) error {
-	if err := versioned.Write(root.Path(layout.OwnerFile), Record{formatVersion, machine}); err != nil {
+// Claim records that the files belong to a cloud machine.
+func Claim(root layout.Root, machine string) error { return Record{Machine: machine}.save(root) }
+
+// ClaimForTPM records that the files belong to the machine with this endorsement key.
+func ClaimForTPM(root layout.Root, ek string) error {
+	return Record{EK: ek, Board: board(root)}.save(root)
+}
+
+// SameBoard reports whether the firmware names the machine that ClaimForTPM saw.
+func (r Record) SameBoard(root layout.Root) bool { return r.Board != "" && r.Board == board(root) }
+
+func board(root layout.Root) string {
+	uuid, _ := os.ReadFile(root.Path(layout.DMIDir + "/product_uuid")) // many boards have no DMI
+	return strings.TrimSpace(string(uuid))
+}
+
+func (r Record) save(root layout.Root) error {
+	r.Version = formatVersion
+	if err := versioned.Write(root.Path(layout.OwnerFile), r); err != nil {
 		return err
 	}
-	_, err := atomicfile.Ensure(root.Path(layout.OwnerConfirmedFile), []byte(machine), 0o600, 0o755)
+	_, err := atomicfile.Ensure(root.Path(layout.OwnerConfirmedFile), []byte(r.Machine+r.EK), 0o600, 0o755)
 	return err
 }
 
@@ -68,8 +89,16 @@ func move(root layout.Root, from, to string) error {
 // cannot start. The record stays, and tells join that the kubelet's settings
 // belong to that machine too.
 func Discard(root layout.Root) error {
-	var err error
-	for _, path := range []string{layout.KubeletDir, layout.KubeProxyDir, layout.IdentityDir, layout.StateFile} {
+	return remove(root, layout.KubeletDir, layout.KubeProxyDir, layout.IdentityDir, layout.StateFile)
+}
+
+// DiscardCertificates keeps the grant, so the node gets new certificates if the server gives this machine the same name.
+func DiscardCertificates(root layout.Root) error {
+	return remove(root, hiddenFile, layout.KubeletClientFile, layout.KubeletServingFile, layout.KubeProxyClientFile, layout.IdentityDir)
+}
+
+func remove(root layout.Root, paths ...string) (err error) {
+	for _, path := range paths {
 		err = errors.Join(err, os.RemoveAll(root.Path(path)))
 	}
 	return err

@@ -6,7 +6,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/sink"
+	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/svidtest"
+	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 func TestVerdicts(t *testing.T) {
@@ -47,5 +54,22 @@ func TestVerdicts(t *testing.T) {
 		if tc.got.Verdict != tc.verdict || !strings.Contains(tc.got.Message, tc.says) || (tc.got.Remedy != "") != needsRemedy {
 			t.Errorf("got %+v, want %s and %q", tc.got, tc.verdict, tc.says)
 		}
+	}
+}
+
+func TestAnExpiredCertificateIsShownAfterItsCauseAndNeverTried(t *testing.T) {
+	root, ca := layout.Root(t.TempDir()), svidtest.NewCA(t)
+	granted := state.State{Grant: attest.Grant{Node: "node1", APIServer: "https://127.0.0.1:1", ClusterCA: ca.PEM()}}
+	expired := ca.Node("node1", identity.KubeletClient, -time.Minute)
+	if err := errors.Join(granted.Save(root), sink.New(root).Put(layout.KubeletClientFile, expired.PEM())); err != nil {
+		t.Fatal(err)
+	}
+	if got := (check{}).result(checkAPIServer(t.Context(), newNode(t.Context(), root))); got.Verdict != Skipped || !strings.Contains(got.Message, "expired") {
+		t.Errorf("the API server's check: %+v", got)
+	}
+	cause := status.NewProblem(status.CodeAttestationFailed, "no answer")
+	got := check{}.results(judgeStatus(status.Assess(root, status.Report{State: granted, Problems: []status.Problem{cause}}, time.Now())))
+	if len(got) < 2 || got[0].Remedy != cause.Remedy || !strings.Contains(got[1].Message, "expired") || !strings.Contains(got[1].Remedy, cause.Code) {
+		t.Errorf("the daemon's check: %+v", got)
 	}
 }

@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"slices"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
@@ -14,10 +12,13 @@ import (
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/sink"
+	"github.com/spirelet/spirelet/internal/node/status"
 )
 
 // lateMargin is below the daemon's own margin: by then it should have restarted the kubelet.
 const lateMargin = 0.1
+
+var errReset = errors.New("`kubeadm reset` has run on this machine")
 
 func checkDropIn(ctx context.Context, n *node) (string, error) {
 	if _, err := n.state(); err != nil {
@@ -25,6 +26,9 @@ func checkDropIn(ctx context.Context, n *node) (string, error) {
 	}
 	if !kubelet.HasDropIn(n.root) {
 		return "", fmt.Errorf("%s is missing", layout.KubeletDropIn)
+	}
+	if kubelet.WasReset(n.root) {
+		return "", hint.Wrap(errReset, "%s", status.Remedy(status.CodeReset))
 	}
 	conf, err := kubelet.ReadKubeconfig(n.root.Path(layout.KubeletKubeconfig))
 	if err != nil {
@@ -49,6 +53,9 @@ func checkServing(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	if kubelet.WasReset(n.root) {
+		return "", skipped(errReset)
+	}
 	chain, err := kubelet.ServedChain(ctx, n.root, granted)
 	if err != nil {
 		return "", hint.Wrap(err, "see `journalctl -u %s`", layout.KubeletUnit)
@@ -56,40 +63,14 @@ func checkServing(ctx context.Context, n *node) (string, error) {
 	served := chain[0]
 	onDisk, err := sink.Read(n.root, identity.KubeletServing)
 	if err != nil {
-		return "", hint.Wrap(err, "see `spirelet status`")
+		return "", skipped(err)
 	}
 	if reason := kubelet.RestartReason(served, onDisk.Leaf(), lateMargin, time.Now()); reason != "" {
 		return "", errors.New("the kubelet needs a restart: " + reason)
 	}
 	left := time.Until(served.NotAfter).Round(time.Second)
 	if left <= 0 {
-		return "", hint.Wrap(errors.New("the kubelet's certificate has expired, and there is no newer one"), "see `spirelet status`")
-	}
-	if address := reportedAddress(ctx, n, granted.Node); address != nil && !slices.ContainsFunc(served.IPAddresses, address.Equal) {
-		return "", hint.Wrap(fmt.Errorf("the Node's address is %s, and its certificate is for %v", address, served.IPAddresses),
-			"add the address to the node in the server's policy, or give the kubelet --node-ip")
+		return "", skipped(errors.New("the kubelet's certificate has expired, and there is no newer one")) // checkDaemon says why
 	}
 	return fmt.Sprintf("serial %x, for %v, with %s left", served.SerialNumber, served.IPAddresses, left), nil
-}
-
-// reportedAddress returns the address that kubeadm's API server dials, if the cluster tells.
-func reportedAddress(ctx context.Context, n *node, name string) net.IP {
-	api, err := n.api()
-	if err != nil {
-		return nil
-	}
-	var object struct {
-		Status struct {
-			Addresses []struct{ Type, Address string }
-		}
-	}
-	if api.Get(ctx, "/api/v1/nodes/"+name, &object) != nil {
-		return nil
-	}
-	for _, address := range object.Status.Addresses {
-		if address.Type == "InternalIP" {
-			return net.ParseIP(address.Address)
-		}
-	}
-	return nil
 }

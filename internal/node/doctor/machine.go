@@ -18,6 +18,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/diskowner"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/prover"
+	"github.com/spirelet/spirelet/internal/node/spireagent"
 	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/internal/protocol/lifetime"
@@ -28,7 +29,8 @@ const (
 	clockFailure = 10 * time.Second
 	clockWarning = 3 * time.Second
 	// minOutage is the shortest SPIRE outage that a node should survive: a reboot of the server, with a margin.
-	minOutage = time.Hour
+	minOutage     = time.Hour
+	agentPatience = 5 * time.Second
 )
 
 func checkConfig(_ context.Context, n *node) (string, error) {
@@ -109,12 +111,24 @@ func checkAgent(ctx context.Context, n *node) (string, error) {
 	if _, err := mainPID(ctx, layout.AgentUnit); err != nil {
 		return "", err
 	}
-	for _, problem := range status.Read(ctx, n.root).Warnings {
+	err := spireagent.Ping(ctx, n.root, agentPatience)
+	if errors.Is(err, spireagent.ErrHung) {
+		return "", hint.Wrap(err, "the daemon restarts it; if that is down too, run `systemctl restart %s`", layout.AgentUnit)
+	}
+	for _, problem := range n.status().Warnings {
 		if problem.Code == status.CodeAgentUnavailable {
-			return "", problem.Err()
+			return "", n.unlessUnattested(problem.Err())
 		}
 	}
 	return layout.AgentUnit + " runs", nil
+}
+
+// unlessUnattested skips a fault of the agent that follows from a failed attestation, which checkServer reports.
+func (n *node) unlessUnattested(fault error) error {
+	if _, err := n.attestation(); err != nil {
+		return skipped(errors.New("the agent has no certificates while this machine cannot attest"))
+	}
+	return fault
 }
 
 func mainPID(ctx context.Context, unit string) (int, error) {
@@ -130,18 +144,26 @@ func mainPID(ctx context.Context, unit string) (int, error) {
 	return pid, err
 }
 
-func checkDaemon(ctx context.Context, n *node) (string, error) {
+// checkDaemon shows the daemon's own list, in which causes come before their consequences.
+func checkDaemon(_ context.Context, n *node) (string, error) {
 	if _, err := n.state(); err != nil {
 		return "", err
 	}
-	current := status.Read(ctx, n.root)
-	if !current.Ready {
-		return "", current.Problems[0].Err()
+	return judgeStatus(n.status())
+}
+
+func judgeStatus(current status.Status) (string, error) {
+	var faults findings
+	for _, problem := range current.Problems {
+		if cause := current.Problems[0]; problem.Remedy == status.Remedy(status.CodeCredentialExpired) && cause.Remedy != problem.Remedy {
+			problem.Remedy = "that follows from " + cause.Code + ", above"
+		}
+		faults = append(faults, problem.Err())
 	}
-	if len(current.Warnings) > 0 {
-		return "", warning(current.Warnings[0].Err())
+	for _, problem := range current.Warnings {
+		faults = append(faults, warning(problem.Err()))
 	}
-	return "ready, and every certificate was renewed in time", nil
+	return "ready, and every certificate was renewed in time", faults.orNil()
 }
 
 func checkLifetimes(_ context.Context, n *node) (string, error) {

@@ -15,6 +15,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
@@ -26,6 +27,7 @@ type node struct {
 	settings    func() (config.Config, error)
 	state       func() (state.State, error)
 	attestation func() (attestation, error)
+	status      func() status.Status
 	api         func() (*kubeapi.Client, error)
 }
 
@@ -55,6 +57,7 @@ func newNode(ctx context.Context, root layout.Root) *node {
 		return granted, nil
 	})
 	n.attestation = sync.OnceValues(func() (attestation, error) { return n.attest(ctx) })
+	n.status = sync.OnceValue(func() status.Status { return status.Read(ctx, root) })
 	n.api = sync.OnceValues(n.client)
 	return n
 }
@@ -85,6 +88,9 @@ func (n *node) client() (*kubeapi.Client, error) {
 	credential, err := sink.Read(n.root, identity.KubeletClient)
 	if err != nil {
 		return nil, skipped(err)
+	}
+	if time.Now().After(credential.Leaf().NotAfter) {
+		return nil, skipped(errors.New("the node's certificate has expired")) // checkDaemon says why
 	}
 	return kubeapi.New(granted.APIServer, []byte(granted.ClusterCA), credential.TLS())
 }

@@ -25,7 +25,7 @@ func checkOutputs(ctx context.Context, n *node) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	running := status.Read(ctx, n.root).Outputs
+	running := n.status().Outputs
 	var faults findings
 	for _, o := range settings.Outputs {
 		i := slices.IndexFunc(running, func(r status.Output) bool { return r.Name == o.Name && r.Target == o.Target() })

@@ -14,6 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/health"
 	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 )
@@ -181,7 +182,7 @@ func (j *joining) undoAdoption(ctx context.Context, c *cluster) error {
 	return j.uninstall(ctx)
 }
 
-// unlabel hands the node back to kubeadm's kube-proxy, if the cluster can be reached.
+// unlabel hands the node back to kubeadm's kube-proxy, and takes our marks off the Node, if the cluster can be reached.
 func (h *host) unlabel(ctx context.Context, c *cluster) {
 	ctx, cancel := context.WithTimeout(ctx, bestEffortTimeout)
 	defer cancel()
@@ -190,6 +191,7 @@ func (h *host) unlabel(ctx context.Context, c *cluster) {
 	}
 	// A failure does little harm: a leftover CA report only makes a CA replacement wait for this node.
 	_ = c.patchNode(ctx, "", []byte(`{"metadata":{"annotations":{"`+layout.CAReportAnnotation+`":null}}}`))
+	_ = c.patchNode(ctx, "/status", []byte(health.RemoveConditionPatch))
 }
 
 func (j *joining) purge(ctx context.Context) error {

@@ -37,11 +37,13 @@ func (j *joining) awaitCertificates(ctx context.Context, read func(context.Conte
 // credentialsError is nil once the daemon, since its start, has installed every
 // built-in certificate. Older files say nothing about the server that was just pinned.
 func credentialsError(s status.Status) error {
-	if s.Ready && !slices.ContainsFunc(s.Credentials, func(c status.Credential) bool { return c.Name.IsBuiltIn() && c.Rotations == 0 }) {
+	downstream := func(p status.Problem) bool { return status.IsDownstream(p.Code) }
+	own := slices.DeleteFunc(slices.Clone(s.Problems), downstream)
+	if (s.Ready || len(own) == 0 && len(s.Problems) > 0) && !slices.ContainsFunc(s.Credentials, func(c status.Credential) bool { return c.Name.IsBuiltIn() && c.Rotations == 0 }) {
 		return nil
 	}
 	const seeLogs = "see `spirelet status` and `journalctl -u " + layout.DaemonUnit + " -u " + layout.AgentUnit + "`"
-	problems := slices.Concat(s.Problems, s.Warnings)
+	problems := slices.DeleteFunc(slices.Concat(own, s.Warnings), downstream)
 	for _, problem := range problems {
 		switch problem.Code {
 		case status.CodeAPIRefused:

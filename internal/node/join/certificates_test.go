@@ -72,3 +72,13 @@ func TestTheWaitForCertificatesOutlastsTheServerButNotTheMachinesOwnFault(t *tes
 		})
 	}
 }
+
+func TestAJoinDoesNotWaitForTheKubeletThatItHasYetToStart(t *testing.T) {
+	current := status.Status{Credentials: []status.Credential{{Name: identity.KubeletClient, Rotations: 1}}}
+	current.AddProblems(status.NewProblem(status.CodeReset, ""), status.NewProblem(status.CodeKubeletDown, ""), status.NewProblem(status.CodeNodeMissing, ""))
+	must(t, credentialsError(current))
+	current.AddProblems(status.NewProblem(status.CodeWriteFailed, ""))
+	if err := credentialsError(current); !refuses(err, status.CodeWriteFailed) {
+		t.Errorf("got %v", err)
+	}
+}

@@ -22,8 +22,6 @@ import (
 	"github.com/spirelet/spirelet/internal/node/kubeadmcert"
 )
 
-const strategicPatch = "application/strategic-merge-patch+json"
-
 // cluster is the API server as one node sees it.
 type cluster struct {
 	node   string
@@ -70,7 +68,7 @@ func (c *cluster) patchNode(ctx context.Context, subresource string, patch []byt
 	if err != nil {
 		return err
 	}
-	return api.Do(ctx, kubeapi.Request{Method: http.MethodPatch, Path: "/api/v1/nodes/" + c.node + subresource, ContentType: strategicPatch, Body: patch}, nil)
+	return api.Do(ctx, kubeapi.Request{Method: http.MethodPatch, Path: "/api/v1/nodes/" + c.node + subresource, ContentType: kubeapi.StrategicPatch, Body: patch}, nil)
 }
 
 func notFound(err error) bool { return kubeapi.Code(err) == http.StatusNotFound }

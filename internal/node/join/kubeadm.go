@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -12,6 +13,9 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 )
+
+// colourCode matches what kubeadm's system verification prints, even into a pipe.
+var colourCode = regexp.MustCompile("\x1b\\[[0-9;]*m")
 
 func findKubeadm() error {
 	_, err := exec.LookPath("kubeadm")
@@ -29,7 +33,7 @@ func runKubeadm(ctx context.Context, expected []string, args ...string) (string,
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	cmd.WaitDelay = time.Second
 	raw, err := cmd.CombinedOutput()
-	output := withoutChecks(string(raw), expected)
+	output := withoutChecks(colourCode.ReplaceAllString(string(raw), ""), expected)
 	if ctx.Err() != nil {
 		return "", context.Cause(ctx)
 	}

@@ -43,12 +43,13 @@ func Leave(ctx context.Context, root layout.Root, out io.Writer, criSocket strin
 	if err := h.units.Stop(ctx, layout.KubeletUnit); err != nil {
 		return err
 	}
+	// The daemon goes first, or it could write its condition again.
+	if err := h.stopUnits(ctx); err != nil {
+		return err
+	}
 	grant, err := state.Load(root)
 	if err == nil && h.root.Has(layout.KubeletClientFile) {
 		h.releaseNode(ctx, &cluster{node: grant.Node, server: grant.APIServer, ca: []byte(grant.ClusterCA), certFile: root.Path(layout.KubeletClientFile)})
-	}
-	if err := h.stopUnits(ctx); err != nil {
-		return err
 	}
 	h.step("kubeadm", "Running kubeadm reset")
 	args := []string{"reset", "--force"}

@@ -31,10 +31,12 @@ var required = []flag{
 	{"tls-private-key-file", layout.KubeletServingFile},
 }
 
-// RenderDropIn returns the drop-in. With kubeProxy, the kubelet registers its Node
-// with the label that selects our kube-proxy.
-// It uses flags, because `kubeadm upgrade` rewrites the kubelet's config.yaml.
-func RenderDropIn(kubeProxy bool) []byte {
+// argsVariable comes first on the kubelet's command line, so the operator's flags win.
+const argsVariable = "KUBELET_KUBECONFIG_ARGS"
+
+// ourArgs are flags, because `kubeadm upgrade` rewrites the kubelet's config.yaml. With
+// kubeProxy, the kubelet registers its Node with the label that selects our kube-proxy.
+func ourArgs(kubeProxy bool) string {
 	var args []string
 	for _, f := range required {
 		args = append(args, "--"+f.name+"="+f.value)
@@ -43,6 +45,11 @@ func RenderDropIn(kubeProxy bool) []byte {
 	if kubeProxy {
 		args = append(args, "--node-labels="+layout.KubeProxyLabel+"=true")
 	}
+	return strings.Join(args, " ")
+}
+
+// RenderDropIn returns the drop-in.
+func RenderDropIn(kubeProxy bool) []byte {
 	return fmt.Appendf(nil, `# Written by "spirelet join", and removed by "spirelet leave".
 [Unit]
 Wants=%[1]s
@@ -51,12 +58,17 @@ After=%[1]s
 [Service]
 # Replaces kubeadm's value, which holds --%[2]s.
 Environment=%[3]s
-`, layout.DaemonUnit, bootstrapFlag, systemd.Quote("KUBELET_KUBECONFIG_ARGS="+strings.Join(args, " ")))
+# The same with --node-ip, if the kubelet has ever chosen an address that is not granted.
+EnvironmentFile=-%[4]s
+`, layout.DaemonUnit, bootstrapFlag, systemd.Quote(argsVariable+"="+ourArgs(kubeProxy)), layout.KubeletAddressFile)
 }
 
 // WriteDropIn installs the drop-in. The caller reloads systemd.
 func WriteDropIn(root layout.Root, kubeProxy bool) (changed bool, err error) {
-	return atomicfile.Ensure(root.Path(layout.KubeletDropIn), RenderDropIn(kubeProxy), 0o644, 0o755)
+	if changed, err = atomicfile.Ensure(root.Path(layout.KubeletDropIn), RenderDropIn(kubeProxy), 0o644, 0o755); changed {
+		err = atomicfile.Remove(root.Path(layout.KubeletAddressFile)) // it repeats the former flags
+	}
+	return changed, err
 }
 
 // HasDropIn reports whether the drop-in is installed.

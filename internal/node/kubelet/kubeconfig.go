@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"net/netip"
 	"net/url"
 	"os"
@@ -94,26 +95,58 @@ func Managed(root layout.Root) bool {
 	return err == nil && conf.Ours && HasDropIn(root)
 }
 
-// MaintainKubeconfig restores a damaged kubelet.conf, and updates ours when the mode
-// changes or the endpoint moves from one URL to another. It never creates the
-// file, which would undo a `kubeadm reset`.
-func MaintainKubeconfig(root layout.Root, mode config.CredentialMode, from, to string) error {
-	path := root.Path(layout.KubeletKubeconfig)
+// WasReset reports whether `kubeadm reset` has run since the join. The loss of kubelet.conf
+// alone must not count: the control plane's outputs would run out.
+func WasReset(root layout.Root) bool {
+	return HasDropIn(root) && !root.Has(layout.KubeletKubeconfig) && !root.Has(layout.KubeletConfigFile) && !root.Has(layout.JournalFile)
+}
+
+// writerGrace is how long a damaged kubelet.conf is left to whoever changed it. kubeadm
+// empties the file before it writes it, and a slow disk can take seconds between the two.
+const writerGrace = 15 * time.Second
+
+// ConfKeeper restores a damaged kubelet.conf, and updates ours when the mode changes or
+// the endpoint moves. It never creates the file, which would undo a `kubeadm reset`.
+type ConfKeeper struct {
+	Root layout.Root
+	Log  *slog.Logger
+	// Endpoint is the granted API server that the file was last kept for.
+	Endpoint string
+	// server is what the file named when it was last whole.
+	server string
+}
+
+// Keep brings the file up to date for the granted endpoint.
+func (k *ConfKeeper) Keep(mode config.CredentialMode, endpoint string) error {
+	path := k.Root.Path(layout.KubeletKubeconfig)
 	conf, err := ReadKubeconfig(path)
-	if !HasDropIn(root) || errors.Is(err, fs.ErrNotExist) || err == nil && !conf.Ours {
+	if !HasDropIn(k.Root) || errors.Is(err, fs.ErrNotExist) || err == nil && !conf.Ours {
+		k.Endpoint, k.server = endpoint, ""
 		return nil
 	}
 	if _, unreadable := errors.AsType[*fs.PathError](err); unreadable {
 		return err
 	}
-	server := conf.Server
-	if err != nil || server == from || from != "" && from != to && !onThisHost(server) {
-		server = to
+	reason := "the endpoint or the credential mode changed"
+	if err == nil {
+		k.server = conf.Server
+	} else if info, statErr := os.Stat(path); statErr != nil || time.Since(info.ModTime()).Abs() < writerGrace {
+		return nil //nolint:nilerr // somebody else is at work on the file
+	} else {
+		reason = "it was damaged"
 	}
-	if server == conf.Server && mode == conf.Mode {
-		return nil
+	server := k.server
+	if server == "" || server == k.Endpoint || k.Endpoint != "" && k.Endpoint != endpoint && !onThisHost(server) {
+		server = endpoint
 	}
-	return atomicfile.Write(path, Kubeconfig(server, mode), 0o600)
+	if server != conf.Server || mode != conf.Mode {
+		if err := atomicfile.Write(path, Kubeconfig(server, mode), 0o600); err != nil {
+			return err
+		}
+		k.Log.Info("file rewritten", "path", path, "reason", reason, "server", server, "mode", mode)
+	}
+	k.Endpoint, k.server = endpoint, server
+	return nil
 }
 
 // onThisHost recognises a control-plane node's own API server, and a node's own

@@ -195,7 +195,7 @@ users: [{name: u, user: {client-certificate: current.pem}}]
 	if err != nil || conf.Ours || conf.Server != "https://cp:6443" || string(conf.CA) != "ca" || string(conf.ClientCert) != "cert" {
 		t.Errorf("got %+v, %v", conf, err)
 	}
-	err = kubelet.MaintainKubeconfig(root, config.ModeExec, "https://cp:6443", "https://lb:6443")
+	err = (&kubelet.ConfKeeper{Root: root, Endpoint: "https://cp:6443"}).Keep(config.ModeExec, "https://lb:6443")
 	if after, _ := os.ReadFile(root.Path(layout.KubeletKubeconfig)); err != nil || string(after) != theirs {
 		t.Errorf("it became %q, %v", after, err)
 	}

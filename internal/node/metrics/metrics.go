@@ -31,7 +31,7 @@ var (
 	expiryDesc    = describe("credential_expiry_timestamp_seconds", "When the certificate on disk expires; 0 if there is none.", "role")
 	lifetimeDesc  = describe("credential_lifetime_seconds", "The whole lifetime of the certificate on disk; 0 if there is none.", "role")
 	rotationsDesc = describe("credential_rotations_total", "Certificates installed.", "role")
-	restartsDesc  = describe("restarts_total", "Restarts of a Kubernetes component by spirelet.", "component")
+	restartsDesc  = describe("restarts_total", "Restarts of a Kubernetes component, the SPIRE agent or the daemon, by the daemon.", "component")
 	outputDesc    = describe("output_healthy", "1 if the output is written and reloaded without a fault, else 0.", "output")
 	writesDesc    = describe("output_writes_total", "Writes of an output.", "output")
 	reloadsDesc   = describe("output_reloads_total", "Reload actions of an output that succeeded.", "output")
@@ -80,7 +80,7 @@ func (m *Metrics) Attested(took time.Duration, err error) {
 }
 
 // Restarts counts how often the daemon has restarted each component.
-type Restarts struct{ Kubelet, KubeProxy, APIServer int }
+type Restarts struct{ Kubelet, KubeProxy, APIServer, Agent, Daemon int }
 
 // Handler serves /metrics and /healthz.
 func (m *Metrics) Handler(current func() status.Status, restarts func() Restarts) http.Handler {
@@ -93,6 +93,8 @@ func (m *Metrics) Handler(current func() status.Status, restarts func() Restarts
 			counter(out, restartsDesc, counted.Kubelet, "kubelet")
 			counter(out, restartsDesc, counted.KubeProxy, "kube-proxy")
 			counter(out, restartsDesc, counted.APIServer, "kube-apiserver")
+			counter(out, restartsDesc, counted.Agent, "spire-agent")
+			counter(out, restartsDesc, counted.Daemon, "spirelet")
 		}))
 
 	mux := http.NewServeMux()

@@ -9,6 +9,7 @@ import (
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -28,12 +29,18 @@ type agent struct {
 	streamErr   error
 	// target is the availability target that the agent was started with.
 	target time.Duration
+	// wasOverdue is set once a check has passed while a renewal was overdue.
+	wasOverdue bool
+	// A stuck agent is not restarted again before stuckUntil.
+	stuckUntil time.Time
+	stuckWaits retry.Backoff
 }
 
 func newAgent(cfg *Config) *agent {
 	return &agent{
 		cfg: cfg, offered: map[identity.Node]*workload.Credential{}, roots: cfg.Roots, target: cfg.State.AvailabilityTarget(),
 		silentSince: time.Now(), streamErr: errors.New("it has not answered yet"),
+		stuckWaits: retry.Backoff{First: urgentRetry, Max: slowestCheck},
 	}
 }
 
@@ -76,13 +83,19 @@ func (a *agent) unavailable(now time.Time) error {
 	return fmt.Errorf("the node's SPIRE agent offers no certificates: %w", a.streamErr)
 }
 
-// restartAfterOutage restarts an agent that ran through an outage. It has backed
-// off by half the outage, up to four minutes, which is more than a short-lived
-// certificate has left. A new agent asks the server at once.
-func (a *agent) restartAfterOutage(ctx context.Context) {
-	if a.connected() { // otherwise systemd is restarting it already
-		a.restart(ctx, "restarting the SPIRE agent, which has not renewed since an outage")
+// restartStuck restarts an agent that does not replace its SVIDs, although a check has just passed.
+// A new agent asks the server at once. Restarts that do not help back off.
+func (a *agent) restartStuck(ctx context.Context, message string) {
+	if a.connected() && !time.Now().Before(a.stuckUntil) { // if it is not connected, systemd is restarting it already
+		a.restart(ctx, message)
+		a.stuckUntil = time.Now().Add(a.stuckWaits.NextBackOff())
 	}
+}
+
+// renewing ends the backoff of restartStuck.
+func (a *agent) renewing() {
+	a.stuckWaits.Reset()
+	a.stuckUntil, a.wasOverdue = time.Time{}, false
 }
 
 // followLifetime restarts the agent when the granted lifetime has changed. It would

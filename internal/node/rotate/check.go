@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/node/state"
 	"github.com/spirelet/spirelet/internal/node/status"
@@ -50,7 +51,7 @@ func (l *Loop) check(ctx context.Context, p plan) (keys string, passed bool) {
 	default:
 		now := time.Now()
 		l.checks = checkResults{passes: l.checks.passes + 1, lastPass: now}
-		l.grants.latest = state.State{Grant: grant}
+		l.grants.latest, l.grants.latestAt = state.State{Grant: grant}, now
 		l.schedule.CheckPassed(now, p.reason, grant, l.installer.timeLeft(now))
 		l.cfg.Log.Info("attestation passed", "node", grant.Node, "keys", keys, "reason", p.reason)
 		return keys, true
@@ -64,8 +65,23 @@ type grants struct {
 	cfg *Config
 	// inForce is the grant that the node uses, and latest the last one from the server.
 	inForce, latest state.State
+	// latestAt is this machine's time when latest came.
+	latestAt time.Time
 	// unconfirmed says why inForce keeps the old API server and cluster CA, or is nil.
 	unconfirmed error
+}
+
+// explainEarly says whose clock makes an SVID not valid yet, if the last grant tells.
+func (g *grants) explainEarly(early time.Duration, err error) error {
+	if g.latest.Time.IsZero() {
+		return err
+	}
+	if ahead := g.latest.Time.Sub(g.latestAt); ahead >= early {
+		return hint.Wrap(fmt.Errorf("it is not valid yet: the server's clock is %s ahead of this machine's", ahead.Round(time.Second)),
+			"set the clock that is wrong, with NTP; the node then recovers by itself")
+	}
+	return hint.Wrap(fmt.Errorf("it is not valid for another %s: the server's clock was ahead when it was issued", early.Round(time.Second)),
+		"check the server's clock, and run `spirelet-server doctor` there; the node asks for a new certificate by itself")
 }
 
 // apply puts the latest grant in force. A new API server or cluster CA must

@@ -114,3 +114,27 @@ func TestFileModeAppliesOnlyForLongLifetimes(t *testing.T) {
 		w.find(w.status().Warnings, status.CodeFileMode)
 	})
 }
+
+func TestKubeletConfIsLeftToAWriterAndKeepsItsAPIServer(t *testing.T) {
+	const local = "https://127.0.0.1:6443"
+	running(t, func(w *world, _ byRole) {
+		w.joinKubelet("https://cp:6443")
+		w.pass(time.Minute)
+		path := w.root.Path(layout.KubeletKubeconfig)
+		truncate := func() *os.File {
+			file, err := os.OpenFile(path, os.O_WRONLY|os.O_TRUNC, 0)
+			w.must(errors.Join(err, os.Chtimes(path, time.Now(), time.Now()))) // to the simulated time
+			return file
+		}
+		file := truncate()
+		w.pass(6 * time.Second)
+		_, err := file.Write(kubelet.Kubeconfig(local, config.ModeExec))
+		w.must(errors.Join(err, file.Close()))
+		w.pass(time.Minute)
+		w.wantIn(layout.KubeletKubeconfig, local)
+
+		w.must(truncate().Close()) // a writer that died
+		w.pass(30 * time.Second)
+		w.wantIn(layout.KubeletKubeconfig, local)
+	})
+}

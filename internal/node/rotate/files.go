@@ -23,8 +23,7 @@ type fileKeeper struct {
 	// only a warning.
 	essential, named *sink.Files
 	caFiles          *cafiles.Keeper
-	// endpoint is the API server that kubelet.conf was last updated for.
-	endpoint string
+	kubeletConf      *kubelet.ConfKeeper
 
 	// err and namedErr are what failed in the last keep and keepNamed.
 	err, namedErr error
@@ -35,7 +34,8 @@ type fileKeeper struct {
 func newFileKeeper(cfg *Config) *fileKeeper {
 	return &fileKeeper{
 		cfg: cfg, essential: sink.New(cfg.Root), named: sink.New(cfg.Root),
-		caFiles: &cafiles.Keeper{Root: cfg.Root, Log: cfg.Log}, endpoint: cfg.State.APIServer,
+		caFiles:     &cafiles.Keeper{Root: cfg.Root, Log: cfg.Log},
+		kubeletConf: &kubelet.ConfKeeper{Root: cfg.Root, Log: cfg.Log, Endpoint: cfg.State.APIServer},
 	}
 }
 
@@ -85,10 +85,9 @@ func (k *fileKeeper) writeGrant(want sink.Installed) error {
 	if err := k.essential.Put(layout.KubeletCAFile, []byte(granted.ClusterCA)); err != nil {
 		return err
 	}
-	if err := kubelet.MaintainKubeconfig(root, mode, k.endpoint, granted.APIServer); err != nil {
+	if err := k.kubeletConf.Keep(mode, granted.APIServer); err != nil {
 		return err
 	}
-	k.endpoint = granted.APIServer
 
 	if granted.Has(identity.KubeProxy) {
 		err := errors.Join(

@@ -84,6 +84,7 @@ func (in *installer) finish(t trial) {
 		return
 	}
 	s.installed, s.refused, s.fault = t.svid, false, fault{}
+	s.untried = t.answer != nil && !refused
 	s.rotations++
 	s.resetRetry()
 	in.cfg.Log.Info("credential installed", "role", s.role, "serial", t.svid.Leaf().SerialNumber.Text(16), "notAfter", t.svid.Leaf().NotAfter, "keys", t.keys)

@@ -70,6 +70,15 @@ func (in *installer) overdue(now time.Time) []identity.Role {
 	})
 }
 
+// datedAfter reports whether the agent offers, for a granted role, an SVID that is not valid yet at this time.
+func (in *installer) datedAfter(at time.Time) bool {
+	granted := in.grants.inForce
+	return slices.ContainsFunc(append(granted.Needed(), granted.Named()...), func(role identity.Role) bool {
+		offer := in.offer(role)
+		return offer != nil && offer.Leaf().NotBefore.After(at)
+	})
+}
+
 // timeLeft returns how long the kubelet's client certificate remains valid.
 func (in *installer) timeLeft(now time.Time) time.Duration {
 	if client := in.slot(identity.KubeletClient).installed; client != nil {
@@ -80,7 +89,7 @@ func (in *installer) timeLeft(now time.Time) time.Duration {
 
 // failing reports whether a built-in role waits for a retry.
 func (in *installer) failing() bool {
-	return slices.ContainsFunc(identity.Roles(), func(role identity.Role) bool { return in.slot(role).fault.err != nil })
+	return slices.ContainsFunc(in.grants.inForce.Needed(), func(role identity.Role) bool { return in.slot(role).fault.err != nil })
 }
 
 // clearUngranted clears the faults of built-in roles that the policy has turned off.

@@ -56,7 +56,7 @@ func (l *Loop) healthChecks(now time.Time) []healthCheck {
 // health returns what is wrong with a role. Every failure of a named identity has the same code.
 func (s *slot) health(granted state.State, now time.Time) fault {
 	switch code, err := s.fault.code, s.fault.err; {
-	case err != nil && (s.essential || granted.Has(s.role)):
+	case err != nil && granted.Has(s.role):
 		if !s.essential {
 			if code != status.CodeIdentityFailed && code != status.CodeAPIRefused {
 				err = hint.Wrap(err, "%s", status.Remedy(code))
@@ -84,6 +84,7 @@ func (l *Loop) report(now time.Time) {
 		r.Current = r.Current && l.installer.isCurrent(role)
 		r.Rotations[role] = l.installer.slot(role).rotations
 	}
+	r.Untried = l.installer.slot(identity.KubeletClient).untried
 	if l.schedule.lastFailed {
 		r.Problems = append(r.Problems, failure)
 	}

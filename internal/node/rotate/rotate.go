@@ -36,7 +36,9 @@ type Config struct {
 	Confirm func(ctx context.Context, cluster state.State, credential *workload.Credential, user string) error
 	// AgentExpected reports whether the agent's attestation is under way, or has just passed.
 	AgentExpected func() bool
-	// RestartAgent restarts the node's SPIRE agent, for a new lifetime or after an outage.
+	// AddressNotGranted reports whether the Node has an address that the grant lacks.
+	AddressNotGranted func() bool
+	// RestartAgent restarts the node's SPIRE agent, for a new lifetime or because it is stuck.
 	RestartAgent func(ctx context.Context) error
 	// AfterRound is called after each round of the loop.
 	AfterRound func()
@@ -126,9 +128,11 @@ func (l *Loop) observe(now time.Time) (seen Observation, builtIn, named []*workl
 		NoGrant:            l.grants.inForce.Node == "",
 		ClusterUnconfirmed: l.grants.unconfirmed != nil,
 		// An agent that has offered nothing yet may be about to offer all that is overdue.
-		RenewalOverdue:   len(l.agent.offered) > 0 && len(l.installer.overdue(now)) > 0,
-		AgentSilentSince: l.agent.silentSince,
-		AgentStarting:    !l.agent.answered && l.cfg.AgentExpected(),
+		RenewalOverdue:    len(l.agent.offered) > 0 && len(l.installer.overdue(now)) > 0,
+		EarlySVID:         l.installer.datedAfter(now),
+		AddressNotGranted: l.cfg.AddressNotGranted(),
+		AgentSilentSince:  l.agent.silentSince,
+		AgentStarting:     !l.agent.answered && l.cfg.AgentExpected(),
 	}, builtIn, named
 }
 
@@ -163,9 +167,7 @@ func (l *Loop) repair(ctx context.Context, p plan) {
 		for _, svid := range p.svids {
 			l.installer.install(ctx, svid, keys)
 		}
-		if afterOutage && slices.ContainsFunc(l.installer.overdue(time.Now()), l.installer.isCurrent) {
-			l.agent.restartAfterOutage(ctx)
-		}
+		l.unstickAgent(ctx, afterOutage)
 	}
 	l.installer.retryRefused(ctx)
 	l.installer.tryNewRoot(ctx)
@@ -179,6 +181,26 @@ func (l *Loop) repair(ctx context.Context, p plan) {
 	}
 	unfinished := l.files.err != nil || l.installer.failing() || l.grants.unconfirmed != nil
 	l.schedule.EndRound(time.Now(), unfinished, l.installer.timeLeft(time.Now()))
+}
+
+// unstickAgent follows a passed check, which shows that the agent could get new SVIDs.
+func (l *Loop) unstickAgent(ctx context.Context, afterOutage bool) {
+	now, serverTime := time.Now(), l.grants.latest.Time
+	switch {
+	case !serverTime.IsZero() && l.installer.datedAfter(serverTime) && l.installer.datedAfter(now):
+		// The agent would keep them until half their lifetime is over, counted from that date.
+		l.agent.restartStuck(ctx, "restarting the SPIRE agent, whose SVIDs are from a time when the server's clock was ahead")
+	case !slices.ContainsFunc(l.installer.overdue(now), l.installer.isCurrent):
+		l.agent.renewing()
+	case afterOutage:
+		// It has backed off by half the outage, up to four minutes, which is more than a short-lived certificate has left.
+		l.agent.renewing()
+		l.agent.restartStuck(ctx, "restarting the SPIRE agent, which has not renewed since an outage")
+	case l.agent.wasOverdue:
+		l.agent.restartStuck(ctx, "restarting the SPIRE agent, which does not renew")
+	default:
+		l.agent.wasOverdue = true // after a suspend, it may be about to
+	}
 }
 
 func (l *Loop) keepFiles() { l.files.keep(l.installer.snapshot(), l.agent.rootsFromSPIRE) }

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -307,5 +308,70 @@ func TestARoleThatThePolicyTurnedOffIsNotNeeded(t *testing.T) {
 		w.wantReady()
 		w.pass(10 * time.Minute)
 		w.wantChecks(2)
+	})
+}
+
+func TestSVIDsFromAServerClockThatWasAheadAreReplacedOnceItIsBack(t *testing.T) {
+	running(t, func(w *world, first byRole) {
+		w.set(func() { w.serverAhead = new(10 * time.Minute) })
+		w.offerNew(client, func(c *x509.Certificate) { c.NotBefore = c.NotBefore.Add(10 * time.Minute) })
+		w.pass(time.Minute)
+		if p := w.wantProblem(status.CodeInvalidSVID); !strings.Contains(p.Message, "the server's clock is 10m0s ahead") || w.restarts != 0 {
+			t.Fatalf("while the clock is ahead: %d restarts, and %+v", w.restarts, p)
+		}
+		w.set(func() { w.serverAhead = new(time.Duration) })
+		w.pass(time.Minute + time.Second)
+		if w.restarts == 0 {
+			t.Fatal("the agent keeps its SVIDs")
+		}
+		w.pass(7 * time.Minute)
+		if p := w.wantProblem(status.CodeInvalidSVID); !strings.Contains(p.Message, "the server's clock was ahead") || w.restarts > 6 {
+			t.Fatalf("while restarts do not help: %d restarts, and %+v", w.restarts, p)
+		}
+		w.wantOnDisk(client, first[client])
+		w.wantOnDisk(client, w.offerNew(client))
+		w.wantReady()
+	})
+}
+
+func TestAnAgentThatAnswersAndDoesNotRenewIsRestartedBeforeTheCertificatesExpire(t *testing.T) {
+	running(t, func(w *world, _ byRole) {
+		w.pass(lifetime * 4 / 5)
+		if w.restarts == 0 {
+			t.Error("it was not restarted")
+		}
+	})
+}
+
+func TestAnInvalidSVIDOfARoleThatIsNotGrantedIsNoProblem(t *testing.T) {
+	running(t, func(w *world, _ byRole) {
+		w.set(func() {
+			w.grant.Roles = slices.DeleteFunc(slices.Clone(w.grant.Roles), func(r attest.Role) bool { return r.Name == string(proxy) })
+		})
+		w.offerNew(client)
+		w.offerNew(proxy, func(c *x509.Certificate) { c.Subject.CommonName = "" })
+		w.pass(time.Minute)
+		w.wantReady()
+	})
+}
+
+func TestAnAddressThatIsNotGrantedCausesACheck(t *testing.T) {
+	running(t, func(w *world, _ byRole) {
+		before := len(w.checks)
+		w.addressNotGranted.Store(true)
+		w.pass(time.Minute)
+		w.wantChecks(before + 1)
+	})
+}
+
+func TestACertificateThatGotNoAnswerIsReportedAsUntried(t *testing.T) {
+	running(t, func(w *world, _ byRole) {
+		for _, answer := range []error{errors.New("connection refused"), nil} {
+			w.apiAnswers(answer)
+			w.wantOnDisk(client, w.offerNew(client))
+			if untried := w.loop.Report().Untried; untried != (answer != nil) {
+				t.Errorf("after %v, untried is %t", answer, untried)
+			}
+		}
 	})
 }

@@ -44,6 +44,10 @@ type Observation struct {
 	// ClusterUnconfirmed is set while a new API server or cluster CA has not worked yet.
 	ClusterUnconfirmed bool
 	RenewalOverdue     bool
+	// EarlySVID is set while the agent offers an SVID that is not valid yet.
+	EarlySVID bool
+	// AddressNotGranted is set while the Node has an address that the last grant lacks. The next may have it.
+	AddressNotGranted bool
 	// AgentSilentSince is zero while the Workload API stream works.
 	AgentSilentSince time.Time
 	// AgentStarting is set while the agent attests, if it has not answered since the daemon started.
@@ -58,6 +62,8 @@ type history struct {
 	recheckAt time.Time
 	// A symptom that lasts causes no further check before quietUntil.
 	quietUntil time.Time
+	// clockCheckAt is when to ask for the server's time again, while an SVID is not valid yet.
+	clockCheckAt time.Time
 }
 
 // checkDue returns why a rotation check is due, or "". An agent that cannot attest just stops
@@ -80,6 +86,10 @@ func checkDue(seen Observation, past history) Reason {
 		return "the granted cluster is unconfirmed"
 	case diagnose && seen.RenewalOverdue:
 		return "a renewal is overdue"
+	case seen.EarlySVID && !seen.Now.Before(past.clockCheckAt):
+		return "an SVID is not valid yet"
+	case diagnose && seen.AddressNotGranted:
+		return "the Node's address is not granted"
 	case seen.NewNamedSVID:
 		return reasonNamedSVID
 	}
@@ -120,6 +130,7 @@ func (s *Schedule) CheckFailed() { s.checked, s.lastFailed = true, true }
 func (s *Schedule) CheckPassed(now time.Time, reason Reason, grant attest.Grant, timeLeft time.Duration) {
 	s.checked, s.lastFailed = true, false
 	s.planRecheck(now, grant)
+	s.clockCheckAt = now.Add(max(min(timeLeft/10, relaxedRetry/2), urgentRetry))
 	if reason != reasonSVID && reason != reasonNamedSVID {
 		s.quietUntil = now.Add(max(min(timeLeft/10, slowestCheck), urgentRetry))
 	}

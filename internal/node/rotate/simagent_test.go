@@ -1,14 +1,18 @@
 package rotate_test
 
 import (
+	"context"
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"testing/synctest"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/workload"
 )
@@ -38,7 +42,9 @@ type agentModel struct {
 	// stale roles are reissued at the next poll.
 	stale  map[identity.Role]bool
 	unsent bool
-	outbox []workload.Update
+	// frozenSince is zero unless the process is stopped, which only a restart ends.
+	frozenSince time.Time
+	outbox      []workload.Update
 }
 
 func newAgentModel() agentModel {
@@ -51,6 +57,22 @@ func (s *simulation) restartAgent() {
 	s.agent.outbox = []workload.Update{{Err: errors.New("the stream broke")}}
 }
 
+// watchAgent is the daemon's watcher of the agent, with a probe of the model.
+func (s *simulation) watchAgent(ctx context.Context) {
+	watcher := &restart.Watcher{
+		Name: "the agent", Log: slog.New(slog.DiscardHandler),
+		Restart: func(context.Context) error { s.restartAgent(); return nil },
+		Probe: func(ctx context.Context) restart.Need {
+			if s.agent.frozenSince.IsZero() || !retry.Sleep(ctx, 3*time.Second) {
+				return restart.Need{}
+			}
+			return restart.Need{Reason: "it does not answer"}
+		},
+	}
+	time.Sleep(777 * time.Nanosecond) // to instants of its own
+	watcher.Run(ctx)
+}
+
 func (s *simulation) reissueAll() {
 	for _, role := range simulatedRoles {
 		s.agent.stale[role] = true
@@ -59,7 +81,7 @@ func (s *simulation) reissueAll() {
 
 func (s *simulation) pollAgent() {
 	a := &s.agent
-	if s.has(agentDown) {
+	if s.has(agentDown) || !a.frozenSince.IsZero() {
 		return
 	}
 	if !slices.ContainsFunc([]faultKind{serverDown, agentStuck, attestationRefused}, s.has) {
@@ -97,7 +119,7 @@ func (s *simulation) pollAgent() {
 func (s *simulation) issue(role identity.Role) *svid {
 	c := &svid{role: role, number: len(s.issued) + 1, issuer: s.issuer, malformed: s.has(composerMissing)}
 	c.Credential = s.issuer.Node(node, role, s.lifetimeOf(role), func(template *x509.Certificate) {
-		template.NotBefore, template.NotAfter = template.NotBefore.Add(s.skew-backdate), template.NotAfter.Add(s.skew)
+		template.NotBefore, template.NotAfter = template.NotBefore.Add(s.skew+s.serverAhead-backdate), template.NotAfter.Add(s.skew+s.serverAhead)
 		if role == backup {
 			template.Subject = identity.Node{Name: node}.NamedSubject(string(backup), nil)
 		}

@@ -36,6 +36,9 @@ type observer struct {
 	// lookedAt is when the files were last read.
 	lookedAt     time.Time
 	wasFaultFree bool
+	startedAt    time.Time
+	// brokenSince is since when something has not worked, while the node was not seen to say so.
+	brokenSince map[string]time.Time
 
 	allowance   float64
 	lastAttempt time.Time
@@ -52,12 +55,13 @@ type onDisk struct {
 }
 
 func newObserver() observer {
-	return observer{issued: map[string]*svid{}, disk: map[identity.Role]onDisk{}}
+	return observer{issued: map[string]*svid{}, disk: map[identity.Role]onDisk{}, brokenSince: map[string]time.Time{}}
 }
 
 // started notes that a new daemon knows only what is on disk.
 func (w *observer) started() {
-	w.allowance = fullAllowance
+	w.allowance, w.startedAt = fullAllowance, time.Now()
+	clear(w.brokenSince)
 	for role, file := range w.disk {
 		file.lost = nil
 		w.disk[role] = file
@@ -66,6 +70,7 @@ func (w *observer) started() {
 
 // extendDeadlines allows for a time in which the node stood still.
 func (w *observer) extendDeadlines(d time.Duration) {
+	clear(w.brokenSince)
 	for role, file := range w.disk {
 		file.lostSince = file.lostSince.Add(d)
 		w.disk[role] = file
@@ -98,6 +103,10 @@ func (s *simulation) faultFree() bool {
 
 func (s *simulation) check() {
 	s.checkFiles()
+	if s.daemon != nil {
+		s.daemon.monitor.Look(s.t.Context())
+		s.checkReadyMeansWorking()
+	}
 	// Reading the status costs more than all else, so it is done once the node must be healthy, and now and then.
 	sample, faultFree := s.oneIn(4), s.faultFree()
 	switch {
@@ -188,7 +197,7 @@ func (s *simulation) checkAttempt(keys string) (covered []*svid) {
 
 // checkHealth compares the status with what the observer knows.
 func (s *simulation) checkHealth() status.Status {
-	health := status.Assess(s.root, s.daemon.loop.Report(), time.Now())
+	health := s.status()
 	for _, problem := range append(health.Problems, health.Warnings...) {
 		if problem.Code == "" || problem.Remedy == "" {
 			s.fail("the problem %+v lacks a code or a remedy", problem)

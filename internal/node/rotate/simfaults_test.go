@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing/synctest"
 	"time"
 
@@ -36,6 +37,8 @@ const (
 	diskFull           faultKind = "the disk is full"
 	daemonDown         faultKind = "the daemon is killed"
 	clockWrong         faultKind = "the node's clock is wrong"
+	kubeletDown        faultKind = "the kubelet does not answer"
+	proxyDown          faultKind = "kube-proxy does not run"
 	rootChanges        faultKind = "the root changes before the API server has the new one"
 )
 
@@ -68,6 +71,11 @@ var faults = []fault{
 	{"the machine is suspended", func(s *simulation) func() bool { s.freeze(s.upTo(3 * s.lifetime)); return nil }},
 	{"the power is cut past every lifetime", (*simulation).cutPower},
 	{rootChanges, (*simulation).changeRoot},
+	{kind: kubeletDown}, {kind: proxyDown},
+	{"the agent is frozen", (*simulation).freezeAgent},
+	{"the daemon is frozen, until its watchdog ends it", func(s *simulation) func() bool { s.freeze(s.upTo(time.Minute)); s.killDaemon(); return nil }},
+	{"a folder is deleted", func(s *simulation) func() bool { s.deleteFolder(); return nil }},
+	{"the server's clock is ahead", (*simulation).setServerClockAhead},
 }
 
 func (s *simulation) has(kind faultKind) bool { return s.active[kind] != nil }
@@ -142,6 +150,39 @@ func (s *simulation) damageFiles() {
 			damage(path)
 		}
 	}
+}
+
+func (s *simulation) deleteFolder() {
+	folder := []string{layout.StateDir, layout.KubeletDir, layout.KubeProxyDir, layout.IdentityDir}[s.chance.IntN(4)]
+	s.must(os.RemoveAll(s.root.Path(folder)))
+	s.note("deleted %s", folder)
+	for _, role := range simulatedRoles {
+		if strings.HasPrefix(layout.CredentialFile(role), folder+"/") {
+			s.damaged(role)
+		}
+	}
+}
+
+// freezeAgent is a fault that only the node can end.
+func (s *simulation) freezeAgent() func() bool {
+	s.agent.frozenSince = time.Now()
+	return func() bool {
+		since := s.agent.frozenSince
+		if !since.IsZero() && s.daemon != nil && min(time.Since(since), time.Since(s.startedAt)) > time.Minute {
+			s.fail("guarantee 6: the frozen agent was not restarted")
+		}
+		return since.IsZero()
+	}
+}
+
+// setServerClockAhead leaves the agent with SVIDs that are dated ahead. SPIRE does not replace them.
+func (s *simulation) setServerClockAhead() func() bool {
+	s.serverAhead = 10*time.Minute + 3*s.lifetime + s.upTo(24*time.Hour)
+	s.note("the server's clock is ahead by %s", s.serverAhead)
+	if s.oneIn(2) {
+		s.reissueAll()
+	}
+	return func() bool { s.serverAhead = 0; return true }
 }
 
 // derivedFiles follow from the grant and the roots.

@@ -13,10 +13,13 @@ import (
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/health"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/rotate"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/state"
@@ -47,6 +50,8 @@ type simulation struct {
 	roots, trusted []*svidtest.CA
 	// skew is how far the clock of both is ahead of the node's.
 	skew time.Duration
+	// serverAhead is how far the clock of SPIRE's server alone is ahead of that.
+	serverAhead time.Duration
 	// frozenUntil pauses the loop between two rounds, so that its clock seems to jump.
 	frozenUntil time.Time
 
@@ -63,6 +68,7 @@ type simulation struct {
 // daemonRun is one run of the daemon, from its start until it is killed.
 type daemonRun struct {
 	loop    *rotate.Loop
+	monitor *health.Monitor
 	updates chan workload.Update
 	kill    func()
 	// offered is the newest SVID of each role that it has been sent.
@@ -85,6 +91,10 @@ func newSimulation(t *testing.T, seed int) *simulation {
 	s.latency = 100*time.Millisecond + s.upTo(2*time.Second)
 	s.note("the lifetime is %s, and an attestation takes %s", s.lifetime, s.latency)
 	s.must(errors.Join(state.State{Grant: s.grant()}.Save(s.root), serverconn.SaveBundle(s.root, s.bundle())))
+	for path, text := range map[string][]byte{layout.KubeletDropIn: nil, layout.KubeletKubeconfig: kubelet.Kubeconfig(s.grant().APIServer, config.ModeExec)} {
+		_, err := atomicfile.Ensure(s.root.Path(path), text, 0o600, 0o700)
+		s.must(err)
+	}
 	return s
 }
 
@@ -109,7 +119,7 @@ func (s *simulation) lifetimeOf(role identity.Role) time.Duration {
 }
 
 func (s *simulation) grant() attest.Grant {
-	grant := attest.Grant{Node: node, APIServer: "https://cp:6443", ClusterCA: s.clusterCA}
+	grant := attest.Grant{Node: node, APIServer: "https://cp:6443", ClusterCA: s.clusterCA, Time: time.Now().Add(s.skew + s.serverAhead)}
 	for _, role := range identity.Roles() {
 		grant.Roles = append(grant.Roles, attest.Role{Name: string(role), LifetimeSeconds: int64(s.lifetimeOf(role).Seconds())})
 	}
@@ -169,18 +179,21 @@ func (s *simulation) startDaemon() {
 	d := &daemonRun{updates: make(chan workload.Update), offered: map[identity.Role]*svid{}}
 	d.loop = rotate.New(rotate.Config{
 		Root: s.root, Mode: config.ModeExec, Log: slog.New(slog.DiscardHandler), State: granted, Roots: server.Bundle,
-		Attest:        s.attest,
-		Confirm:       s.confirm,
-		AgentExpected: func() bool { return true }, // the worst case: it never seems to fail
-		RestartAgent:  func(context.Context) error { s.restartAgent(); return nil },
-		AfterRound:    func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
+		Attest:            s.attest,
+		Confirm:           s.confirm,
+		AgentExpected:     func() bool { return true }, // the worst case: it never seems to fail
+		AddressNotGranted: func() bool { return false },
+		RestartAgent:      func(context.Context) error { s.restartAgent(); return nil },
+		AfterRound:        func() { d.lastCheckFailed = d.checkFailed; time.Sleep(time.Until(s.frozenUntil)) },
 	})
+	d.monitor = s.newMonitor(d.loop)
 	ctx, cancel := context.WithCancel(s.t.Context())
 	var running sync.WaitGroup
 	d.kill = func() { cancel(); running.Wait() }
 	s.daemon, s.agent.outbox, s.agent.unsent, s.lastFaultEnd = d, nil, true, time.Now()
 	s.started()
 	running.Go(func() { d.loop.Run(ctx, d.updates) })
+	running.Go(func() { s.watchAgent(ctx) })
 	synctest.Wait()
 }
 

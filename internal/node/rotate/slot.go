@@ -56,6 +56,8 @@ type slot struct {
 	fault fault
 	// refused is set if the API server refuses the installed certificate.
 	refused bool
+	// untried is set if the installed certificate's trial got no answer.
+	untried bool
 	// trying is set while a trial runs in the background.
 	trying bool
 	// ungranted is set once a check has shown that the offered role is not

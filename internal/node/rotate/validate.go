@@ -24,6 +24,9 @@ func (in *installer) candidates(roles []identity.Role, now time.Time, ignoreBack
 			continue
 		}
 		err := offer.Verify(in.agent.roots, now)
+		if offer.Leaf().NotBefore.After(now) {
+			err = in.grants.explainEarly(offer.Leaf().NotBefore.Sub(now), err)
+		}
 		if err == nil && !s.subjectFromGrant {
 			err = checkBuiltInNames(offer)
 		}

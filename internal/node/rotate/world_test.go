@@ -47,15 +47,17 @@ type world struct {
 
 	updates chan workload.Update
 	// silentAbout is a user about whom the API server never answers.
-	silentAbout   string
-	agentExpected atomic.Bool
+	silentAbout                      string
+	agentExpected, addressNotGranted atomic.Bool
 
 	mu        sync.Mutex
 	grant     attest.Grant
 	attestErr error
-	answer    func(cluster state.State) error
-	checks    []string
-	restarts  int
+	// With serverAhead, grants have the server's time.
+	serverAhead *time.Duration
+	answer      func(cluster state.State) error
+	checks      []string
+	restarts    int
 }
 
 // simulate gives the test a node that has joined, and has not started.
@@ -93,6 +95,9 @@ func (w *world) start() {
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			w.checks = append(w.checks, keys)
+			if w.serverAhead != nil {
+				w.grant.Time = time.Now().Add(*w.serverAhead)
+			}
 			return w.grant, w.attestErr
 		},
 		Confirm: func(ctx context.Context, cluster state.State, _ *workload.Credential, user string) error {
@@ -103,9 +108,10 @@ func (w *world) start() {
 			defer w.mu.Unlock()
 			return w.answer(cluster)
 		},
-		AgentExpected: w.agentExpected.Load,
-		RestartAgent:  func(context.Context) error { w.set(func() { w.restarts++ }); return nil },
-		AfterRound:    func() {},
+		AgentExpected:     w.agentExpected.Load,
+		RestartAgent:      func(context.Context) error { w.set(func() { w.restarts++ }); return nil },
+		AddressNotGranted: w.addressNotGranted.Load,
+		AfterRound:        func() {},
 	})
 	ctx, cancel := context.WithCancel(w.t.Context())
 	var done sync.WaitGroup

@@ -26,6 +26,8 @@ import (
 // the plugin. Nothing feeds the watchdog meanwhile, and a busy machine may need long.
 const startTimeout = 3 * time.Minute
 
+const configName = "agent.conf"
+
 //go:embed agent.conf.tmpl
 var configTemplate string
 
@@ -91,6 +93,6 @@ func prepare(root layout.Root, cfg config.Config, binary string) (path string, e
 	if err != nil {
 		return "", err
 	}
-	path = filepath.Join(dir, "agent.conf")
+	path = filepath.Join(dir, configName)
 	return path, os.WriteFile(path, text.Bytes(), 0o600)
 }

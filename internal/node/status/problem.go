@@ -3,6 +3,7 @@ package status
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -34,6 +35,14 @@ const (
 	CodeKubeletStale       = "kubelet-stale"
 	CodeRestartPending     = "restart-pending"
 	CodeUnknownCA          = "unknown-ca"
+	CodeFolderLost         = "folder-lost"
+	CodeReset              = "reset"
+	CodeKubeletDown        = "kubelet-down"
+	CodeKubeProxyDown      = "kube-proxy-down"
+	CodeCredentialRefused  = "credential-refused"
+	CodeClusterUnreachable = "cluster-unreachable"
+	CodeNodeMissing        = "node-missing"
+	CodeAddressNotGranted  = "address-not-granted"
 )
 
 const seeLogs = "see the other problems here, and `journalctl -u " + layout.AgentUnit + " -u " + layout.DaemonUnit + "`"
@@ -63,10 +72,26 @@ var remedies = map[string]string{
 	CodeKubeletStale:       "run `systemctl restart kubelet`; if that does not help, run `spirelet doctor`",
 	CodeRestartPending:     "fix what blocks the restart, or restart it yourself: see docs/how-to/replace-ca.md",
 	CodeUnknownCA:          "to drop it, run the line from `spirelet-server join-command --control-plane` here",
+	CodeFolderLost:         "the daemon restarts itself to get it back; find out what deletes it",
+	CodeReset:              "run the line that `spirelet-server join-command` prints, or `spirelet leave`",
+	CodeKubeletDown:        "see `systemctl status kubelet` and `journalctl -u kubelet`",
+	CodeKubeProxyDown:      "see this node's pod in `kubectl -n kube-system get pods -o wide -l k8s-app=" + layout.KubeProxyDaemonSet + "`, and its log",
+	CodeCredentialRefused:  "check that the API server's client CA file is " + layout.APIServerCAFile,
+	CodeClusterUnreachable: "check the network, and the API servers",
+	CodeNodeMissing:        "run `systemctl restart kubelet`, which registers it again",
+	CodeAddressNotGranted:  "give the kubelet --node-ip with a granted address",
 }
 
 // Remedy returns what to do about a code.
 func Remedy(code string) string { return remedies[code] }
+
+// IsDownstream reports whether a code is about what uses the certificates: the
+// kubelet, kube-proxy or the cluster. A join waits for the certificates before those can work.
+func IsDownstream(code string) bool {
+	return slices.Contains([]string{
+		CodeReset, CodeKubeletDown, CodeKubeletStale, CodeKubeProxyDown, CodeCredentialRefused, CodeClusterUnreachable, CodeNodeMissing, CodeAddressNotGranted,
+	}, code)
+}
 
 // Problem is something wrong, and what to do about it.
 type Problem struct {

@@ -1,5 +1,5 @@
-// Package status decides whether a node is ready. It goes by the lifetime left on
-// the certificates on disk and by the daemon's last rotation check, never by an open connection.
+// Package status decides whether a node is ready. It goes by the lifetime left on the certificates
+// on disk, by the daemon's last rotation check and by what package health observes, never by an open connection.
 package status
 
 import (
@@ -65,11 +65,19 @@ func (s *Status) AddOutputs(outputs []Output) {
 	}
 }
 
+// AddProblems adds problems after those that may have caused them.
+func (s *Status) AddProblems(problems ...Problem) {
+	s.Problems = append(s.Problems, problems...)
+	s.Ready = len(s.Problems) == 0
+}
+
 // Report is what only the daemon knows.
 type Report struct {
 	State state.State
 	// Current is set while every credential that the node needs is the one that SPIRE offers.
-	Current            bool
+	Current bool
+	// Untried is set if the kubelet's client certificate was installed while the API server did not answer.
+	Untried            bool
 	Attestations       int
 	LastAttestation    time.Time
 	Rotations          map[identity.Role]int

@@ -1,0 +1,95 @@
+package daemon
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/node/health"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/node/restart"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/node/status"
+)
+
+func (d *daemon) newMonitor() *health.Monitor {
+	return health.New(health.Config{
+		Root: d.Root, Log: d.Log,
+		Report: func() status.Report { return d.loop.Report() },
+		Served: func(ctx context.Context) ([]*x509.Certificate, error) {
+			return kubelet.ServedChain(ctx, d.Root, d.granted())
+		},
+		KubeProxy: d.kubeProxyProbe(),
+		Cluster:   health.API{Connect: d.connect},
+	})
+}
+
+// watchHealth observes the node, and shows its status on the Node, until ctx ends.
+func (d *daemon) watchHealth(ctx context.Context) {
+	for retry.Sleep(ctx, health.Tick) {
+		d.health.Look(ctx)
+		d.health.Publish(ctx, d.status())
+	}
+}
+
+func (d *daemon) kubeProxyProbe() func(context.Context) error {
+	var running process.Process
+	return func(ctx context.Context) error {
+		if !running.Alive() {
+			running = restart.Oldest(process.Find(d.Root, "kube-proxy"), func(p process.Process) bool { return p.Mounts(layout.KubeProxyDir) })
+		}
+		switch {
+		case running.PID == 0:
+			return health.ErrNoKubeProxy
+		case isFrozen(running.PID):
+			return errors.New("a signal has stopped kube-proxy's process")
+		case d.kubeProxy.PendingReason() != "":
+			// A restart that cannot wait means that what it has loaded no longer works.
+			if need := d.kubeProxy.Probe(ctx); need.Reason != "" && need.Since.IsZero() {
+				return errors.New("kube-proxy needs a restart: " + need.Reason)
+			}
+		}
+		return health.AskKubeProxy(ctx, health.KubeProxyURL, d.granted().Addresses)
+	}
+}
+
+// newAddressWatcher holds the kubelet to a granted address, once it has chosen another.
+func (d *daemon) newAddressWatcher() *restart.Watcher {
+	toHold := func(ctx context.Context) (netip.Addr, bool) {
+		if !d.Config.Kubelet.Restart || !d.health.Has(status.CodeAddressNotGranted) {
+			return netip.Addr{}, false
+		}
+		pid, pidErr := mainPID(ctx, layout.KubeletUnit)
+		args, argsErr := process.CommandLine(pid)
+		local, localErr := serverconn.LocalAddresses()
+		if errors.Join(pidErr, argsErr, localErr) != nil {
+			return netip.Addr{}, false
+		}
+		return kubelet.AddressToHold(d.Root, args, d.granted(), local)
+	}
+	return &restart.Watcher{
+		Name: "the kubelet", Log: d.Log,
+		Probe: func(ctx context.Context) restart.Need {
+			if address, ok := toHold(ctx); ok {
+				return restart.Need{Reason: fmt.Sprintf("it reports an address that is not granted, and gets --node-ip=%s", address)}
+			}
+			// Only a Node that is in order ends the backoff.
+			return restart.Need{Unreachable: d.health.Suspects(status.CodeAddressNotGranted) || d.health.Suspects(status.CodeKubeletDown)}
+		},
+		Restart: func(ctx context.Context) error {
+			address, ok := toHold(ctx)
+			if !ok {
+				return restart.ErrPostponed
+			}
+			if err := kubelet.HoldAddress(d.Root, d.granted(), address); err != nil {
+				return err
+			}
+			return restartUnit(ctx, layout.KubeletUnit)
+		},
+	}
+}

@@ -1,0 +1,42 @@
+package kubelet
+
+import (
+	"bytes"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/process"
+	"github.com/spirelet/spirelet/internal/node/state"
+)
+
+// AddressToHold returns the --node-ip for a kubelet that runs with args, and whose Node has
+// an address that is not granted. It returns none if the machine has no granted address, if
+// the operator or a cloud's controller chooses the address, or if the drop-in cannot pass one.
+func AddressToHold(root layout.Root, args []string, granted state.State, local []netip.Addr) (netip.Addr, bool) {
+	dropIn, _ := os.ReadFile(root.Path(layout.KubeletDropIn))
+	held, _ := os.ReadFile(root.Path(layout.KubeletAddressFile))
+	given, _ := process.Flag(args, "node-ip")
+	cloud, _ := process.Flag(args, "cloud-provider")
+	ours := bytes.HasSuffix(held, []byte("="+given+"\"\n"))
+	if !bytes.Contains(dropIn, []byte(layout.KubeletAddressFile)) || cloud != "" || given != "" && !ours {
+		return netip.Addr{}, false
+	}
+	usable := slices.DeleteFunc(slices.Clone(granted.Addresses), func(a netip.Addr) bool { return !slices.Contains(local, a) })
+	if len(usable) == 0 {
+		return netip.Addr{}, false
+	}
+	address := usable[max(0, slices.IndexFunc(usable, netip.Addr.Is4))] // as the kubelet prefers IPv4
+	return address, address.String() != given
+}
+
+// HoldAddress makes the kubelet report address from its next start.
+func HoldAddress(root layout.Root, granted state.State, address netip.Addr) error {
+	text := fmt.Appendf(nil, "%s=\"%s --node-ip=%s\"\n", argsVariable, ourArgs(granted.Has(identity.KubeProxy)), address)
+	_, err := atomicfile.Ensure(root.Path(layout.KubeletAddressFile), text, 0o600, 0o700)
+	return err
+}

@@ -1,0 +1,47 @@
+package kubelet_test
+
+import (
+	"net/netip"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
+	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+func TestTheKubeletIsHeldOnlyToAGrantedAddressThatNobodyElseHasChosen(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	old, own, other := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2"), netip.MustParseAddr("10.9.9.9")
+	granted := state.State{Grant: attest.Grant{Addresses: []netip.Addr{old, own}}}
+	write(t, root, layout.KubeletDropIn, kubelet.RenderDropIn(false))
+	if err := kubelet.HoldAddress(root, granted, old); err != nil {
+		t.Fatal(err)
+	}
+	held, _ := os.ReadFile(root.Path(layout.KubeletAddressFile))
+	if err := kubelet.CheckFlags(strings.Fields(strings.Split(string(held), `"`)[1])); err != nil {
+		t.Errorf("the file replaces the drop-in's flags, and: %v", err)
+	}
+	for flags, want := range map[string]bool{
+		"": true, "--node-ip=10.0.0.1": true, "--node-ip=10.0.0.1 --node-ip=10.9.9.9": false, "--node-ip=10.0.0.2": false, "--cloud-provider=external": false,
+	} {
+		if got, ok := kubelet.AddressToHold(root, strings.Fields(flags), granted, []netip.Addr{other, own}); ok != want || ok && got != own {
+			t.Errorf("with %q: %s, %t", flags, got, ok)
+		}
+	}
+	if got, ok := kubelet.AddressToHold(root, nil, granted, []netip.Addr{other}); ok {
+		t.Errorf("with no granted address on the machine: %s", got)
+	}
+}
+
+func TestOnlyTheLossOfBothOfKubeadmsFilesIsAReset(t *testing.T) {
+	for left, want := range map[string]bool{layout.KubeletDropIn: true, layout.KubeletConfigFile: false, layout.KubeletKubeconfig: false, layout.JournalFile: false} {
+		root := layout.Root(t.TempDir())
+		write(t, root, layout.KubeletDropIn, nil)
+		if write(t, root, left, nil); kubelet.WasReset(root) != want {
+			t.Errorf("with %s, it is not %t", left, want)
+		}
+	}
+}
