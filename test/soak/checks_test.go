@@ -125,6 +125,7 @@ func TestEachCheckCatchesItsViolations(t *testing.T) {
 		"a 401 for nobody we know":          {noFailedRequest, func(s *story) { s.refuse(s.client()) }},
 		"NotReady in a short fault":         {staysReady, func(s *story) { s.suffer(s.node, cutAPI, longestShort, 0); s.goNotReady() }},
 		"no recovery":                       {recovers, func(s *story) { s.recoveries = []recovery{{node: s.node, err: io.EOF}} }},
+		"ready without a kubelet":           {readyMeansWorking, func(s *story) { s.verdicts = []verdict{{ready: true}} }},
 		"a CSR":                             {noCSR, func(s *story) { s.csrs = []string{"csr-1"} }},
 
 		"a temporary file": {noFilesPileUp, func(s *story) { s.fromHalfTime(func(h *hostSample) { h.files = []string{"/a", "/.a123"} }) }},

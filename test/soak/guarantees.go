@@ -29,6 +29,7 @@ var checks = []check{
 	{"a short fault fails no request", noFailedRequest},
 	{"a short fault leaves the node Ready", staysReady},
 	{fmt.Sprintf("every node is at work within %s of a fault's end", recoveryBound), recovers},
+	{"no node says ready after a minute without its kubelet or kube-proxy", readyMeansWorking},
 	{"there is no CSR", noCSR},
 	{"no files pile up", noFilesPileUp},
 	{"the TPM's handles stay as they were", flatHandles},
@@ -103,7 +104,7 @@ func noBrokenReplacement(r *record) (found []string) {
 func attestedInstalls(r *record) (found []string) {
 	killedAt := func(host lab.Host, at time.Time) bool {
 		return slices.ContainsFunc(r.outages, func(o outage) bool {
-			return o.host == host && (o.kind == powerCut || o.kind == killDaemon) && o.began.Sub(at).Abs() < lastWords
+			return o.host == host && o.endsDaemon() && o.began.Sub(at).Abs() < lastWords
 		})
 	}
 	for _, s := range r.sightings {
@@ -189,6 +190,15 @@ func recovers(r *record) (found []string) {
 	for _, wait := range r.recoveries {
 		if wait.err != nil {
 			found = append(found, violation(wait.ended, wait.node, "after %q: %v", wait.fault, wait.err))
+		}
+	}
+	return found
+}
+
+func readyMeansWorking(r *record) (found []string) {
+	for _, v := range r.verdicts {
+		if v.ready || v.err != nil {
+			found = append(found, violation(v.began, v.host, "a minute into %q, ready is %t, and the error %v", v.fault, v.ready, v.err))
 		}
 	}
 	return found

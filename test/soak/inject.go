@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -14,7 +15,15 @@ const tpmUnit = "swtpm.service"
 var (
 	killedUnits   = map[kind]string{killDaemon: layout.DaemonUnit, killAgent: layout.AgentUnit, killKubelet: layout.KubeletUnit, killServer: layout.ServerUnit}
 	killedPlugins = map[kind]program{killPlugin: agentPlugin, killAttestor: attestorPlugin, killComposer: composerPlugin}
-	cutPorts      = map[kind]int{cutSPIRE: lab.SPIREPort, cutAPI: lab.APIServerPort}
+	scripts       = map[kind]string{
+		freezeDaemon: "systemctl kill --kill-who=main --signal=STOP " + layout.DaemonUnit,
+		freezeAgent:  "systemctl kill --kill-who=main --signal=STOP " + layout.AgentUnit,
+		freezeProxy:  "kill -STOP $(ps -o pid= -C kube-proxy)",
+		deleteRun:    "rm -rf " + layout.RunDir,
+		// The state folder itself is a mount point here.
+		deleteState: "rm -rf " + layout.KubeletDir + " " + layout.KubeProxyDir,
+	}
+	cutPorts = map[kind]int{cutSPIRE: lab.SPIREPort, cutAPI: lab.APIServerPort}
 )
 
 // begin causes the fault.
@@ -31,7 +40,15 @@ func (f fault) begin(ctx context.Context) error {
 		}
 		return err
 	case killPlugin, killAttestor, killComposer:
-		return lab.WaitFor(ctx, recoveryBound, func(context.Context) error { return killedPlugins[f.kind].kill(f.host) })
+		return lab.WaitFor(ctx, recoveryBound, func(context.Context) error { return killedPlugins[f.kind].signal(f.host, syscall.SIGKILL) })
+	case freezePlugin:
+		return lab.WaitFor(ctx, recoveryBound, func(context.Context) error { return agentPlugin.signal(f.host, syscall.SIGSTOP) })
+	case freezeDaemon, freezeAgent, freezeProxy, deleteRun, deleteState:
+		// The process may be between two starts, and a folder may gain a file while it is deleted.
+		return lab.WaitFor(ctx, recoveryBound, func(ctx context.Context) error {
+			_, err := f.host.Shell(ctx, scripts[f.kind])
+			return err
+		})
 	case powerCut:
 		return f.host.Stop(ctx)
 	case cutSPIRE, cutAPI:
@@ -62,6 +79,9 @@ func (f fault) end(ctx context.Context) error {
 		return f.host.Reconnect(ctx, cutPorts[f.kind])
 	case f.kind == fullDisk:
 		return f.host.MendVolume()
+	case f.kind == freezeProxy:
+		_, err := f.host.Shell(ctx, "for pid in $(ps -o pid= -C kube-proxy); do kill -CONT $pid; done")
+		return err
 	case f.kind == stallTPM:
 		return f.host.Thaw(ctx, tpmUnit)
 	}

@@ -45,12 +45,12 @@ func (p program) find(h lab.Host) (int, error) {
 	return 0, fmt.Errorf("`%s` does not run on %s", p, h)
 }
 
-func (p program) kill(h lab.Host) error {
+func (p program) signal(h lab.Host, signal syscall.Signal) error {
 	pid, err := p.find(h)
 	if err != nil {
 		return err
 	}
-	return syscall.Kill(pid, syscall.SIGKILL)
+	return syscall.Kill(pid, signal)
 }
 
 // usage is what a process holds.

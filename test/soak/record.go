@@ -16,6 +16,7 @@ type record struct {
 	roots        *x509bundle.Bundle
 	outages      []outage
 	recoveries   []recovery
+	verdicts     []verdict
 	// sightings has each content of each credential file, in order.
 	sightings []sighting
 	reads     int
@@ -43,6 +44,13 @@ type recovery struct {
 	node lab.Host
 	took time.Duration
 	err  error
+}
+
+// verdict is what `spirelet status` said once a node's kubelet or kube-proxy had not worked for a minute.
+type verdict struct {
+	outage
+	ready bool
+	err   error
 }
 
 type sighting struct {
@@ -87,6 +95,13 @@ func (o outage) touches(host lab.Host, from, to time.Time, after time.Duration) 
 // disturbed reports whether any outage was on, or had ended less than after before.
 func (r *record) disturbed(host lab.Host, from, to time.Time, after time.Duration) bool {
 	return slices.ContainsFunc(r.outages, func(o outage) bool { return o.touches(host, from, to, after) })
+}
+
+// mayLackFiles reports whether a fault has just deleted a node's files, or a new daemon may hide one until the TPM answers.
+func (r *record) mayLackFiles(node lab.Host, at time.Time) bool {
+	return slices.ContainsFunc(r.outages, func(o outage) bool {
+		return o.host == node && (o.kind == deleteState || o.kind == deleteRun || o.kind == powerCut) && o.touches(node, at, at, tolerance)
+	})
 }
 
 // excused reports whether a node was allowed to be out of work. A busy machine

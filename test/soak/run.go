@@ -78,6 +78,13 @@ func (r *run) suffer(ctx context.Context, f fault) error {
 	if err := f.begin(ctx); err != nil {
 		return err
 	}
+	if (f.kind == killKubelet || f.kind == freezeProxy) && f.length > time.Minute {
+		if err := sleep(ctx, time.Minute); err != nil {
+			return err
+		}
+		current, err := f.host.Status(ctx)
+		r.locked(func() { r.verdicts = append(r.verdicts, verdict{o, current.Ready, err}) })
+	}
 	if err := sleep(ctx, time.Until(o.began.Add(f.length))); err != nil {
 		return err
 	}

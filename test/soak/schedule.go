@@ -53,12 +53,18 @@ const (
 	cutAPI       kind = "cut off from the API server"
 	fullDisk     kind = "full disk"
 	stallTPM     kind = "TPM stall"
+	freezeDaemon kind = "freeze daemon"
+	freezeAgent  kind = "freeze agent"
+	freezePlugin kind = "freeze plugin"
+	freezeProxy  kind = "freeze kube-proxy"
+	deleteRun    kind = "delete the runtime folder"
+	deleteState  kind = "delete the credentials' folders"
 )
 
 type span int
 
 const (
-	instant span = iota // systemd restarts what was killed
+	instant span = iota // the node ends it by itself
 	short
 	long
 )
@@ -78,6 +84,8 @@ var (
 		{killDaemon, instant}, {killAgent, instant}, {killPlugin, instant}, {killKubelet, instant},
 		{killDaemon, short}, {powerCut, short}, {cutSPIRE, short}, {cutAPI, short}, {fullDisk, short}, {stallTPM, short},
 		{killDaemon, long}, {killAgent, long}, {powerCut, long}, {cutSPIRE, long}, {cutAPI, long}, {fullDisk, long}, {stallTPM, long},
+		{freezeDaemon, instant}, {freezeAgent, instant}, {freezePlugin, instant}, {deleteRun, instant}, {deleteState, instant},
+		{killKubelet, long}, {freezeProxy, long},
 	}
 )
 
@@ -88,7 +96,14 @@ type fault struct {
 }
 
 // severe reports whether the fault may stop a node's work.
-func (f fault) severe() bool { return f.kind == powerCut || f.length >= tolerance }
+func (f fault) severe() bool {
+	return f.kind == powerCut || f.kind == deleteState || f.length >= tolerance
+}
+
+// endsDaemon reports whether the daemon's process does not outlive the fault.
+func (f fault) endsDaemon() bool {
+	return f.kind == killDaemon || f.kind == powerCut || f.kind == freezeDaemon || f.kind == deleteRun
+}
 
 func (f fault) hits(node lab.Host) bool { return f.host == node || f.host == server }
 
@@ -186,9 +201,8 @@ func (p *planner) fits(f fault) bool {
 		return false
 	}
 	if f.host == elder {
-		endsDaemon := f.kind == killDaemon || f.kind == powerCut
 		sparesPlugin := f.kind == killKubelet || f.kind == cutAPI || f.kind == fullDisk
-		if endsDaemon || f.settled() > p.stormEnd && !sparesPlugin {
+		if f.endsDaemon() || f.settled() > p.stormEnd && !sparesPlugin {
 			return false
 		}
 	}

@@ -49,7 +49,7 @@ func TestAScheduleLeavesSomethingToJudge(t *testing.T) {
 				if f.at < calmStart || f.settled() > total-calmEnd {
 					t.Fatalf("seed %d: %q at %s reaches into the calm at an end of %s", seed, f, f.at, total)
 				}
-				if f.host == elder && (f.kind == killDaemon || f.kind == powerCut) {
+				if f.host == elder && f.endsDaemon() {
 					t.Fatalf("seed %d: %q ends the daemon that must live", seed, f)
 				}
 				sparesPlugins := !f.hits(elder) || f.kind == killKubelet || f.kind == cutAPI || f.kind == fullDisk

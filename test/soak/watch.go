@@ -46,10 +46,12 @@ func (r *run) fileReader(node lab.Host) func() {
 	return func() {
 		for _, role := range identity.Roles() {
 			content, err := os.ReadFile(node.VolumePath(layout.CredentialFile(role)))
-			before, seen := last[role]
-			last[role] = content
 			r.locked(func() {
-				r.reads++
+				if r.reads++; errors.Is(err, os.ErrNotExist) && r.mayLackFiles(node, time.Now()) {
+					return
+				}
+				before, seen := last[role]
+				last[role] = content
 				if !seen || !bytes.Equal(before, content) {
 					r.sightings = append(r.sightings, sighting{time.Now(), node, role, content, err})
 				}

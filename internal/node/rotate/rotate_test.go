@@ -340,6 +340,10 @@ func TestAnAgentThatAnswersAndDoesNotRenewIsRestartedBeforeTheCertificatesExpire
 		if w.restarts == 0 {
 			t.Error("it was not restarted")
 		}
+		w.pass(lifetime)
+		if w.restarts > 10 {
+			t.Errorf("%d restarts that did not help", w.restarts)
+		}
 	})
 }
 
