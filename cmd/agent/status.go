@@ -19,7 +19,7 @@ func statusCommand() *cobra.Command {
   spirelet status --json
 
 The exit status is 0 only when the node is ready: every credential on disk has
-time left, and the last attestation passed.`,
+time left, the last attestation passed, and the kubelet and kube-proxy work.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			current := status.Read(cmd.Context(), layout.RootFromEnv())

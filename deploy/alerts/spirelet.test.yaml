@@ -48,6 +48,7 @@ tests:
       - {series: 'spirelet_ready{instance="refused"}', values: 0x30}
       - {series: 'spirelet_credential_expiry_timestamp_seconds{instance="missing",role="kube-proxy"}', values: 0x30}
       - {series: 'spirelet_restarts_total{component="kubelet",instance="restarting"}', values: 0+1x30}
+      - {series: 'spirelet_restarts_total{component="spire-agent",instance="repairing"}', values: 0+1x30}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -57,6 +58,7 @@ tests:
           - {labels: '{alertname="SpireletAttestationRefused",instance="refused"}', value: 1}
           - {labels: '{alertname="SpireletCredentialExpired",instance="missing"}', value: 1}
           - {labels: '{alertname="SpireletRestartsKubeletOften",instance="restarting"}', value: 1}
+          - {labels: '{alertname="SpireletRepairsOften",instance="repairing"}', value: 1}
 
   - name: a failing output raises one alert, which names it
     interval: 1m

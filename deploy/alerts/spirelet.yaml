@@ -70,3 +70,11 @@ groups:
         annotations:
           summary: spirelet keeps restarting the kubelet on {{ $labels.instance }}
           description: The kubelet does not serve the certificate on disk, or the serving lifetime is very short. Run `spirelet doctor` there.
+
+      - alert: SpireletRepairsOften
+        expr: increase(spirelet_restarts_total{component=~"spire-agent|spirelet"}[1h]) > 3
+        labels:
+          severity: warning
+        annotations:
+          summary: spirelet keeps restarting {{ $labels.component }} on {{ $labels.instance }}
+          description: Something freezes it, or deletes its folders. `journalctl -u spirelet` there has the reason for each restart.

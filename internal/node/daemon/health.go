@@ -40,10 +40,15 @@ func (d *daemon) watchHealth(ctx context.Context) {
 func (d *daemon) kubeProxyProbe() func(context.Context) error {
 	var running process.Process
 	return func(ctx context.Context) error {
-		if !running.Alive() {
-			running = restart.Oldest(process.Find(d.Root, "kube-proxy"), func(p process.Process) bool { return p.Mounts(layout.KubeProxyDir) })
+		var lost []process.Process
+		if !running.Alive() || running.Lost(layout.KubeProxyDir) {
+			var current []process.Process
+			current, lost = process.Mounting(d.Root, "kube-proxy", layout.KubeProxyDir)
+			running = restart.Oldest(current)
 		}
 		switch {
+		case running.PID == 0 && len(lost) > 0:
+			return fmt.Errorf("kube-proxy has mounted a former %s, and gets no new certificate", layout.KubeProxyDir)
 		case running.PID == 0:
 			return health.ErrNoKubeProxy
 		case isFrozen(running.PID):

@@ -12,6 +12,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
 )
@@ -88,6 +89,9 @@ func (w *worker) keepWritten(ctx context.Context) {
 }
 
 func (w *worker) round(ctx context.Context) {
+	if kubelet.WasReset(w.cfg.Root) {
+		return // a control plane's outputs would put an administrator's credentials back into the wiped folders
+	}
 	installed := w.cfg.Installed()
 	w.locked(func() { w.busySince = time.Now() })
 	c, err := render(w.output, installed, &w.sources)
