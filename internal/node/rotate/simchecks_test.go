@@ -124,7 +124,8 @@ func (s *simulation) checkFiles() {
 	for _, role := range simulatedRoles {
 		file, content := s.disk[role], s.read(layout.CredentialFile(role))
 		if content == file.content {
-			if s.has(diskFull) || s.daemon == nil {
+			// The key of an identity that the node takes to be withdrawn may be deleted for good.
+			if s.has(diskFull) || s.daemon == nil || !s.daemon.loop.Report().State.Has(role) && role == backup {
 				file.lostSince = time.Now()
 				s.disk[role] = file
 			} else if file.lost != nil && time.Since(file.lostSince) > restoreTime {
