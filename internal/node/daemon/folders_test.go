@@ -56,8 +56,8 @@ func TestRestartsForALostFolderBackOff(t *testing.T) {
 		d := newDaemon(t)
 		d.put(t, goodConfig, layout.ConfigFile)
 		paths := []string{layout.StateDir, layout.StatusSocket, filepath.Dir(layout.StatusSocket), layout.RunDir}
-		for i, seconds := range []time.Duration{5, 10, 20, 40, 80, 160, 320, 600, 600} {
-			if stayed := d.loseFolder(t, paths[i%len(paths)], sink.Installed{}); stayed != seconds*time.Second {
+		for i, seconds := range []float64{5, 10, 20, 40, 80, 160, 320, 600, 600} {
+			if stayed := d.loseFolder(t, paths[i%len(paths)], sink.Installed{}); stayed.Seconds() != seconds {
 				t.Errorf("restart %d came after %s", i+1, stayed)
 			}
 		}
