@@ -57,7 +57,22 @@ func (v Value) SetKey(key, value *yaml.Node) {
 	}
 	old := n.Content[i+1]
 	value.HeadComment, value.LineComment, value.FootComment = old.HeadComment, old.LineComment, old.FootComment
+	keepItemComments(old, value)
 	n.Content[i+1] = value
+}
+
+// keepItemComments gives the items of a new list the comments that they had in the old one.
+func keepItemComments(old, list *yaml.Node) {
+	if old.Kind != yaml.SequenceNode || list.Kind != yaml.SequenceNode {
+		return
+	}
+	for _, item := range list.Content {
+		i := slices.IndexFunc(old.Content, func(n *yaml.Node) bool { return n.Value == item.Value })
+		if i >= 0 && old.Content[i].HeadComment+old.Content[i].LineComment != "" {
+			item.HeadComment, item.LineComment = old.Content[i].HeadComment, old.Content[i].LineComment
+			list.Style &^= yaml.FlowStyle
+		}
+	}
 }
 
 // Ensure returns the value of a key of the mapping v, and adds it, empty, if it is absent.
@@ -136,7 +151,7 @@ func (v Value) Len() int {
 	}
 	n := resolve(v.node)
 	if n.Kind == yaml.MappingNode {
-		return len(n.Content) / 2
+		return len(entries(n)) / 2
 	}
 	return len(n.Content)
 }
@@ -152,6 +167,9 @@ func (v Value) edit(kind yaml.Kind) *yaml.Node {
 		}
 		n.Kind, n.Tag, n.Value, n.Style = kind, "", "", 0
 	}
+	if n.Kind == yaml.MappingNode {
+		writeMergeOut(n)
+	}
 	if len(n.Content) == 0 {
 		n.Style = 0 // what is added to [] or {} goes on lines of its own
 	}
@@ -163,7 +181,7 @@ func (f *File) AddDocument() Value {
 	root := &yaml.Node{Kind: yaml.MappingNode}
 	doc := &yaml.Node{Kind: yaml.DocumentNode, Content: []*yaml.Node{root}}
 	if len(f.Documents()) == 0 {
-		// The parser keeps nothing of a file that has only comments.
+		// The comments of a file that has nothing else go above the settings.
 		for _, line := range f.lines {
 			if line = strings.TrimSpace(line); strings.HasPrefix(line, "#") {
 				doc.HeadComment = joinComments(doc.HeadComment, line)

@@ -84,6 +84,9 @@ func Parse(name string, data []byte) (*File, error) {
 	if err != nil {
 		return nil, &Error{File: name, Err: err}
 	}
+	if err := checkLength(data); err != nil {
+		return nil, &Error{File: name, Err: err}
+	}
 	// The parser finds a blank line after each comment that ends in CRLF.
 	text := strings.ReplaceAll(string(data), "\r\n", "\n")
 	f := &File{name: name, lines: strings.Split(text, "\n"), crlf: bytes.Contains(data, []byte("\r\n"))}
@@ -107,6 +110,31 @@ func Parse(name string, data []byte) (*File, error) {
 		}
 	}
 	return f, nil
+}
+
+// checkLength counts lines, and the signs that start a value, because the parser needs about
+// 200 bytes for each value and returns none before it has built them all.
+func checkLength(data []byte) error {
+	var lines, values int
+	for i, c := range data {
+		switch c {
+		case '\n':
+			lines++
+		case ',', '[', '{':
+			values++
+		case '-', ':', '?':
+			if i+1 == len(data) || data[i+1] <= ' ' {
+				values++
+			}
+		}
+	}
+	if lines > maxValues {
+		return fmt.Errorf("the file has more than %d lines", maxValues)
+	}
+	if values > maxValues {
+		return fmt.Errorf("the file holds more than %d values", maxValues)
+	}
+	return nil
 }
 
 func decode(input io.Reader) (docs []*yaml.Node, err error) {

@@ -1,9 +1,7 @@
 package yamlfile
 
 import (
-	"bytes"
 	"regexp"
-	"slices"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -69,45 +67,22 @@ func unflow(n *yaml.Node) {
 	}
 }
 
-func isBlank(doc *yaml.Node) bool {
-	root := doc.Content[0]
-	return Value{node: root}.IsNull() && joinComments(doc.HeadComment, doc.FootComment, root.HeadComment, root.LineComment, root.FootComment) == ""
-}
-
-// Bytes returns the edited file, with the comments, blank lines, indentation
-// and line ends of the original. Call it once.
-func (f *File) Bytes() ([]byte, error) {
-	var out bytes.Buffer
-	if len(f.lines) > 0 && strings.TrimSpace(f.lines[0]) == "---" {
+// encode writes documents in this layout.
+func (l *layout) encode(docs []*yaml.Node) (string, error) {
+	var out strings.Builder
+	if len(l.lines) > 0 && strings.TrimSpace(l.lines[0]) == "---" {
 		out.WriteString("---\n")
 	}
 	encoder := yaml.NewEncoder(&out)
-	// The encoder writes an empty document as a blank line, which kubeadm refuses.
-	f.docs = slices.DeleteFunc(f.docs, isBlank)
-	style := layout{lines: f.lines}
-	for _, doc := range f.docs {
-		style.study(doc)
-		rehomeAnchors(doc, map[*yaml.Node]bool{})
-		// Kubernetes takes a file that starts with a brace for strict JSON.
-		if root := doc.Content[0]; root.Style&yaml.FlowStyle != 0 {
-			unflow(root)
-		}
-	}
-	encoder.SetIndent(max(style.indent, 2))
-	if style.flushLists > 0 {
+	encoder.SetIndent(max(l.indent, 2))
+	if l.flushLists > 0 {
 		encoder.CompactSeqIndent()
 	}
-	for _, doc := range f.docs {
+	for _, doc := range docs {
 		if err := encoder.Encode(doc); err != nil {
-			return nil, &Error{File: f.name, Err: err}
+			return "", err
 		}
 	}
-	if err := encoder.Close(); err != nil {
-		return nil, &Error{File: f.name, Err: err}
-	}
-	data := blankRuns.ReplaceAll(out.Bytes(), []byte("\n\n"))
-	if f.crlf {
-		data = bytes.ReplaceAll(data, []byte("\n"), []byte("\r\n"))
-	}
-	return data, nil
+	err := encoder.Close()
+	return blankRuns.ReplaceAllString(out.String(), "\n\n"), err
 }

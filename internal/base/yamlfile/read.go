@@ -127,14 +127,15 @@ func (v Value) pairs(read func(key, value Value) error, goOn bool) (first error)
 	if n.Kind != yaml.MappingNode {
 		return v.Errorf("expected \"key: value\" lines, found %s", describe(n))
 	}
+	if first = v.checkMerge(); first != nil && !goOn {
+		return first
+	}
 	seen := make(map[string]int, len(n.Content)/2)
-	for pair := range slices.Chunk(n.Content, 2) {
+	for pair := range slices.Chunk(entries(n), 2) {
 		key := Value{v.file, pair[0], v.key}
 		name, err := key.Text()
 		switch line, twice := seen[name]; {
 		case err != nil:
-		case pair[0].ShortTag() == "!!merge":
-			err = key.Errorf("merge keys (<<) are not supported: write the keys out")
 		case twice:
 			err = key.Errorf("%q is given twice, first on line %d", name, line)
 		default:
@@ -172,17 +173,17 @@ func (v Value) Read(fields Fields, required ...string) error {
 // Get returns the value of a key of a mapping, which may be absent.
 func (v Value) Get(key string) Value {
 	if i := v.index(key); i >= 0 {
-		return Value{v.file, resolve(v.node).Content[i+1], key}
+		return Value{v.file, entries(resolve(v.node))[i+1], key}
 	}
 	return Value{}
 }
 
-// index returns the position of key in the content of a mapping, or -1.
+// index returns the position of key in the entries of a mapping, or -1.
 func (v Value) index(key string) int {
 	if v.node == nil || resolve(v.node).Kind != yaml.MappingNode {
 		return -1
 	}
-	content := resolve(v.node).Content
+	content := entries(resolve(v.node))
 	for i := 0; i < len(content); i += 2 {
 		if strings.TrimSpace(resolve(content[i]).Value) == key {
 			return i

@@ -61,7 +61,11 @@ func TestMistakesNameTheLineAndTheCause(t *testing.T) {
 		{"name: a\n\x00\x00\x00", `f.yaml:2: this is not UTF-8 text`},
 		{"name: a\n---\nname: b\n", `f.yaml:3: a second YAML document`},
 		{"novelty: x\nversion: 2\n", `f.yaml:2: version: this release reads version 1, not "2"`},
-		{"<<: {name: a}\n", `f.yaml:1: merge keys (<<) are not supported`},
+		{"<<: a\n", `f.yaml:1: << takes "key: value" lines`},
+		{"<<: {name: a}\n<<: {tags: b}\n", `f.yaml:1: << is given twice`},
+		{"<<: {name: a, name: b}\n", `f.yaml:1: "name" is given twice`},
+		{"name: a\n<<: {name: b}\n", `f.yaml:2: "name" is given above <<, which gives it too`},
+		{"name: a\n<<: {zebra: b}\n", `f.yaml:2: unknown key "zebra"`},
 		{"", `f.yaml: the file is empty`},
 		{"# nothing\n---\n", `f.yaml: the file is empty`},
 	} {
