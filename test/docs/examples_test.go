@@ -36,7 +36,7 @@ func checkBlock(t *testing.T, block doctest.Block) (err error) {
 	case "json":
 		return json.Unmarshal([]byte(block.Text), new(json.RawMessage))
 	case "csv":
-		_, err = inventory.Read("the block", strings.NewReader(block.Text))
+		_, _, err = inventory.Read("the block", strings.NewReader(block.Text))
 	case "go":
 		squeeze := func(code string) string { return strings.Join(strings.Fields(code), " ") }
 		if !strings.Contains(squeeze(goExamples(t)), squeeze(block.Text)) {

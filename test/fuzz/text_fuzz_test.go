@@ -133,12 +133,12 @@ func checkIDs(t *testing.T, text string) {
 }
 
 func checkTables(t *testing.T, path, text string) {
-	if nodes, err := inventory.Read("table.csv", strings.NewReader(text)); err == nil {
+	if nodes, _, err := inventory.Read("table.csv", strings.NewReader(text)); err == nil {
 		clean := "name,ek,addresses,boot profile\n"
 		for _, n := range nodes {
 			clean += fmt.Sprintf("%s,%s,%s,%s\n", n.Name, n.EK, strings.Join(n.AddressStrings(), " "), n.BootProfile)
 		}
-		if again, err := inventory.Read("clean.csv", strings.NewReader(clean)); err != nil || !slices.EqualFunc(nodes, again, policy.Node.Equal) {
+		if again, _, err := inventory.Read("clean.csv", strings.NewReader(clean)); err != nil || !slices.EqualFunc(nodes, again, policy.Node.Equal) {
 			t.Fatalf("got %v from:\n%s", err, clean)
 		}
 	} else if len(nodes) > 0 {
@@ -148,7 +148,7 @@ func checkTables(t *testing.T, path, text string) {
 		return // it lacks a column, and a file is slow
 	}
 	must(t, os.WriteFile(path, []byte(text), 0o600))
-	approvals, _ := inventory.LoadApprovals(path)
+	approvals, _, _ := inventory.LoadApprovals(path)
 	for _, a := range approvals {
 		again, err := inventory.ParseApproval(a.Kind+"/"+a.Instance, a.HostKey.String())
 		if again.Place = a.Place; err != nil || again != a {

@@ -51,11 +51,11 @@ func ParseApproval(instance, hostKey string) (a Approval, err error) {
 	return a, nil
 }
 
-// LoadApprovals returns every row of a list of instances, or none and the rows at fault.
-func LoadApprovals(path string) ([]Approval, error) {
+// LoadApprovals is Load for a list of instances.
+func LoadApprovals(path string) (approvals []Approval, ignored []string, err error) {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer f.Close()
 	return readRows(path, f, approvalTable, func(h header, cells []string, line int) (Approval, error) {

@@ -42,8 +42,10 @@ var nodeTitles = map[column]*regexp.Regexp{
 }
 
 var (
-	notAlphanumeric = regexp.MustCompile(`[^a-z0-9]+`)
-	nearProfile     = regexp.MustCompile(`^boo?t.*(pr|fil)|^bo.*profil`)
+	// Letters of every script stay, and so does the sign for bytes that are not UTF-8: "管理IP" is not "IP".
+	punctuation = regexp.MustCompile(`[^\pL\pM\pN\p{So}]+`)
+	notASCII    = regexp.MustCompile(`[^a-z0-9]+`)
+	nearProfile = regexp.MustCompile(`^boo?t.*(pr|fil)|^bo.*profil`)
 )
 
 // header says what each column holds.
@@ -58,6 +60,7 @@ func (f format) findTable(name string, text []byte) (*table, error) {
 		for _, separator := range ",;\t|" {
 			rows := csv.NewReader(bytes.NewReader(text))
 			rows.Comma, rows.FieldsPerRecord = separator, -1
+			rows.LazyQuotes = true                    // as in 3.5" disks; see checkQuotes
 			rows.TrimLeadingSpace = separator != '\t' // it would swallow empty cells
 			cells, err := rows.Read()
 			if err != nil {
@@ -66,7 +69,10 @@ func (f format) findTable(name string, text []byte) (*table, error) {
 			line, _ := rows.FieldPos(0)
 			h, known, err := f.readHeader(cells)
 			if err == nil {
-				return &table{name, rows, h, skipped}, nil
+				t := &table{name: name, text: text, rows: rows, header: h, ignored: h.ignored(cells), skipped: skipped}
+				if err = t.checkQuotes(cells, 0); err == nil {
+					return t, nil
+				}
 			}
 			if known > mostKnown {
 				nearest, mostKnown = fmt.Errorf("%s:%d: %w", name, skipped+line, err), known
@@ -81,7 +87,7 @@ func (f format) findTable(name string, text []byte) (*table, error) {
 func (f format) readHeader(cells []string) (h header, known int, err error) {
 	h = make(header, len(cells))
 	for i, cell := range cells {
-		title := notAlphanumeric.ReplaceAllString(strings.ToLower(cell), "")
+		title := punctuation.ReplaceAllString(strings.ToLower(cell), "")
 		for c, pattern := range f.titles {
 			if !pattern.MatchString(title) {
 				continue
@@ -93,14 +99,25 @@ func (f format) readHeader(cells []string) (h header, known int, err error) {
 			known++
 		}
 		// Ignoring this one would enrol the nodes with their boot unchecked.
-		if h[i] == "" && f.titles[profileColumn] != nil && nearProfile.MatchString(title) {
+		profile, latin := f.titles[profileColumn], notASCII.ReplaceAllString(title, "")
+		if h[i] == "" && profile != nil && (nearProfile.MatchString(latin) || profile.MatchString(latin)) {
 			err = fmt.Errorf("unknown column %q: did you mean %q?", cell, profileColumn)
 		}
 	}
 	for _, needed := range f.needed {
 		if !slices.Contains(h, needed) {
-			return nil, known, fmt.Errorf("the header has no %q column", needed)
+			return nil, known, fmt.Errorf("the header has no %q column; the titles that are not known are %.80q", needed, h.ignored(cells))
 		}
 	}
 	return h, known, err
+}
+
+// ignored returns the titles that mean nothing to us, or the first hundred of them.
+func (h header) ignored(cells []string) (titles []string) {
+	for i, cell := range cells {
+		if cell = strings.TrimSpace(cell); h[i] == "" && cell != "" && len(titles) < 100 {
+			titles = append(titles, cell)
+		}
+	}
+	return titles
 }

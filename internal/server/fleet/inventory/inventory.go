@@ -22,40 +22,59 @@ import (
 
 const (
 	maxSize = 32 << 20
+	// maxLine bounds the cells of a row, each of which costs the CSV reader some 50 bytes.
+	maxLine = 256 << 10
 	// maxReported keeps the output short when a column is wrong in every row.
 	maxReported = 10
 )
 
-// Load reads the inventory at path.
-func Load(path string) ([]policy.Node, error) {
+// Load is Read for the file at path.
+func Load(path string) (nodes []policy.Node, ignored []string, err error) {
 	f, err := os.Open(path)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	defer f.Close()
 	return Read(path, f)
 }
 
-// Read returns every node of an inventory, or none and the rows at fault.
-// name is the file's name in errors. A node's Line is its line in the file.
-func Read(name string, r io.Reader) ([]policy.Node, error) {
-	nodes, err := readRows(name, r, nodeTable, header.node)
-	if err != nil {
-		return nil, err
+// Read returns every node of an inventory and the titles of the columns that it ignored, or else
+// the rows at fault. name is the file's name in errors. A node's Line is its line in the file.
+func Read(name string, r io.Reader) (nodes []policy.Node, ignored []string, err error) {
+	if nodes, ignored, err = readRows(name, r, nodeTable, header.node); err != nil {
+		return nil, nil, err
 	}
 	if bad, ok := errors.AsType[*policy.NodeError](policy.CheckNodes(nodes)); ok {
 		if bad.Other != nil {
-			return nil, fmt.Errorf("%s:%d: %w (lines %d and %[2]d)", name, bad.Node.Line, bad, bad.Other.Line)
+			return nil, nil, fmt.Errorf("%s:%d: %w (lines %d and %[2]d)", name, bad.Node.Line, bad, bad.Other.Line)
 		}
-		return nil, fmt.Errorf("%s:%d: %w", name, bad.Node.Line, bad)
+		return nil, nil, fmt.Errorf("%s:%d: %w", name, bad.Node.Line, bad)
 	}
-	return nodes, nil
+	return nodes, ignored, nil
 }
 
 // A rowReader is given no more cells than the header has.
 type rowReader[T any] func(h header, cells []string, line int) (T, error)
 
-func readRows[T any](name string, r io.Reader, f format, read rowReader[T]) ([]T, error) {
+func readRows[T any](name string, r io.Reader, f format, read rowReader[T]) (rows []T, ignored []string, err error) {
+	text, err := readText(name, r)
+	if err != nil {
+		return nil, nil, err
+	}
+	t, err := f.findTable(name, text)
+	if err != nil {
+		return nil, nil, hint.Wrap(err, "save it as CSV, with a header row such as: %s", f.sample)
+	}
+	if rows, err = readTable(t, read); err != nil {
+		return nil, nil, err
+	}
+	if len(rows) == 0 {
+		return nil, nil, fmt.Errorf("%s: there is no %s below the header", name, f.item)
+	}
+	return rows, t.ignored, nil
+}
+
+func readText(name string, r io.Reader) ([]byte, error) {
 	data, err := io.ReadAll(io.LimitReader(r, maxSize+1))
 	if err != nil {
 		return nil, err
@@ -69,41 +88,68 @@ func readRows[T any](name string, r io.Reader, f format, read rowReader[T]) ([]T
 	}
 	// Excel for Mac ends lines with a bare CR.
 	text = bytes.ReplaceAll(bytes.ReplaceAll(text, []byte("\r\n"), []byte("\n")), []byte("\r"), []byte("\n"))
-
-	t, err := f.findTable(name, text)
-	if err != nil {
-		return nil, hint.Wrap(err, "save it as CSV, with a header row such as: %s", f.sample)
+	number := 0
+	for line := range bytes.Lines(text) {
+		if number++; len(line) > maxLine {
+			return nil, fmt.Errorf("%s:%d: the line is longer than %d KB", name, number, maxLine>>10)
+		}
 	}
-	rows, err := readTable(t, read)
-	if err != nil {
-		return nil, err
-	}
-	if len(rows) == 0 {
-		return nil, fmt.Errorf("%s: there is no %s below the header", name, f.item)
-	}
-	return rows, nil
+	return text, nil
 }
 
 // table is the rows below a header.
 type table struct {
-	name   string
-	rows   *csv.Reader
-	header header
-	// skipped is the number of lines above those that rows reads.
+	name string
+	// text is what rows reads, and skipped the number of lines above it.
+	text    []byte
 	skipped int
+	rows    *csv.Reader
+	header  header
+	ignored []string
+}
+
+// checkQuotes refuses a row, just read from the offset start, in which a stray quote has made one cell of several.
+func (t *table) checkQuotes(cells []string, start int64) error {
+	const advice = `close the quote that opens a cell, and write "" for a quote within it`
+	separator, raw := string(t.rows.Comma), t.text[start:t.rows.InputOffset()]
+	for _, cell := range cells {
+		if strings.ContainsAny(cell, separator+"\n") && !bytes.Contains(raw, []byte(`"`+strings.ReplaceAll(cell, `"`, `""`)+`"`)) {
+			return fmt.Errorf("%w: %s", csv.ErrQuote, advice)
+		}
+		if !strings.Contains(cell, "\n") {
+			continue
+		}
+		// Two stray quotes make valid CSV. Every row has a hash, and notes have none between separators.
+		for line := range strings.Lines(cell) {
+			if parts := strings.Split(line, separator); len(parts) > 1 && slices.ContainsFunc(parts, isHash) {
+				return fmt.Errorf("a quoted cell runs over %d lines, and has taken in a row: %s", strings.Count(cell, "\n")+1, advice)
+			}
+		}
+	}
+	return nil
+}
+
+func isHash(cell string) bool {
+	_, err := identity.ParseDigest(cell)
+	return err == nil
 }
 
 func readTable[T any](t *table, read rowReader[T]) ([]T, error) {
 	var rows []T
 	var faults []error
 	for len(faults) < maxReported {
+		start := t.rows.InputOffset()
 		cells, err := t.rows.Read()
 		if errors.Is(err, io.EOF) {
 			return rows, errors.Join(faults...)
+		} else if err != nil {
+			return nil, fmt.Errorf("%s: %w", t.name, err)
 		}
-		if syntax, ok := errors.AsType[*csv.ParseError](err); ok {
+		line, _ := t.rows.FieldPos(0)
+		line += t.skipped
+		if err := t.checkQuotes(cells, start); err != nil {
 			// After a stray quote, nothing says where the next row starts.
-			return nil, errors.Join(append(faults, fmt.Errorf("%s:%d: %w", t.name, t.skipped+syntax.StartLine, syntax.Err))...)
+			return nil, errors.Join(append(faults, fmt.Errorf("%s:%d: %w", t.name, line, err))...)
 		}
 		for i := range cells {
 			cells[i] = strings.TrimSpace(cells[i])
@@ -114,8 +160,6 @@ func readTable[T any](t *table, read rowReader[T]) ([]T, error) {
 		if len(rows) == policy.MaxNodes {
 			return nil, fmt.Errorf("%s: a policy holds at most %d nodes", t.name, policy.MaxNodes)
 		}
-		line, _ := t.rows.FieldPos(0)
-		line += t.skipped
 		width := min(len(t.header), len(cells))
 		row, err := read(t.header, cells[:width], line)
 		if strings.Join(cells[width:], "") != "" {
