@@ -83,7 +83,7 @@ func (in *inspection) notAnEK(err error) error {
 }
 
 func readCA(path string) ([]byte, error) {
-	data, err := readFile(path)
+	data, err := readFile(path, ekcert.MaxAuthorityBytes)
 	if err != nil {
 		return nil, err
 	}

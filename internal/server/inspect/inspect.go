@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/verify/eventlog"
 )
 
-// maxSize is the size of the largest file that is read.
+// maxSize is the size of the largest file that is read, apart from CAs.
 const maxSize = eventlog.MaxSize
 
 // Kind is what a file turned out to be.
@@ -70,7 +70,7 @@ type inspection struct {
 func Explain(r Request) (Report, error) {
 	in := inspection{Report: Report{Verified: []string{}, NotVerified: []string{}, Problems: []string{}}}
 	var err error
-	if in.data, err = readFile(r.File); err != nil {
+	if in.data, err = readFile(r.File, maxSize); err != nil {
 		return Report{}, err
 	}
 	for _, path := range r.CAs {
@@ -108,20 +108,20 @@ func (in *inspection) explain() error {
 }
 
 // readFile ignores the file's stated size: the kernel gives the event log a size of zero.
-func readFile(path string) ([]byte, error) {
+func readFile(path string, limit int) ([]byte, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxSize+1))
+	data, err := io.ReadAll(io.LimitReader(file, int64(limit)+1))
 	switch {
 	case err != nil:
 		return nil, err
 	case len(data) == 0:
 		return nil, fmt.Errorf("%s is empty", path)
-	case len(data) > maxSize:
-		return nil, fmt.Errorf("%s is larger than %d MiB", path, maxSize>>20)
+	case len(data) > limit:
+		return nil, fmt.Errorf("%s is larger than %d MiB", path, limit>>20)
 	}
 	return data, nil
 }

@@ -149,3 +149,8 @@ func FuzzExplain(f *testing.F) {
 		must(t, err)
 	})
 }
+
+func TestAFileOfCAsMayBeLargerThanAFileToExplain(t *testing.T) {
+	cas := append(bytes.Repeat([]byte("# many more\n"), maxSize/4), tpmtest.NewCA(t, "maker").PEM()...)
+	wantProblems(t, explain(t, Request{File: save(t, hostileCertificate(t)), CAs: []string{save(t, cas)}}), "does not lead to a trusted CA")
+}

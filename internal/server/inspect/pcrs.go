@@ -16,7 +16,7 @@ import (
 type pcrValues map[tpmwire.Bank]map[int][]byte
 
 func readPCRs(path string) (pcrValues, error) {
-	data, err := readFile(path)
+	data, err := readFile(path, maxSize)
 	if err != nil {
 		return nil, err
 	}

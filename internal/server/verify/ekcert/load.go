@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// maxAuthorityBytes is ten times the CAs of every known manufacturer.
-	maxAuthorityBytes = 4 << 20
+	// MaxAuthorityBytes is far above the 4 MB that the CAs of all manufacturers have together.
+	MaxAuthorityBytes = 64 << 20
 	rereadAfter       = time.Second
 )
 
@@ -47,14 +47,14 @@ func readFiles(path string) (files []file, err error) {
 	if err != nil {
 		return nil, err
 	}
-	left := int64(maxAuthorityBytes)
+	left := int64(MaxAuthorityBytes)
 	for _, name := range paths {
 		data, err := readRegular(name, left+1)
 		if err != nil {
 			return nil, err
 		}
 		if left -= int64(len(data)); left < 0 {
-			return nil, fmt.Errorf("%s holds more than %d bytes", path, maxAuthorityBytes)
+			return nil, fmt.Errorf("%s holds more than %d MiB", path, MaxAuthorityBytes>>20)
 		}
 		files = append(files, file{name, data})
 	}

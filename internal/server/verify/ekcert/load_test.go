@@ -32,6 +32,17 @@ func TestAFolderYieldsTheCAsOfItsCertificateFiles(t *testing.T) {
 	}
 }
 
+func TestAFolderOfSeveralTimesEveryManufacturersCAsIsRead(t *testing.T) {
+	const everyManufacturer = 4 << 20
+	dir, ca := t.TempDir(), tpmtest.NewCA(t, "maker")
+	for _, name := range []string{"a.der", "b.der", "c.der", "d.der"} {
+		write(t, dir, name, append(ca.Sub(name).Certificate.Raw, make([]byte, everyManufacturer)...))
+	}
+	if a, err := LoadAuthorities(dir); err != nil || a.Len() != 4 {
+		t.Errorf("got %v, %v", a, err)
+	}
+}
+
 func TestUnusableAuthoritiesAreRefusedWithFileAndCause(t *testing.T) {
 	dir, ca := t.TempDir(), tpmtest.NewCA(t, "maker")
 	check(t, syscall.Mkfifo(filepath.Join(dir, "pipe"), 0o600))
@@ -43,7 +54,7 @@ func TestUnusableAuthoritiesAreRefusedWithFileAndCause(t *testing.T) {
 		write(t, dir, "page", []byte("<html>404</html>")):         "no certificate",
 		write(t, dir, "cut", append(ca.PEM(), ca.PEM()[:200]...)): "cut short",
 		write(t, dir, "key", append(ca.PEM(), asPEM("PRIVATE KEY", []byte{1})...)):  "certificate 2",
-		write(t, dir, "huge", append(ca.PEM(), make([]byte, maxAuthorityBytes)...)): "more than",
+		write(t, dir, "huge", append(ca.PEM(), make([]byte, MaxAuthorityBytes)...)): "more than",
 	} {
 		if _, err := LoadAuthorities(path); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), path) {
 			t.Errorf("%s: got %v, want %q", path, err, want)
