@@ -5,6 +5,8 @@ import (
 	"crypto/rand"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"encoding/asn1"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -50,7 +52,10 @@ func newCA(t *testing.T, parent *ca, edit func(*x509.Certificate)) *ca {
 
 func TestAnOperatorsCAIsTheAnchorAndItsParentIsNot(t *testing.T) {
 	t.Parallel()
-	for _, own := range []*ca{newCA(t, nil, nil), newCA(t, newCA(t, nil, nil), nil)} {
+	wideEnough := newCA(t, nil, func(c *x509.Certificate) {
+		c.ExtKeyUsage, c.PermittedURIDomains = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth}, []string{spiretest.TrustDomain}
+	})
+	for _, own := range []*ca{newCA(t, nil, nil), newCA(t, newCA(t, nil, nil), nil), wideEnough} {
 		server := spiretest.Start(t, "--ca-cert", own.certFile, "--ca-key", own.keyFile)
 		if roots := server.Discover().Bundle.X509Authorities(); len(roots) != 1 || !roots[0].Equal(own.certificate) {
 			t.Errorf("nodes trust %d roots, want only the given CA", len(roots))
@@ -62,13 +67,25 @@ func TestAnOperatorsCAIsTheAnchorAndItsParentIsNot(t *testing.T) {
 func TestInitRefusesAnUnfitCAAndWritesNothing(t *testing.T) {
 	t.Parallel()
 	cluster, good := newCA(t, nil, nil), newCA(t, nil, nil)
+	limited := func(edit func(*x509.Certificate)) *ca { return newCA(t, nil, edit) }
 	for want, c := range map[string]*ca{
 		"is the cluster CA": cluster,
 		"signed by it":      newCA(t, cluster, nil),
 		"may not sign":      newCA(t, nil, func(c *x509.Certificate) { c.IsCA = false }),
 		"path length":       newCA(t, nil, func(c *x509.Certificate) { c.MaxPathLenZero = true }),
 		"next 42 days":      newCA(t, nil, func(c *x509.Certificate) { c.NotAfter = time.Now().Add(time.Hour) }),
-		"does not match":    {certFile: good.certFile, keyFile: cluster.keyFile},
+		"a node's client certificate would not be valid":  limited(func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} }),
+		"the server's own certificate would not be valid": limited(func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth} }),
+		`URI "spiffe://t`:     limited(func(c *x509.Certificate) { c.PermittedURIDomains = []string{"other.example"} }),
+		`DNS name "any-node"`: limited(func(c *x509.Certificate) { c.PermittedDNSDomains = []string{"corp.example"} }),
+		`IP address "192.0.2.1"`: limited(func(c *x509.Certificate) {
+			c.PermittedIPRanges = []*net.IPNet{{IP: net.IP{10, 0, 0, 0}, Mask: net.CIDRMask(8, 32)}}
+		}),
+		"an etcd client would not be valid": limited(func(c *x509.Certificate) { c.ExcludedDNSDomains = []string{"invalid"} }),
+		"unhandled critical extension": limited(func(c *x509.Certificate) {
+			c.ExtraExtensions = []pkix.Extension{{Id: asn1.ObjectIdentifier{1, 2, 3}, Critical: true, Value: asn1.NullBytes}}
+		}),
+		"does not match": {certFile: good.certFile, keyFile: cluster.keyFile},
 	} {
 		root := t.TempDir()
 		cmd := exec.Command(spiretest.Binary(t), append(words("init --no-start --trust-domain t --address 127.0.0.1:1 --api-server https://127.0.0.1:1"),

@@ -191,7 +191,7 @@ func chooseAuthority(root layout.Root, o Options) (ca authority, isNew bool, err
 		return authority{certificate: stored}, false, err
 	case ca.certificate != nil:
 		clusterCAs, _ := certset.ReadSmall(o.Cluster.CAFile) // a new cluster has none yet
-		if err := ca.check(time.Now(), clusterCAs); err != nil {
+		if err := cmp.Or(ca.check(time.Now(), clusterCAs), ca.tryIssuing(o.TrustDomain, time.Now())); err != nil {
 			return ca, false, unsuitableRoot(o.CACertFile, err)
 		}
 		return ca, true, nil
