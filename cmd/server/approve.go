@@ -26,7 +26,9 @@ be in a pool.`,
 			rows := make([]inventory.Approval, 1)
 			switch {
 			case from != "" && len(args) == 0 && hostKey == "":
-				rows, err = inventory.LoadApprovals(from)
+				var ignored []string
+				rows, ignored, err = inventory.LoadApprovals(from)
+				warnAboutColumns(cmd, ignored)
 			case from == "" && len(args) == 1 && hostKey != "":
 				rows[0], err = inventory.ParseApproval(args[0], hostKey)
 			default:

@@ -7,7 +7,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/host"
 )
@@ -31,31 +30,28 @@ password, so whoever reads it can administer the cluster. "init --from" takes it
 			if len(omitted) > 0 {
 				console.Warn("only a copy of the datastore itself keeps %s", strings.Join(omitted, "; "))
 			}
-			if args[0] == "-" {
-				_, err := cmd.OutOrStdout().Write(text)
-				return err
+			isFile, err := writeBackup(args[0], cmd.OutOrStdout(), text)
+			if isFile && err == nil {
+				console.Report("wrote %s, which holds the root's key", args[0])
 			}
-			if err := atomicfile.Write(args[0], text, 0o600); err != nil {
-				return err
-			}
-			console.Report("wrote %s, which holds the root's key", args[0])
-			return nil
+			return err
 		},
 	}
 }
 
 func readBackup(cmd *cobra.Command, path string) (*host.Backup, error) {
-	text, err := readInput(cmd, path)
+	input, err := openInput(cmd, path)
 	if err != nil {
 		return nil, err
 	}
-	return host.ParseBackup(text)
+	defer input.Close()
+	return host.ReadBackup(input)
 }
 
-// readInput reads a file, or standard input for "-".
-func readInput(cmd *cobra.Command, path string) ([]byte, error) {
+// openInput opens a file, or standard input for "-".
+func openInput(cmd *cobra.Command, path string) (io.ReadCloser, error) {
 	if path == "-" {
-		return io.ReadAll(cmd.InOrStdin())
+		return io.NopCloser(cmd.InOrStdin()), nil
 	}
-	return os.ReadFile(path)
+	return os.Open(path)
 }

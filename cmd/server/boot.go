@@ -38,6 +38,7 @@ accepted. Nodes get a profile from "enroll --boot-profile".`,
 		},
 	}
 	c.addYes(cmd)
+	c.addPrint(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&request.Node, "from", "", "the `node` whose boot you trust")
 	flags.IntSliceVar(&request.PCRs, "pcrs", nil, "`numbers` of the PCRs (default: those that the profile has, or 7)")
@@ -67,5 +68,6 @@ accepted, so machines may take a firmware update one by one.`,
 		},
 	}
 	c.addYes(cmd)
+	c.addPrint(cmd)
 	return cmd
 }

@@ -14,8 +14,9 @@ import (
 
 // common holds the flags that several commands share.
 type common struct {
-	kubeconfig string
-	yes        bool
+	kubeconfig  string
+	yes         bool
+	printPolicy bool
 }
 
 func (c *common) addKubeconfig(cmd *cobra.Command) {
@@ -26,11 +27,29 @@ func (c *common) addYes(cmd *cobra.Command) {
 	cmd.Flags().BoolVarP(&c.yes, "yes", "y", false, "do not ask first")
 }
 
+func (c *common) addPrint(cmd *cobra.Command) {
+	cmd.Flags().BoolVar(&c.printPolicy, "print", false, "print the whole policy as it would be, and change nothing")
+}
+
 func (c *common) console(cmd *cobra.Command) fleet.Console {
-	return fleet.Console{
+	console := fleet.Console{
 		Report:  lines(cmd.OutOrStdout(), ""),
 		Warn:    lines(cmd.ErrOrStderr(), "warning: "),
 		Confirm: func(question string) error { return cli.Confirm(cmd, c.yes, question) },
+	}
+	if c.printPolicy {
+		console.Report = lines(cmd.ErrOrStderr(), "")
+		console.Print = func(text []byte) error {
+			_, err := cmd.OutOrStdout().Write(text)
+			return err
+		}
+	}
+	return console
+}
+
+func warnAboutColumns(cmd *cobra.Command, ignored []string) {
+	if len(ignored) > 0 {
+		new(common).console(cmd).Warn("these columns are ignored: %.80q", ignored)
 	}
 }
 

@@ -2,6 +2,8 @@ package main
 
 import (
 	"errors"
+	"fmt"
+	"io"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -26,7 +28,7 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 	}
 	var password []byte
 	if f.passwordFile != "" {
-		if password, err = readInput(cmd, f.passwordFile); err != nil {
+		if password, err = readPassword(cmd, f.passwordFile); err != nil {
 			return d, err
 		}
 	}
@@ -34,6 +36,20 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 		new(common).console(cmd).Warn("without sslmode=verify-full, anyone who can intercept traffic to the database can administer the cluster")
 	}
 	return d, err
+}
+
+func readPassword(cmd *cobra.Command, path string) ([]byte, error) {
+	const maxSize = 64 << 10
+	input, err := openInput(cmd, path)
+	if err != nil {
+		return nil, err
+	}
+	defer input.Close()
+	password, err := io.ReadAll(io.LimitReader(input, maxSize+1))
+	if len(password) > maxSize {
+		return nil, fmt.Errorf("%s is larger than %d KB, so it is not the database's password", path, maxSize>>10)
+	}
+	return password, err
 }
 
 func databaseCommand() *cobra.Command {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/fleet"
 	"github.com/spirelet/spirelet/internal/server/fleet/inventory"
 	"github.com/spirelet/spirelet/internal/server/policy"
@@ -24,6 +25,7 @@ func enrollCommand() *cobra.Command {
 		Use:   "enroll (NAME --ek HASH --address IP | --from FILE)",
 		Short: "Let machines join, each under a name",
 		Long: `  spirelet-server enroll rack1-07 --ek sha256:9f2c... --address 10.0.1.7
+  spirelet-server enroll --from inventory.csv --dry-run
   spirelet-server enroll --from inventory.csv
   spirelet-server enroll rack1-07 --ek sha256:77b1... --replace    # a new motherboard
   spirelet-server enroll rack1-07 --identity backup --replace
@@ -37,7 +39,9 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 			case (from == "") == (len(args) == 0):
 				return hint.Wrap(errors.New("give either a node's name or --from"), "see `%s --help`", cmd.CommandPath())
 			case from != "":
-				enrolment.Nodes, err = inventory.Load(from)
+				var ignored []string
+				enrolment.Nodes, ignored, err = inventory.Load(from)
+				warnAboutColumns(cmd, ignored)
 			default:
 				enrolment.Nodes = make([]policy.Node, 1)
 				enrolment.Nodes[0], err = nodeFromFlags(args[0], ek, cmd.Flags().Changed("ek"), addresses)
@@ -58,7 +62,7 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 				enrolment.Nodes[i].BootProfile = cmp.Or(node.BootProfile, profile)
 			}
 			if printOnly {
-				rows, err := enrolment.Rows()
+				rows, err := enrolment.Rows(layout.RootFromEnv().Path(layout.PolicyFile))
 				fmt.Fprintf(cmd.OutOrStdout(), "%s", rows)
 				return err
 			}
@@ -72,8 +76,9 @@ its hash. A node that is enrolled already keeps each setting that you leave out.
 	flags.StringSliceVar(&identities, "identity", nil, "`names` of all the policy's identities that the node gets; empty for none")
 	flags.StringVar(&from, "from", "", "CSV `file` with a node in each row")
 	flags.BoolVar(&enrolment.Replace, "replace", false, "change nodes that are enrolled; a TPM that loses its name is refused")
-	flags.BoolVar(&printOnly, "print", false, "print the rows for the policy's \"nodes:\", and change nothing; works on any machine")
-	cmd.MarkFlagsMutuallyExclusive("print", "replace")
+	flags.BoolVar(&printOnly, "print", false, "print the rows for the policy's \"nodes:\", and change nothing; without --replace, works on any machine")
+	flags.BoolVar(&enrolment.DryRun, "dry-run", false, "say whether each node is new, changed or unchanged, and change nothing")
+	cmd.MarkFlagsMutuallyExclusive("print", "dry-run")
 	cmd.MarkFlagsMutuallyExclusive("from", "ek")
 	cmd.MarkFlagsMutuallyExclusive("from", "address")
 	return cmd

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -34,7 +35,7 @@ func initCommand() *cobra.Command {
 	o := host.Options{Lifetimes: policy.DefaultLifetimes()}
 	var domain, from string
 	var database databaseFlags
-	var noStart bool
+	var noStart, printOnly bool
 	cmd := &cobra.Command{
 		Use:   "init (--trust-domain NAME --address HOST:PORT --api-server URL | --from FILE)",
 		Short: "Set up and start the server on this host",
@@ -51,6 +52,9 @@ With --existing-spire-root, it writes only the policy and a copy of that root,
 for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if from == "-" && database.passwordFile == "-" {
+				return errors.New("--from and --database-password-file cannot both be standard input")
+			}
 			if o.PostgreSQL, err = database.parse(cmd); err != nil {
 				return err
 			}
@@ -75,6 +79,13 @@ for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 			if err := policy.CheckLifetime(o.Lifetimes.Serving); err != nil {
 				return fmt.Errorf("--serving-ttl: %w", err)
 			}
+			if printOnly {
+				text, err := policy.First(o.Cluster, o.Lifetimes)
+				if err == nil {
+					_, err = cmd.OutOrStdout().Write(text)
+				}
+				return err
+			}
 			return runInit(cmd, o, !noStart && o.ExistingRootFile == "")
 		},
 	}
@@ -94,12 +105,13 @@ for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 	flags.StringVar(&from, "from", "", "backup `file` of another server, or - for standard input")
 	flags.StringVar(&o.ExistingRootFile, "existing-spire-root", "", "`file` with the root of a SPIRE server that you run on this host")
 	flags.BoolVar(&noStart, "no-start", false, "write the files, and leave systemd alone")
+	flags.BoolVar(&printOnly, "print", false, "print the first policy, and change nothing")
 	addMetricsAddress(cmd, &o.MetricsAddress)
 	cmd.MarkFlagsRequiredTogether("ca-cert", "ca-key")
 	for _, name := range []string{"trust-domain", "address", "api-server"} {
 		cmd.MarkFlagsOneRequired(name, "from")
 	}
-	for _, name := range []string{"trust-domain", "api-server", "cluster-ca", "kube-proxy", "ttl", "serving-ttl", "ca-cert"} {
+	for _, name := range []string{"trust-domain", "api-server", "cluster-ca", "kube-proxy", "ttl", "serving-ttl", "ca-cert", "print"} {
 		cmd.MarkFlagsMutuallyExclusive(name, "from")
 	}
 	for _, name := range []string{"from", "ca-cert", "database", "listen", "metrics-address"} {

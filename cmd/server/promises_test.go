@@ -6,6 +6,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/server/fleet"
 	"github.com/spirelet/spirelet/internal/server/inspect"
+	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/rollover"
 	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
@@ -15,6 +16,7 @@ func TestPromisedCommandsFlagsAndJSONFieldsStay(t *testing.T) {
 		"nodes --json":           reflect.TypeFor[[]fleet.Node](),
 		"nodes --json --pending": reflect.TypeFor[[]fleet.UnenrolledCaller](),
 		"ca status --json":       reflect.TypeFor[rollover.Status](),
+		"policy diff --json":     reflect.TypeFor[policy.Diff](),
 		"inspect --json":         reflect.TypeFor[inspect.Report](),
 	})
 }

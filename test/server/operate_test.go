@@ -190,7 +190,7 @@ func TestAnInventoryIsEnrolledWholeOrNotAtAll(t *testing.T) {
 	server.Must("enroll", "old", "--ek", madeUpEK(1000), "--address", "10.1.0.1")
 	before := readPolicy(t, server)
 	const nodes = 200 // more entries than one of SPIRE's pages
-	rows := "name,ek,address\n" + strings.Repeat("a", 253) + "," + madeUpEK(0) + ",10.0.1.1\n"
+	rows := "name,ek,address\n" + strings.Repeat("a", 63) + "," + madeUpEK(0) + ",10.0.1.1\n"
 	for i := 1; i < nodes; i++ {
 		rows += fmt.Sprintf("n%d,%s,10.0.0.%d\n", i, madeUpEK(i), i)
 	}

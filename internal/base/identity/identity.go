@@ -39,7 +39,7 @@ const (
 	NodesGroup = ourPrefix + "nodes"
 	// NodeUserPrefix precedes a node's name in its Kubernetes user.
 	NodeUserPrefix = "system:node:"
-	// MaxNameLength is that of a node's name.
+	// MaxNameLength is that of a stored name. See CheckRegistrable for a new one.
 	MaxNameLength = 253
 
 	ourPrefix     = "spirelet:"
@@ -65,6 +65,19 @@ func CheckName(name string) error {
 	}
 	if InZone(name) {
 		return fmt.Errorf("%q is not a node name: %s is spirelet's own", name, Zone)
+	}
+	return nil
+}
+
+// maxLabelValue is Kubernetes' limit on the value of a label.
+const maxLabelValue = 63
+
+// CheckRegistrable returns an error if a kubelet cannot register a Node of this name. It is for new names
+// only: a stored one still opens, and works if its kubelet is given a shorter hostname label.
+func CheckRegistrable(name string) error {
+	if len(name) > maxLabelValue {
+		return fmt.Errorf("the name %s has %d characters, and Kubernetes registers no Node with more than %d, "+
+			"because the kubelet puts the name into the label kubernetes.io/hostname", name, len(name), maxLabelValue)
 	}
 	return nil
 }

@@ -60,6 +60,9 @@ func (f *Fleet) LearnBoot(ctx context.Context, l LearnRequest) error {
 	if len(mismatches) > 0 {
 		f.Warn("%d of the profile's %d nodes would still not fit it: %.400s", len(mismatches), members, strings.Join(mismatches, " "))
 	}
+	if f.Print != nil {
+		return printBoot(f.policyFile(), l.BootChange, f.Console)
+	}
 	if err := f.Confirm(fmt.Sprintf("Accept this boot in the profile %s (%s)?", profile.Name, profile.Rules())); err != nil {
 		return err
 	}
@@ -114,7 +117,11 @@ func AcceptBoot(path string, change policy.BootChange, c Console) error {
 	if err != nil {
 		return err
 	}
-	if c.warnIfWeaker(p, change) {
+	weaker := c.warnIfWeaker(p, change)
+	if c.Print != nil {
+		return printBoot(path, change, c)
+	}
+	if weaker {
 		err = c.Confirm("Accept them anyway?")
 	} else if old := p.BootProfiles[change.Profile]; old != nil && len(old.Sets) == 0 {
 		err = c.Confirm(fmt.Sprintf("The profile %s accepts any PCR values now. Accept only these?", old.Name))
@@ -146,6 +153,14 @@ func (c Console) warnIfWeaker(p *policy.Policy, change policy.BootChange) bool {
 		c.Warn("every set of the profile %s has the PCRs %v and this one does not, so they could then hold anything", old.Name, lacking)
 	}
 	return len(forgeable)+len(lacking) > 0
+}
+
+func printBoot(path string, change policy.BootChange, c Console) error {
+	text, _, err := policy.Draft(path, func(e *policy.Editor) error { return e.ChangeBoot(change) })
+	if err != nil {
+		return err
+	}
+	return c.Print(text)
 }
 
 func changeBoot(path string, change policy.BootChange, c Console) error {

@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
@@ -23,6 +25,8 @@ type Enrolment struct {
 	Nodes []policy.Node
 	// Replace allows changes to nodes that are enrolled.
 	Replace bool
+	// DryRun reports each node, fails as the enrolment would, and changes nothing.
+	DryRun bool
 	// NoBootProfile takes the nodes' boot profiles away.
 	NoBootProfile bool
 	// SetIdentities gives the nodes exactly Identities, which may be none.
@@ -32,29 +36,57 @@ type Enrolment struct {
 
 // Enroll adds nodes to the policy, and makes their entries so that they join at once.
 func (f *Fleet) Enroll(ctx context.Context, e Enrolment) error {
+	// Held until the entries are made too, so that prune and apply see both or neither.
+	locked, err := yamlfile.Lock(f.policyFile())
+	if err != nil {
+		return err
+	}
+	defer locked.Unlock()
 	state, err := f.registry.Read(ctx)
 	down := errors.Is(err, registry.ErrDown)
 	if err != nil && !down {
 		return err
 	}
 	var nodes []policy.Node
-	var pl plan
-	_, err = policy.Edit(f.policyFile(), func(editor *policy.Editor) (err error) {
-		if nodes, err = e.write(editor); err != nil {
+	var before *policy.Policy
+	var needsReplace error
+	text, after, err := policy.Draft(f.policyFile(), func(editor *policy.Editor) (err error) {
+		before = editor.Policy()
+		if nodes, err = e.complete(before); err != nil {
 			return err
 		}
-		pl = makePlan(editor.Policy(), nodes, state)
-		if len(pl.moves) > 0 && !e.Replace {
-			return hint.Wrap(fmt.Errorf("SPIRE has other entries, and enrolling would mean that %s", pl.moves[0]), replaceHint)
+		if !e.Replace {
+			if err = editor.Add(nodes...); !errors.Is(err, policy.ErrEnrolled) {
+				return err
+			}
+			if needsReplace = hint.Wrap(err, replaceHint); !e.DryRun {
+				return needsReplace
+			}
 		}
-		return errors.Join(pl.skipped...)
+		return editor.Put(nodes...)
 	})
 	if err != nil {
 		return err
 	}
-	for _, node := range nodes {
-		f.Report("enrolled %s", node.Name)
+	pl := makePlan(after, nodes, state)
+	if len(pl.moves) > 0 && !e.Replace && needsReplace == nil {
+		needsReplace = hint.Wrap(fmt.Errorf("SPIRE has other entries, and enrolling would mean that %s", pl.moves[0]), replaceHint)
 	}
+	err = cmp.Or(needsReplace, errors.Join(pl.skipped...))
+	if e.DryRun {
+		f.reportRows("would enrol", nodes, before, after)
+		if down {
+			f.Warn("SPIRE is not running, so the rows were not compared with the revoked machines")
+		}
+		return err
+	}
+	if err != nil {
+		return err
+	}
+	if err := locked.Replace(text, policy.FileMode); err != nil {
+		return err
+	}
+	f.reportRows("enrolled", nodes, before, after)
 	if down && !e.Replace {
 		f.Warn("SPIRE is not running, so entries are made when a node first attests")
 		return nil
@@ -71,10 +103,38 @@ func (f *Fleet) Enroll(ctx context.Context, e Enrolment) error {
 	return nil
 }
 
-// Rows returns the nodes as lines for a policy that is kept elsewhere.
-func (e Enrolment) Rows() ([]byte, error) {
-	nodes, err := e.complete(new(policy.Policy))
+// reportRows says of each node whether it is new, changed or unchanged.
+func (f *Fleet) reportRows(verb string, nodes []policy.Node, before, after *policy.Policy) {
+	changes := map[string][]string{}
+	for _, change := range policy.Compare(before, after).Changes {
+		changes[change.Name] = append(changes[change.Name], change.What())
+	}
+	for _, node := range nodes {
+		switch _, known := before.NodeByName(node.Name); {
+		case !known:
+			f.Report("%s %s (new)", verb, node.Name)
+		case len(changes[node.Name]) > 0:
+			f.Report("%s %s (changed: %s)", verb, node.Name, strings.Join(changes[node.Name], "; "))
+		default:
+			f.Report("%s %s (unchanged)", verb, node.Name)
+		}
+	}
+}
+
+// Rows returns the nodes as lines for a policy that is kept elsewhere. Only with Replace
+// does it read the policy at path, for the settings that they keep.
+func (e Enrolment) Rows(path string) (rows []byte, err error) {
+	old := new(policy.Policy)
+	if e.Replace {
+		if old, err = policy.Load(path); err != nil {
+			return nil, hint.Wrap(err, "away from the server, leave out --replace and give every setting")
+		}
+	}
+	nodes, err := e.complete(old)
 	if err != nil {
+		return nil, err
+	}
+	if err := (&policy.Policy{Nodes: nodes}).CheckNewNames(old); err != nil {
 		return nil, err
 	}
 	return policy.Rows(nodes)
@@ -101,21 +161,6 @@ func (e Enrolment) complete(p *policy.Policy) ([]policy.Node, error) {
 		nodes[i] = node
 	}
 	return nodes, nil
-}
-
-func (e Enrolment) write(editor *policy.Editor) ([]policy.Node, error) {
-	nodes, err := e.complete(editor.Policy())
-	if err != nil {
-		return nil, err
-	}
-	if e.Replace {
-		return nodes, editor.Put(nodes...)
-	}
-	err = editor.Add(nodes...)
-	if errors.Is(err, policy.ErrEnrolled) {
-		err = hint.Wrap(err, replaceHint)
-	}
-	return nodes, err
 }
 
 // checkNotRevoked returns why a node of the policy may have no entries, or nil.

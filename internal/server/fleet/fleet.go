@@ -18,6 +18,8 @@ type Console struct {
 	Warn   cluster.Report
 	// Confirm returns an error unless the operator agrees.
 	Confirm func(question string) error
+	// Print, if set, gets the policy that an operation would write, and the operation changes nothing.
+	Print func(text []byte) error
 }
 
 // Fleet manages the nodes of the server on this host.
@@ -47,15 +49,17 @@ func (f *Fleet) Close() { f.registry.Close() }
 
 func (f *Fleet) policyFile() string { return f.root.Path(layout.PolicyFile) }
 
-// policyInForce lets an operator see and revoke nodes while the file is broken.
-func (f *Fleet) policyInForce() (*policy.Policy, error) {
-	p, err := policy.Load(f.policyFile())
-	if err == nil {
-		return p, nil
-	}
-	if p, _ = policy.Load(f.root.Path(layout.LastGoodPolicyFile)); p == nil {
-		return nil, err
-	}
-	f.Warn("using the last good policy: %v", err)
-	return p, nil
+func (f *Fleet) policyInForce() (*policy.Policy, error) { return f.PolicyInForce(f.root) }
+
+// PolicyInForce lets an operator see and revoke nodes while the file is broken.
+func (c Console) PolicyInForce(root layout.Root) (*policy.Policy, error) {
+	return policy.LoadInForce(root, func(err error) { c.Warn("using the last good policy: %v", err) })
+}
+
+// quietly returns the fleet with a console that prints nothing.
+func (f *Fleet) quietly() *Fleet {
+	quiet := *f
+	quiet.Report = func(string, ...any) {}
+	quiet.Warn = quiet.Report
+	return &quiet
 }

@@ -7,9 +7,11 @@ import (
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/yamlfile"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/prune"
+	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
 // Prune deletes the entries and agents of machines that the policy no longer
@@ -24,25 +26,17 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	for _, g := range gone {
 		f.Report("to delete: what is left of %s, which is gone", strings.TrimSpace(g.Node+" "+g.Machine.String()))
 	}
-	var pl plan
-	for _, name := range s.state.Names() {
-		if _, enrolled := p.NodeByName(name); !enrolled && !inPoolScope(p, s.state.MachineOf(name)) {
-			f.Report("to delete: the entries of %s, which is not in the policy", name)
-			for _, entry := range s.state.Named(name) {
-				pl.remove(entry)
-			}
-		}
+	shown := s.leftovers(p)
+	for _, name := range shown.names {
+		f.Report("to delete: the entries of %s, which is not in the policy", name)
 	}
-	pl.evict = s.unenrolledAgents(p)
-	if len(pl.evict) > 0 {
-		f.Report("to evict: the agents of %d machines that are not in the policy", len(pl.evict))
+	if len(shown.agents) > 0 {
+		f.Report("to evict: the agents of %d machines that are not in the policy", len(shown.agents))
 	}
-	// A name in reservedNames stays denied, because a copy of its kubeadm certificate may still be valid.
-	expired := slices.DeleteFunc(s.expiredReservations(), p.IsReserved)
-	for _, name := range expired {
+	for _, name := range shown.reservations {
 		f.Report("to release: the name %s, whose revoked certificates have expired", name)
 	}
-	if len(pl.delete)+len(pl.evict)+len(expired)+len(gone) == 0 {
+	if shown.len()+len(gone) == 0 {
 		f.Report("nothing to prune")
 		return unchecked
 	}
@@ -52,17 +46,69 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	if err := f.Confirm("Go ahead?"); err != nil {
 		return err
 	}
+
+	// Look again: a node may have been enrolled or revoked while the operator was asked.
+	locked, err := yamlfile.Lock(f.policyFile())
+	if err != nil {
+		return err
+	}
+	defer locked.Unlock()
+	if s, p, err = f.surveyWithFile(ctx); err != nil {
+		return err
+	}
+	now := s.leftovers(p)
+	due := leftovers{inBoth(shown.names, now.names), inBoth(shown.agents, now.agents), inBoth(shown.reservations, now.reservations)}
+	if due.len() < shown.len() {
+		f.Report("some of that has been enrolled, revoked or deleted meanwhile, and is left as it is")
+	}
+	pl := plan{evict: due.agents}
+	for _, name := range due.names {
+		for _, entry := range s.state.Named(name) {
+			pl.remove(entry)
+		}
+	}
 	err = errors.Join(unchecked, f.execute(ctx, pl, s.state))
 	for _, g := range gone {
 		err = errors.Join(err, prune.Remove(ctx, f.registry, g))
 	}
-	for _, name := range expired {
+	for _, name := range due.reservations {
 		err = errors.Join(err, f.release(ctx, name))
 	}
 	if err == nil {
 		f.Report("pruned")
 	}
 	return err
+}
+
+// leftovers are what SPIRE still has of machines that a policy does not name.
+type leftovers struct {
+	names        []string
+	agents       []identity.Machine
+	reservations []string
+}
+
+func (l leftovers) len() int { return len(l.names) + len(l.agents) + len(l.reservations) }
+
+func (s survey) leftovers(p *policy.Policy) leftovers {
+	// A name in reservedNames stays denied, because a copy of its kubeadm certificate may still be valid.
+	return leftovers{unenrolledNames(p, s.state), s.unenrolledAgents(p), slices.DeleteFunc(s.expiredReservations(), p.IsReserved)}
+}
+
+func inBoth[T comparable](a, b []T) []T {
+	inB := make(map[T]bool, len(b))
+	for _, item := range b {
+		inB[item] = true
+	}
+	return slices.DeleteFunc(slices.Clone(a), func(item T) bool { return !inB[item] })
+}
+
+func unenrolledNames(p *policy.Policy, state *registry.State) (names []string) {
+	for _, name := range state.Names() {
+		if _, enrolled := p.NodeByName(name); !enrolled && !inPoolScope(p, state.MachineOf(name)) {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 func (s survey) unenrolledAgents(p *policy.Policy) []identity.Machine {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"slices"
@@ -27,6 +28,10 @@ var caFiles = []string{
 }
 
 var backedUp = append([]string{layout.PolicyFile, layout.ServerConfigFile, layout.ServerEnvironmentFile, layout.DatabasePasswordFile, layout.DatabaseCAFile}, caFiles...)
+
+const maxBackupSize = 1 << 30
+
+var errBackupSize = fmt.Errorf("a backup has at most %d GiB", maxBackupSize>>30)
 
 // Backup has everything needed to restore this server, or to add another. SPIRE's
 // own keys are not in it: each server makes its own under the root.
@@ -69,8 +74,38 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 	if b.Entries, omitted, err = export(ctx, root, b.Settings); err != nil {
 		return nil, nil, err
 	}
-	text, err = json.Marshal(b)
+	if text, err = json.Marshal(b); len(text) >= maxBackupSize {
+		return nil, nil, hint.Wrap(errBackupSize, "copy the datastore with its own tools")
+	}
 	return append(text, '\n'), omitted, err
+}
+
+// ReadBackup is ParseBackup for a stream. It stops at the first byte that is not JSON, so a wrong file is not read whole.
+func ReadBackup(r io.Reader) (*Backup, error) {
+	limited := &io.LimitedReader{R: r, N: maxBackupSize + 1}
+	decoder := json.NewDecoder(limited)
+	var text json.RawMessage
+	err := decoder.Decode(&text)
+	if err == nil {
+		if _, end := decoder.Token(); !errors.Is(end, io.EOF) {
+			err = errors.New("something follows its end")
+		}
+	}
+	switch _, unreadable := errors.AsType[*fs.PathError](err); {
+	case unreadable:
+		return nil, err
+	case limited.N == 0:
+		return nil, errBackupSize
+	case errors.Is(err, io.EOF):
+		return nil, notABackup(errors.New("it is empty"))
+	case err != nil:
+		return nil, notABackup(err)
+	}
+	return ParseBackup(text)
+}
+
+func notABackup(cause error) error {
+	return hint.Wrap(fmt.Errorf("that is not a complete backup: %w", cause), "`spirelet-server backup FILE` on a server makes one")
 }
 
 // ParseBackup reads what NewBackup returned.
@@ -85,7 +120,7 @@ func ParseBackup(text []byte) (*Backup, error) {
 		err = b.parseFiles()
 	}
 	if err != nil {
-		return nil, hint.Wrap(fmt.Errorf("that is not a complete backup: %w", err), "`spirelet-server backup FILE` on a server makes one")
+		return nil, notABackup(err)
 	}
 	return &b, nil
 }

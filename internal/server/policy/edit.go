@@ -2,17 +2,19 @@ package policy
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"slices"
 	"strings"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/yamlfile"
 )
 
-// The policy holds no secret.
-const fileMode = 0o644
+// FileMode is that of a new policy file, which holds no secret.
+const FileMode = 0o644
 
 const firstFile = `# Which machines may be which nodes. The server reads this file again when it
 # changes. After editing it by hand, run: spirelet-server policy check
@@ -26,27 +28,31 @@ lifetimes:
 nodes: []
 `
 
-// Create writes a first policy, with no nodes. If path holds a file already it
-// is left alone, and the error is fs.ErrExist.
+// First returns the text of a first policy, with no nodes.
+func First(cluster Cluster, lifetimes Lifetimes) ([]byte, error) {
+	file, err := yamlfile.Parse(layout.PolicyFile, []byte(firstFile))
+	if err != nil {
+		return nil, err
+	}
+	root := file.Documents()[0]
+	c, l := root.Get("cluster"), root.Get("lifetimes")
+	c.Set("apiServer", yamlfile.String(cluster.APIServer))
+	c.Set("caFile", yamlfile.String(cluster.CAFile))
+	c.Set("kubeProxy", yamlfile.Bool(cluster.KubeProxy))
+	c.Set("reservedNames", yamlfile.Strings(cluster.ReservedNames...))
+	l.Set("client", yamlfile.String(yamlfile.Duration(lifetimes.Client).String()))
+	l.Set("serving", yamlfile.String(yamlfile.Duration(lifetimes.Serving).String()))
+	data, _, err := render(layout.PolicyFile, file)
+	return data, err
+}
+
+// Create writes the First policy. If path holds a file already it is left alone, and the error is fs.ErrExist.
 func Create(path string, cluster Cluster, lifetimes Lifetimes) error {
-	return yamlfile.Update(path, fileMode, func(_ []byte, exists bool) ([]byte, error) {
+	return yamlfile.Update(path, FileMode, func(_ []byte, exists bool) ([]byte, error) {
 		if exists {
 			return nil, &fs.PathError{Op: "create", Path: path, Err: fs.ErrExist}
 		}
-		file, err := yamlfile.Parse(path, []byte(firstFile))
-		if err != nil {
-			return nil, err
-		}
-		root := file.Documents()[0]
-		c, l := root.Get("cluster"), root.Get("lifetimes")
-		c.Set("apiServer", yamlfile.String(cluster.APIServer))
-		c.Set("caFile", yamlfile.String(cluster.CAFile))
-		c.Set("kubeProxy", yamlfile.Bool(cluster.KubeProxy))
-		c.Set("reservedNames", yamlfile.Strings(cluster.ReservedNames...))
-		l.Set("client", yamlfile.String(yamlfile.Duration(lifetimes.Client).String()))
-		l.Set("serving", yamlfile.String(yamlfile.Duration(lifetimes.Serving).String()))
-		data, _, err := render(path, file)
-		return data, err
+		return First(cluster, lifetimes)
 	})
 }
 
@@ -64,34 +70,38 @@ func render(path string, file *yamlfile.File) ([]byte, *Policy, error) {
 	return data, p, err
 }
 
-// Editor changes a policy file inside Edit.
+// Editor changes a policy file inside Draft or Edit.
 type Editor struct {
 	policy  *Policy
 	root    yamlfile.Value
 	changed bool
 }
 
-// Edit locks the policy at path against other edits, calls change, and replaces
-// the file if that succeeded and the result is valid. It returns the policy
-// that is then on disk.
-func Edit(path string, change func(*Editor) error) (*Policy, error) {
-	var result *Policy
-	err := yamlfile.Update(path, fileMode, func(data []byte, exists bool) ([]byte, error) {
-		if !exists {
-			return nil, &fs.PathError{Op: "open", Path: path, Err: fs.ErrNotExist}
-		}
-		p, file, err := parse(path, data)
-		if err != nil {
-			return nil, err
-		}
-		e := &Editor{policy: p, root: file.Documents()[0]}
-		if err := change(e); err != nil {
-			return nil, err
-		}
-		result = p
-		if e.changed {
-			data, result, err = render(path, file)
-		}
+// Draft returns the text that change makes of the policy at path, if that is valid, and what it means. It writes nothing.
+func Draft(path string, change func(*Editor) error) ([]byte, *Policy, error) {
+	data, err := yamlfile.ReadBytes(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	p, file, err := parse(path, data)
+	if err != nil {
+		return nil, nil, err
+	}
+	e := &Editor{policy: p, root: file.Documents()[0]}
+	if err := change(e); err != nil {
+		return nil, nil, err
+	}
+	if !e.changed {
+		return data, p, nil
+	}
+	return render(path, file)
+}
+
+// Edit locks the policy at path against other edits, and replaces it with a Draft.
+// It returns the policy that is then on disk.
+func Edit(path string, change func(*Editor) error) (result *Policy, err error) {
+	err = yamlfile.Update(path, FileMode, func([]byte, bool) (data []byte, err error) {
+		data, result, err = Draft(path, change)
 		return data, err
 	})
 	if err != nil {
@@ -131,7 +141,7 @@ func (e *Editor) Put(nodes ...Node) error {
 	}
 	next := *before
 	next.Nodes = all
-	if err := next.index(); err != nil {
+	if err := cmp.Or(next.index(), next.CheckNewNames(before)); err != nil {
 		return err
 	}
 	e.policy = &next
@@ -194,11 +204,6 @@ func (n Node) differences(other Node) string {
 		parts = append(parts, fmt.Sprintf("identities %v", n.Identities))
 	}
 	return "it has " + strings.Join(parts, ", ")
-}
-
-// Replace makes text, which Parse has accepted, the policy at path.
-func Replace(path string, text []byte) error {
-	return yamlfile.Update(path, fileMode, func([]byte, bool) ([]byte, error) { return text, nil })
 }
 
 // Rows returns the lines that enrolling would add under "nodes:".

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 
+	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 )
 
@@ -24,6 +25,18 @@ func nodeErrorf(n Node, other *Node, format string, args ...any) error {
 // CheckNodes returns a *NodeError if a node's addresses are unusable, or if two
 // nodes share a name, an EK or a fixed address.
 func CheckNodes(nodes []Node) error { return (&Policy{Nodes: nodes}).indexNodes() }
+
+// CheckNewNames returns an error if p adds to old a node that Kubernetes cannot register.
+func (p *Policy) CheckNewNames(old *Policy) error {
+	for _, n := range p.Nodes {
+		if _, known := old.NodeByName(n.Name); !known {
+			if err := identity.CheckRegistrable(n.Name); err != nil {
+				return hint.Wrap(err, "enrol the machine under a shorter name, which need not be its hostname")
+			}
+		}
+	}
+	return nil
+}
 
 // index builds the look-up tables. Its errors are of type *NodeError.
 func (p *Policy) index() error {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"os"
 	"sync"
 	"time"
 
@@ -65,6 +66,32 @@ func (k *Keeper) changed(p *Policy, err error) {
 	if _, err := atomicfile.Ensure(k.root.Path(layout.LastGoodPolicyFile), data, 0o600, 0o700); err != nil {
 		k.log.Warn("the policy was not copied", "reason", err.Error())
 	}
+}
+
+// LoadInForce returns the policy that a Keeper has in force. If that is the last good one, it tells broken why.
+func LoadInForce(root layout.Root, broken func(error)) (*Policy, error) {
+	p, err := Load(root.Path(layout.PolicyFile))
+	if err == nil {
+		return p, nil
+	}
+	if p, _ = Load(root.Path(layout.LastGoodPolicyFile)); p == nil {
+		return nil, err
+	}
+	broken(err)
+	return p, nil
+}
+
+// InForceSince returns when a Keeper put p in force, and false if it has not.
+func InForceSince(root layout.Root, p *Policy) (time.Time, bool) {
+	path := root.Path(layout.LastGoodPolicyFile)
+	if data, err := yamlfile.ReadBytes(path); err != nil || sha256.Sum256(data) != p.Hash {
+		return time.Time{}, false
+	}
+	info, err := os.Stat(path)
+	if err != nil {
+		return time.Time{}, false
+	}
+	return info.ModTime(), true
 }
 
 // Follower gives the composer, in another process, the policy that the Keeper
