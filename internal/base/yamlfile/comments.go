@@ -47,7 +47,7 @@ var probes = regexp.MustCompile("\uE001([0-9]+)\uE001")
 // lostComments returns the file's comments that output lacks, except those at the end of a line that an edit removed.
 func (f *File) lostComments(output string) []comment {
 	written := map[string]int{}
-	for line := range strings.SplitSeq(output, "\n") {
+	for _, line := range splitLines(output) {
 		for _, text := range hashSigns(line) {
 			written[text]++
 		}

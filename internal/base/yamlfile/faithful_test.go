@@ -60,7 +60,10 @@ func TestAnEditChangesNoOtherValue(t *testing.T) {
 	if out := addKey(t, testFile(t, "folded-scalar.yaml")); !strings.Contains(out, "  <<: *e\n") || !strings.Contains(out, "y: |+\n") {
 		t.Errorf("the merge key or the block is spelt another way:\n%s", out)
 	}
-	for _, text := range []string{"a: {b: , c}\n", "{a: , b: [~]}", "a: |+\n  x\n\n\n\nb: 1\n", "a: >+\n  x\n\nb: 1\n", "a: 'x\n\n  y'\n\nb: x\n\n  y\n"} {
+	for _, text := range []string{
+		"a: {b: , c}\n", "{a: , b: [~]}", "a: |+\n  x\n\n\n\nb: 1\n", "a: >+\n  x\n\nb: 1\n", "a: 'x\n\n  y'\n\nb: x\n\n  y\n",
+		"# Top.\ra: 1\r\rb: 2 # two\r", "# Top.\u2028a: 1\nb: 2\n",
+	} {
 		addKey(t, text)
 	}
 	rapid.Check(t, func(t *rapid.T) {
@@ -141,7 +144,7 @@ func TestMergedKeysAreReadAndEditedAsTheMappingsOwn(t *testing.T) {
 }
 
 func TestTooManyValuesAreRefusedBeforeTheyFillTheMemory(t *testing.T) {
-	for _, c := range [][2]string{{"nodes: [", "a,"}, {"nodes:\n", "- a\n"}, {"nodes:\r", "-\r"}, {"", "a:\n"}, {"", "\n"}, {"", "#\n"}, {"", "---\n"}, {"", "- - - - - - - a\n"}} {
+	for _, c := range [][2]string{{"nodes: [", "a,"}, {"nodes:\n", "- a\n"}, {"nodes:\r", "-\r"}, {"", "a:\n"}, {"", "\n"}, {"", "\r"}, {"", "#\n"}, {"", "---\n"}, {"", "- - - - - - - a\n"}} {
 		data := []byte(c[0] + strings.Repeat(c[1], (MaxSize-len(c[0]))/len(c[1])))
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)

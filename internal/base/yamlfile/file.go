@@ -88,8 +88,8 @@ func Parse(name string, data []byte) (*File, error) {
 		return nil, &Error{File: name, Err: err}
 	}
 	// The parser finds a blank line after each comment that ends in CRLF.
-	text := strings.ReplaceAll(string(data), "\r\n", "\n")
-	f := &File{name: name, lines: strings.Split(text, "\n"), crlf: bytes.Contains(data, []byte("\r\n"))}
+	text := strings.ReplaceAll(strings.ReplaceAll(string(data), "\r\n", "\n"), "\r", "\n")
+	f := &File{name: name, lines: splitLines(text), crlf: bytes.Contains(data, []byte("\r\n"))}
 	for i, line := range f.lines {
 		if !utf8.ValidString(line) || strings.ContainsRune(line, 0) {
 			return nil, &Error{name, i + 1, errors.New("this is not UTF-8 text: save the file as UTF-8")}
@@ -101,7 +101,7 @@ func Parse(name string, data []byte) (*File, error) {
 
 	input := strings.NewReader(text)
 	if f.docs, err = decode(input); err != nil {
-		return nil, f.syntaxError(err, strings.Count(text[:len(text)-input.Len()], "\n")+1)
+		return nil, f.syntaxError(err, len(splitLines(text[:len(text)-input.Len()])))
 	}
 	budget := maxValues
 	for _, doc := range f.docs {
@@ -112,6 +112,11 @@ func Parse(name string, data []byte) (*File, error) {
 	return f, nil
 }
 
+// rareLineEnds end a line, and so a comment, for the parser too.
+var rareLineEnds = strings.NewReplacer("\u0085", "\n", "\u2028", "\n", "\u2029", "\n")
+
+func splitLines(text string) []string { return strings.Split(rareLineEnds.Replace(text), "\n") }
+
 // checkLength counts lines, and the signs that start a value, because the parser needs about
 // 200 bytes for each value and returns none before it has built them all.
 func checkLength(data []byte) error {
@@ -120,6 +125,10 @@ func checkLength(data []byte) error {
 		switch c {
 		case '\n':
 			lines++
+		case '\r':
+			if i+1 == len(data) || data[i+1] != '\n' {
+				lines++
+			}
 		case ',', '[', '{':
 			values++
 		case '-', ':', '?':

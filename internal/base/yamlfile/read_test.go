@@ -55,7 +55,7 @@ func TestMistakesNameTheLineAndTheCause(t *testing.T) {
 		{"name: a\ntags:\n" + strings.Repeat("  - a: 1\n", 200) + "   b: 2\n" + strings.Repeat("  - a: 1\n", 200), `f.yaml:203: not valid YAML: the line does not fit those above it`},
 		{"name: a\ntags: [a, b\nlifetime: 1h\n", `f.yaml:2: not valid YAML: did not find expected ',' or ']'`},
 		{"name: a\ntags: *x\nlifetime: 1h\n", `f.yaml:2: not valid YAML: unknown anchor`},
-		{"```yaml\nname: a\n```\n", `f.yaml:1: not valid YAML`},
+		{"```yaml\nname: a\n```\n", `f.yaml:1: not valid YAML: the line is a Markdown fence`},
 		{"# a\u00a0b\nname:\u00a0a\ntags: []\n", `f.yaml:2: the line has a non-breaking space`},
 		{"name: a\n# caf\xe9\n", `f.yaml:2: this is not UTF-8 text`},
 		{"name: a\n\x00\x00\x00", `f.yaml:2: this is not UTF-8 text`},

@@ -30,6 +30,8 @@ func (f *File) syntaxError(err error, linesRead int) error {
 	switch text := f.lines[min(line, len(f.lines))-1]; {
 	case strings.HasPrefix(strings.TrimLeft(text, " "), "\t"):
 		cause = "the line is indented with a tab: use spaces"
+	case strings.HasPrefix(text, "```"):
+		cause = "the line is a Markdown fence: delete it"
 	case cause == "did not find expected key" || cause == "did not find expected '-' indicator":
 		cause = "the line does not fit those above it: check its indentation"
 	}
