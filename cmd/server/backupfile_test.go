@@ -74,9 +74,8 @@ func TestABackupIsNeverLeftInAFileThatOthersCanRead(t *testing.T) {
 }
 
 func TestABackupReplacesNothingButAPlainFile(t *testing.T) {
-	at := func(dir string) func(string) string {
-		return func(name string) string { return filepath.Join(dir, name) }
-	}(t.TempDir())
+	dir := t.TempDir()
+	at := func(name string) string { return filepath.Join(dir, name) }
 	must(t, errors.Join(os.WriteFile(at("file"), []byte("other"), 0o600), os.Mkdir(at("folder"), 0o700),
 		os.Symlink(at("file"), at("link")), os.Symlink(at("absent"), at("dangling")), os.Symlink(os.DevNull, at("device"))))
 	names := []string{"folder", "link", "dangling", "device"}

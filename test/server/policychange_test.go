@@ -59,7 +59,7 @@ func TestApplyShowsAFileAndAsksBeforeItDropsANodeOrWeakensACheck(t *testing.T) {
 
 	for want, text := range map[string]string{
 		"! node n2: dropped": short,
-		"! node n1: bootProfile changes from rack to none: its boot is no longer checked": strings.Replace(whole, "    bootProfile: rack\n", "", 1),
+		"! node n1: changed bootProfile from rack to none: its boot is no longer checked": strings.Replace(whole, "    bootProfile: rack\n", "", 1),
 		"! it would refuse n1: PCR 7": strings.Replace(whole, pcr7(firstBoot), pcr7(dbxUpdated), 1),
 	} {
 		file := draftPolicy(t, text)

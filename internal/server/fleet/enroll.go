@@ -107,7 +107,7 @@ func (f *Fleet) Enroll(ctx context.Context, e Enrolment) error {
 func (f *Fleet) reportRows(verb string, nodes []policy.Node, before, after *policy.Policy) {
 	changes := map[string][]string{}
 	for _, change := range policy.Compare(before, after).Changes {
-		changes[change.Name] = append(changes[change.Name], change.What())
+		changes[change.Name] = append(changes[change.Name], change.Detail())
 	}
 	for _, node := range nodes {
 		switch _, known := before.NodeByName(node.Name); {

@@ -44,7 +44,7 @@ type Change struct {
 	// Name is empty in a section that is not a list of named things.
 	Name   string `json:"name,omitempty"`
 	Action Action `json:"action"`
-	// Key is the setting that is changed. From and To are empty where it has no value.
+	// Key is the setting that is changed. From and To are empty where it has no value. To sums up what is added.
 	Key  string `json:"key,omitempty"`
 	From string `json:"from,omitempty"`
 	To   string `json:"to,omitempty"`
@@ -72,18 +72,18 @@ func (c Change) String() string {
 	if c.Risk != "" {
 		mark, effect = "!", ": "+c.Effect
 	}
-	return fmt.Sprintf("%s %s: %s%s", mark, subject, c.What(), effect)
+	return fmt.Sprintf("%s %s: %s%s", mark, subject, strings.TrimSpace(string(c.Action)+" "+c.Detail()), effect)
 }
 
-// What says what happens, but not to what.
-func (c Change) What() string {
+// Detail gives the values of the change, if it has any.
+func (c Change) Detail() string {
 	switch {
 	case c.Action == Changed:
-		return fmt.Sprintf("%s changes from %s to %s", c.Key, cmp.Or(c.From, "none"), cmp.Or(c.To, "none"))
+		return fmt.Sprintf("%s from %s to %s", c.Key, cmp.Or(c.From, "none"), cmp.Or(c.To, "none"))
 	case c.To != "":
-		return fmt.Sprintf("%s (%s)", c.Action, c.To)
+		return "(" + c.To + ")"
 	}
-	return string(c.Action)
+	return ""
 }
 
 // Compare returns what replacing the policy old with next would change.

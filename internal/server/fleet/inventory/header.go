@@ -106,7 +106,11 @@ func (f format) readHeader(cells []string) (h header, known int, err error) {
 	}
 	for _, needed := range f.needed {
 		if !slices.Contains(h, needed) {
-			return nil, known, fmt.Errorf("the header has no %q column; the titles that are not known are %.80q", needed, h.ignored(cells))
+			err = fmt.Errorf("the header has no %q column", needed)
+			if ignored := h.ignored(cells); len(ignored) > 0 {
+				err = fmt.Errorf("%w; the titles that are not known are %.80q", err, ignored)
+			}
+			return nil, known, err
 		}
 	}
 	return h, known, err
