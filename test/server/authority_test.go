@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/asn1"
+	"fmt"
 	"net"
 	"os"
 	"os/exec"
@@ -13,9 +14,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"k8s.io/client-go/util/keyutil"
 
 	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
@@ -97,4 +100,18 @@ func TestInitRefusesAnUnfitCAAndWritesNothing(t *testing.T) {
 			t.Errorf("%s: got %v, and the files %v", want, err, files)
 		}
 	}
+}
+
+func TestALimitedCAIsRefusedAsTheNextRootAndAsAnExistingSPIREs(t *testing.T) {
+	t.Parallel()
+	c := newCA(t, nil, func(c *x509.Certificate) { c.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth} })
+	const want = "a node's client certificate would not be valid"
+	_, err := host.AddRoot(spiretest.Init(t).Root, spiffeid.RequireTrustDomainFromString(spiretest.TrustDomain), c.certFile, c.keyFile, nil)
+	contains(t, fmt.Sprint(err), want)
+
+	must(t, os.WriteFile(c.certFile, certset.Set{c.certificate}.PEM(), 0o600))
+	cmd := exec.Command(spiretest.Binary(t), append(words("init --trust-domain t --address 127.0.0.1:1 --api-server https://127.0.0.1:1"), "--existing-spire-root", c.certFile)...)
+	cmd.Env = append(os.Environ(), "SPIRELET_TEST_ROOT="+t.TempDir())
+	output, _ := cmd.CombinedOutput()
+	contains(t, string(output), want)
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
@@ -244,6 +245,8 @@ func FindPool(p *policy.Policy, machine identity.Machine, i cloud.Instance, held
 		switch name := pool.NameOf(i); {
 		case held != "" && (name == "" || pool.Allows(held) || pool.Allows(name)):
 			return pool, held, nil
+		case pool.Allows(name) && identity.CheckRegistrable(name) != nil:
+			refusal = &attest.Refusal{Code: wire.CodeNoPool, Message: identity.CheckRegistrable(name).Error(), Hint: renameHint}
 		case name == "" || pool.Allows(name):
 			return pool, name, nil
 		default:

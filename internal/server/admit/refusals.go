@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
@@ -19,7 +20,7 @@ const onServer = "on the server, run: spirelet-server "
 // address may enter it.
 func notEnrolled(c Candidate) *attest.Refusal {
 	name, err := policy.ParseName(c.Hostname)
-	if err != nil {
+	if err != nil || identity.CheckRegistrable(name) != nil {
 		name = "NAME"
 	}
 	address := "IP"

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -53,7 +54,8 @@ func readExistingRoot(o Options) (*x509.Certificate, error) {
 		return nil, fmt.Errorf("%s holds %d certificates", o.ExistingRootFile, len(roots))
 	}
 	clusterCAs, _ := certset.ReadSmall(o.Cluster.CAFile) // a new cluster has none yet
-	if err := (authority{certificate: roots[0]}).check(time.Now(), clusterCAs); err != nil {
+	ca := authority{certificate: roots[0]}
+	if err := cmp.Or(ca.check(time.Now(), clusterCAs), ca.tryIssuing(o.TrustDomain, time.Now())); err != nil {
 		return nil, fmt.Errorf("%s cannot be the nodes' root: %w", o.ExistingRootFile, err)
 	}
 	return roots[0], nil

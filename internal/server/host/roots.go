@@ -1,6 +1,7 @@
 package host
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
@@ -86,7 +87,7 @@ func AddRoot(root layout.Root, domain spiffeid.TrustDomain, certFile, keyFile st
 	case roots.Next != nil:
 		return nil, hint.Wrap(fmt.Errorf("another root has been added already, %s", identity.CertDigest(roots.Next)), "activate that one and retire the old one first")
 	}
-	err = ca.check(time.Now(), clusterCAs)
+	err = cmp.Or(ca.check(time.Now(), clusterCAs), ca.tryIssuing(domain, time.Now()))
 	if active := (certset.Set{roots.Active}); active.HasAny(identity.CertDigest(ca.certificate)) || active.Anchor(certset.Set{ca.certificate}) != nil {
 		err = errors.New("it has the present root's key, or was signed by it")
 	}
