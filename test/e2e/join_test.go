@@ -17,6 +17,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/lab"
+	"github.com/spirelet/spirelet/internal/node/status"
 )
 
 // TestJoin joins machines that are in every odd state, with what `make install`
@@ -67,7 +68,7 @@ func TestJoin(t *testing.T) {
 	})
 	inTurn(t, "kubeadm reset is not undone, and the line works after it", func(t *testing.T) {
 		sh(t, node1, "kubeadm reset --force; systemctl restart "+layout.DaemonUnit)
-		awaitHealthy(t, node1, time.Minute)
+		awaitStatus(t, node1, status.CodeReset)
 		sh(t, node1, "test ! -e "+layout.KubeletKubeconfig)
 		must(t, holds(sh(t, node1, line), "node1 is Ready"))
 		expectOnSVIDs(t, node1)

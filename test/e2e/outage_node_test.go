@@ -16,19 +16,17 @@ import (
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
-// hangAgent stops spire-agent where it is, until the result is called. Its
-// plugin goes on feeding the watchdog, and its sockets stay open.
-func hangAgent(t *testing.T, node lab.Host) (resume func()) {
-	pid := mainPID(t, node, layout.AgentUnit)
-	sh(t, node, "kill -STOP "+pid)
-	return func() { sh(t, node, "kill -CONT "+pid) }
+// stopAgent keeps new SVIDs from the daemon, until the result is called.
+func stopAgent(t *testing.T, node lab.Host) (start func()) {
+	sh(t, node, "systemctl stop "+layout.AgentUnit)
+	return func() { sh(t, node, "systemctl start "+layout.AgentUnit) }
 }
 
 const credentialHashes = "sha256sum " + layout.KubeletDir + "/* " + layout.KubeProxyDir + "/*"
 
 func testLostFiles(t *testing.T, node lab.Host) {
 	freshClient(t, node)
-	defer hangAgent(t, node)() // or a rotation could pass for the repair
+	defer stopAgent(t, node)() // or a rotation could pass for the repair
 	before := sh(t, node, credentialHashes)
 	sh(t, node, fmt.Sprintf("rm %s; cp %s %s; echo oops >%s", layout.KubeletClientFile, layout.KubeProxyClientFile, layout.KubeletServingFile, layout.KubeProxyKubeconfig))
 	eventually(t, time.Minute, "the files are as they were", func(ctx context.Context) error {
@@ -52,7 +50,7 @@ func testUnwritableDisk(t *testing.T, node lab.Host, fault func(context.Context)
 	awaitStatus(t, node, status.CodeWriteFailed, cause, layout.KubeletClientFile)
 	expectSame(t, "the files", before, sh(t, node, credentialHashes))
 
-	defer hangAgent(t, node)() // so that there is no new push
+	defer stopAgent(t, node)() // so that there is no new push
 	repaired := time.Now()
 	must(t, node.MendVolume())
 	awaitRotations(t, node, identity.KubeletClient, repaired, 1)
@@ -63,10 +61,10 @@ func testUnwritableDisk(t *testing.T, node lab.Host, fault func(context.Context)
 
 func testSilentAgent(t *testing.T, node lab.Host) {
 	awaitHealthy(t, node, time.Minute)
-	resume := hangAgent(t, node)
+	must(t, node.CutOff(t.Context(), lab.SPIREPort))
 	awaitStatus(t, node, status.CodeRenewalOverdue)
 	awaitStatus(t, node, "not ready", status.CodeCredentialExpiring)
-	resume()
+	must(t, node.Reconnect(t.Context(), lab.SPIREPort))
 	awaitHealthy(t, node, time.Minute)
 }
 

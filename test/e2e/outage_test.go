@@ -41,7 +41,7 @@ func TestOutages(t *testing.T) {
 			})
 		},
 		"node3": func(t *testing.T) {
-			inTurn(t, "health turns bad while the agent's stream is open and silent", func(t *testing.T) { testSilentAgent(t, node3) })
+			inTurn(t, "health turns bad while the server is cut off, and the agent has nothing to push", func(t *testing.T) { testSilentAgent(t, node3) })
 			inTurn(t, "an agent that lost its folder and comes late costs no file", func(t *testing.T) { testLateAgent(t, node3) })
 		},
 		"node4": func(t *testing.T) {
