@@ -23,12 +23,12 @@ import (
 const nextSteps = `
 Nodes keep working through a SPIRE outage of %v. %s
 
-Next:
-  spirelet-server kubeadm-config kubeadm.yaml     # for a running cluster: --running
-  spirelet-server join-command --control-plane    # run its line on each control-plane host
-  spirelet-server cluster apply                   # once the API server is up
+Next, run one of these two, and then the steps that it prints:
+  spirelet-server kubeadm-config kubeadm.yaml > cluster.yaml    # for a new cluster
+  spirelet-server kubeadm-config --running --verify-kubelets=false > cluster.yaml    # for a running one
+Then, for each machine:
   spirelet-server enroll NAME --ek HASH --address IP
-  spirelet-server join-command                    # run its line on each node
+  spirelet-server join-command    # run its line on the machine
 `
 
 func initCommand() *cobra.Command {
