@@ -50,7 +50,7 @@ func rotateNodes(ctx context.Context, l *lab.Lab) error {
 
 func daemonRSS(ctx context.Context, _ *lab.Lab) (result, error) {
 	sizes, err := residentMB(ctx, "systemctl show --property MainPID --value "+layout.DaemonUnit)
-	return result{name: "daemon_rss_mb", unit: "MB", limit: 28, worst: true, values: sizes}, err
+	return result{name: "daemon_rss_mb", unit: "MB", limit: 26, worst: true, values: sizes}, err
 }
 
 // nodeRSS adds up the processes of both units. Pages that they share count for each.
