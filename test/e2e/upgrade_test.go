@@ -3,6 +3,8 @@
 package e2e
 
 import (
+	"context"
+	"errors"
 	"strings"
 	"testing"
 	"time"
@@ -16,6 +18,8 @@ import (
 const (
 	upgradeFrom = "1.36.3"
 	upgradeTo   = "1.37.2"
+
+	awaitUpgraded = "kubectl wait --timeout=1m --for=jsonpath={.status.nodeInfo.kubeletVersion}=v" + upgradeTo + " node/"
 )
 
 // TestUpgrade takes a cluster to the next Kubernetes, in the order of
@@ -83,6 +87,20 @@ func TestUpgrade(t *testing.T) {
 			t.Errorf("the API server answered 401:\n%s", strings.Join(refused, "\n"))
 		}
 	})
+	// This comes last, because a kubelet of another version starts every static pod anew.
+	inTurn(t, "the control-plane host's own kubelet is upgraded", func(t *testing.T) {
+		since := time.Now()
+		must(t, l.InstallKubernetes(t.Context(), upgradeTo, cp, "kubelet"))
+		sh(t, cp, "systemctl restart kubelet")
+		eventually(t, 2*time.Minute, "the API server has restarted, and the Node is upgraded", func(ctx context.Context) error {
+			if starts, err := cp.ContainerStarts(ctx, "kube-apiserver", since); err != nil || len(starts) == 0 {
+				return errors.Join(err, errors.New("the API server has not restarted"))
+			}
+			_, err := cp.Shell(ctx, "kubectl get --raw /readyz; "+awaitUpgraded+cp.String())
+			return err
+		})
+		expectOnSVIDs(t, cp)
+	})
 }
 
 func podOn(node lab.Host) string { return "on-" + node.String() }
@@ -93,14 +111,6 @@ func upgradeControlPlane(t *testing.T, l *lab.Lab) {
 	t.Log(sh(t, cp, "kubeadm upgrade apply --yes v"+upgradeTo+" --ignore-preflight-errors CoreDNSUnsupportedPlugins,CoreDNSMigration 2>&1"))
 	must(t, holds(sh(t, cp, "kubectl get --raw /version"), "v"+upgradeTo))
 	shFails(t, cp, "kubectl -n kube-system get daemonset kube-proxy", "NotFound")
-	upgradeKubelet(t, l, cp)
-}
-
-func upgradeKubelet(t *testing.T, l *lab.Lab, node lab.Host) {
-	must(t, l.InstallKubernetes(t.Context(), upgradeTo, node, "kubelet"))
-	restartKubelet(t, node)
-	sh(t, cp, "kubectl wait --timeout=1m --for=jsonpath={.status.nodeInfo.kubeletVersion}=v"+upgradeTo+" node/"+node.String())
-	expectOnSVIDs(t, node)
 }
 
 func upgradeNode(t *testing.T, l *lab.Lab, node lab.Host) {
@@ -117,6 +127,9 @@ func upgradeNode(t *testing.T, l *lab.Lab, node lab.Host) {
 	shFails(t, node, "grep 'an edit by hand' "+kubeletConfig)
 	sh(t, node, "grep 'rotateCertificates: true' "+kubeletConfig)
 
-	upgradeKubelet(t, l, node)
+	must(t, l.InstallKubernetes(t.Context(), upgradeTo, node, "kubelet"))
+	restartKubelet(t, node)
+	sh(t, cp, awaitUpgraded+node.String())
+	expectOnSVIDs(t, node)
 	expectSame(t, "kubelet.conf or the drop-in", before, sh(t, node, ours))
 }
