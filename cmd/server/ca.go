@@ -67,7 +67,26 @@ that it would wait for.`,
 	}
 	flags.addKubeconfig(status)
 	status.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	return cli.Group("ca", "Show the SPIRE root and the cluster CA", status)
+	return cli.Group("ca", "Show the SPIRE root and the cluster CA, or renew the signing CA", status, renewCACommand())
+}
+
+func renewCACommand() *cobra.Command {
+	var flags stepFlags
+	cmd := &cobra.Command{
+		Use:   "renew",
+		Short: "Replace a signing CA that was made while the clock was ahead",
+		Long: `  spirelet-server ca renew
+
+SPIRE keeps a signing CA that is not valid yet, and no node can join or renew.
+This shows the host's time, asks, and has SPIRE make a new one under the same
+root. A server whose clock is synchronised does that by itself.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return flags.step(cmd, func(r *rollover.Rollover) error { return r.RenewSigningCA(cmd.Context()) })
+		},
+	}
+	flags.addYes(cmd)
+	return cmd
 }
 
 func printProgress(cmd *cobra.Command, title string, p rollover.Progress) {

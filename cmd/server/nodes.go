@@ -38,7 +38,10 @@ The times and refusals are those that this server saw.`,
 					list = f.Unattested
 				}
 				nodes, err := list(cmd.Context())
-				return show(out, nodes, err, asJSON, printNodes)
+				if err := show(out, nodes, err, asJSON, printNodes); err != nil {
+					return err
+				}
+				return warnAboutCertificates(cmd)
 			})
 		},
 	}
@@ -112,6 +115,8 @@ func ago(t time.Time) string {
 	switch age := max(time.Since(t), 0); {
 	case t.IsZero():
 		return ""
+	case time.Until(t) > time.Minute:
+		return "in the future"
 	case age < 2*time.Minute:
 		return fmt.Sprintf("%ds ago", age/time.Second)
 	case age < 2*time.Hour:

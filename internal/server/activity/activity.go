@@ -141,6 +141,13 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	if r.Endorsement = nil; d.Node != "" {
 		r.Endorsement = (*Endorsement)(c.Endorsement)
 	}
+	// After the clock was set back, the earlier outcome would look like the later one.
+	if r.Attested.After(now) {
+		r.Attested = now
+	}
+	if r.Refusal != nil && r.Refusal.Time.After(now) {
+		r.Refusal = nil
+	}
 	if d.Refusal != nil {
 		r.Refusal = &Refusal{now, *d.Refusal}
 	} else {
@@ -170,6 +177,13 @@ func (l *Log) Knows(evidence string) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.known[evidence]
+}
+
+// AnyAttested reports whether a node has ever attested to this server.
+func (l *Log) AnyAttested() bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return len(l.known) > 0
 }
 
 // Forget drops the record of a machine that is gone.

@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	"github.com/spiffe/spire-plugin-sdk/pluginmain"
+	identityv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/hostservice/server/identityprovider/v1"
 	attestorv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/plugin/server/nodeattestor/v1"
 	configv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/service/common/config/v1"
 	"google.golang.org/grpc/codes"
@@ -63,16 +64,18 @@ type attestor struct {
 	metrics        metrics
 	spawn          func(func(context.Context))
 	// repaired is closed once the datastore has all the records of this server's copy.
-	repaired    chan struct{}
-	datastoreUp atomic.Bool
+	repaired      chan struct{}
+	datastoreRead atomic.Bool
+	health        healthState
 
 	// These are set before SPIRE takes any caller.
-	log       hclog.Logger
-	domain    spiffeid.TrustDomain
-	policy    *policy.Keeper
-	registry  *registry.Registry
-	datastore datastore
-	activity  *activity.Log
+	log           hclog.Logger
+	domain        spiffeid.TrustDomain
+	policy        *policy.Keeper
+	registry      *registry.Registry
+	datastore     datastore
+	activity      *activity.Log
+	spireIdentity identityv1.IdentityProviderServiceClient
 }
 
 func newAttestor(root layout.Root, verifiers map[string]verify.Verifier) *attestor {
@@ -119,6 +122,7 @@ func (a *attestor) start(trustDomain string) (err error) {
 
 	a.spawn(a.watchDatastore)
 	a.spawn(a.feedWatchdog)
+	a.spawn(a.watchHealth)
 	a.spawn(a.policy.Watch)
 	a.spawn(a.pruneGone)
 	if !newer {

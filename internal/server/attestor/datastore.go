@@ -5,8 +5,6 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/retry"
-	"github.com/spirelet/spirelet/internal/base/systemd"
-	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
@@ -37,7 +35,7 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 		if repaired {
 			a.log.Warn("the datastore was new or out of date, and was given this server's copy of the revocations and pinned keys")
 		}
-		if a.datastoreUp.Store(err == nil); err != nil {
+		if a.datastoreRead.Store(err == nil); err != nil {
 			a.log.Error("the datastore fails", "reason", err.Error())
 			pause = shortestMirrorPause
 		} else if err := m.Save(ctx, records); err != nil {
@@ -60,15 +58,4 @@ func (a *attestor) awaitRepair(ctx context.Context) error {
 	case <-ctx.Done():
 		return errDatastore
 	}
-}
-
-// feedWatchdog has systemd restart SPIRE if either plugin dies, since SPIRE never
-// restarts a plugin. The watchdog starts only when the unit is ready, so a slow
-// datastore does not trip it.
-func (a *attestor) feedWatchdog(ctx context.Context) {
-	if a.awaitRepair(ctx) != nil {
-		return
-	}
-	systemd.NotifyReady()
-	systemd.FeedWatchdog(ctx, func() bool { return host.ComposerRuns(a.root) })
 }

@@ -130,6 +130,9 @@ func (a *attestor) exchange(ctx context.Context, s stream, c caller, ticket *thr
 	if err != nil {
 		return out, err
 	}
+	if err := a.confirmWrites(deciding); err != nil {
+		return out, err
+	}
 	a.activity.Note(time.Now(), out.candidate, decision)
 	a.activity.Recognise(machine, decision.Node, c.evidenceHash)
 	ticket.Admitted()

@@ -65,18 +65,20 @@ func (a *attestor) bootMismatches(mode string, reportOnly bool) prometheus.Colle
 	}, func() float64 { return float64(a.activity.BootMismatches(a.policy.Current(), reportOnly)) })
 }
 
+func oneIf(set bool) float64 {
+	if set {
+		return 1
+	}
+	return 0
+}
+
 // serveMetrics keeps trying while the port is taken, since that must not stop attestations.
 func (a *attestor) serveMetrics(ctx context.Context) {
 	gauge := func(name, help string, value func() float64) prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricsPrefix + name, Help: help}, value)
 	}
 	flag := func(name, help string, set func() bool) prometheus.Collector {
-		return gauge(name, help, func() float64 {
-			if set() {
-				return 1
-			}
-			return 0
-		})
+		return gauge(name, help, func() float64 { return oneIf(set()) })
 	}
 	collected := prometheus.NewRegistry()
 	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
@@ -84,7 +86,14 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 		gauge("unproven_streams", "Open attestations of callers that are not admitted yet.", func() float64 { return float64(a.throttle.Open()) }),
 		gauge("enrolled_nodes", "Nodes in the policy in force.", func() float64 { return float64(len(a.policy.Current().Nodes)) }),
 		flag("policy_valid", "1 if the policy file is the policy in force, else 0.", a.policy.FileIsValid),
-		flag("datastore_up", "1 if the datastore answered at the last look, else 0.", a.datastoreUp.Load),
+		flag("datastore_up", "1 if the datastore answered and took a write at the last look, else 0.", func() bool {
+			return a.datastoreRead.Load() && !a.health.datastoreDown.Load()
+		}),
+		prometheus.CollectorFunc(a.checkMetrics),
+		gauge("backup_timestamp_seconds", "When the last backup was made on this server; 0 if none is known.", func() float64 {
+			last, _ := host.ReadLastBackup(a.root) // the check "backup" reports the error
+			return float64(max(last.Time.Unix(), 0))
+		}),
 		prometheus.CollectorFunc(a.policyInfo),
 		gauge("root_expiry_timestamp_seconds", "When the root expires; 0 if it cannot be read.", func() float64 {
 			root, err := host.ReadRoot(a.root)

@@ -41,11 +41,11 @@ const (
 
 // Serve runs the plugin until SPIRE ends it. check must refuse the policies that the attestor refuses.
 func Serve(root layout.Root, check func(*policy.Policy) error) error {
-	lock, err := host.HoldComposerLock(root)
-	if err != nil {
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	if err := host.HoldComposerLock(ctx, root); err != nil {
 		return err
 	}
-	defer lock.Close()
 	c := &composer{root: root, named: newNamedIdentities(root, check)}
 	pluginmain.Serve(composerv1.CredentialComposerPluginServer(c), configv1.ConfigServiceServer(c))
 	return nil

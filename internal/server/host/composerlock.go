@@ -1,36 +1,50 @@
 package host
 
 import (
+	"context"
 	"os"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
 func composerLock(root layout.Root) string {
 	return filepath.Join(root.Path(layout.ServerRunDir), "composer.lock")
 }
 
-// HoldComposerLock makes ComposerRuns true until the file is closed or the process ends.
-func HoldComposerLock(root layout.Root) (*os.File, error) {
+// HoldComposerLock gives ComposerHeartbeat its answers, until ctx or the process ends.
+func HoldComposerLock(ctx context.Context, root layout.Root) error {
 	lock, err := os.OpenFile(composerLock(root), os.O_CREATE|os.O_RDONLY, 0o600)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX); err != nil {
 		_ = lock.Close()
-		return nil, err
+		return err
 	}
-	return lock, nil
+	go func() {
+		defer lock.Close()
+		for retry.Sleep(ctx, time.Second) {
+			_ = os.Chtimes(lock.Name(), time.Time{}, time.Now()) // a failure shows as a missing heartbeat
+		}
+	}()
+	return nil
 }
 
-// ComposerRuns reports whether the composer's process is alive.
-func ComposerRuns(root layout.Root) bool {
+// ComposerHeartbeat reports whether the composer's process exists, and returns a number
+// that changes every second unless that process is frozen.
+func ComposerHeartbeat(root layout.Root) (beat int64, runs bool) {
 	lock, err := os.Open(composerLock(root))
 	if err != nil {
-		return false
+		return 0, false
 	}
 	defer lock.Close()
-	return syscall.Flock(int(lock.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) != nil
+	info, err := lock.Stat()
+	if err != nil {
+		return 0, false
+	}
+	return info.ModTime().UnixNano(), syscall.Flock(int(lock.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) != nil
 }

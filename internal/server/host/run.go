@@ -45,6 +45,12 @@ func Exec(ctx context.Context, root layout.Root) error {
 	return syscall.Exec(spire, []string{spire, "run", "-expandEnv", "-config", root.Path(layout.ServerConfigFile)}, os.Environ())
 }
 
+// CheckDatastore returns why SPIRE could not start on its PostgreSQL. It is nil for SQLite.
+func CheckDatastore(ctx context.Context, root layout.Root) error {
+	_, _, err := datastore(ctx, root)
+	return err
+}
+
 // datastore returns SPIRE's database_type and connection_string.
 func datastore(ctx context.Context, root layout.Root) (kind, connection string, err error) {
 	settings, err := Load(root)

@@ -63,15 +63,36 @@ func (r *Registry) AddToBundle(ctx context.Context, root *x509.Certificate) erro
 // SignUnder makes SPIRE read its root's files again and prepare an intermediate
 // CA. It activates that CA only if root signed it.
 func (r *Registry) SignUnder(ctx context.Context, root *x509.Certificate) error {
-	prepared, err := r.authority().PrepareX509Authority(ctx, &authorityv1.PrepareX509AuthorityRequest{})
+	prepared, err := r.prepareCA(ctx)
 	if err != nil {
-		return fmt.Errorf("preparing SPIRE's next CA: %w", err)
+		return err
 	}
 	// SPIRE silently falls back on the root that it read last.
-	if prepared.GetPreparedAuthority().GetUpstreamAuthoritySubjectKeyId() != keyID(root) {
+	if prepared.GetUpstreamAuthoritySubjectKeyId() != keyID(root) {
 		return ErrOtherUpstream
 	}
-	if _, err := r.authority().ActivateX509Authority(ctx, &authorityv1.ActivateX509AuthorityRequest{AuthorityId: prepared.GetPreparedAuthority().GetAuthorityId()}); err != nil {
+	return r.activateCA(ctx, prepared)
+}
+
+// RenewCA makes SPIRE sign with a new intermediate CA, as its own rotation does.
+func (r *Registry) RenewCA(ctx context.Context) error {
+	prepared, err := r.prepareCA(ctx)
+	if err != nil {
+		return err
+	}
+	return r.activateCA(ctx, prepared)
+}
+
+func (r *Registry) prepareCA(ctx context.Context) (*authorityv1.AuthorityState, error) {
+	response, err := r.authority().PrepareX509Authority(ctx, &authorityv1.PrepareX509AuthorityRequest{})
+	if err != nil {
+		return nil, fmt.Errorf("preparing SPIRE's next CA: %w", err)
+	}
+	return response.GetPreparedAuthority(), nil
+}
+
+func (r *Registry) activateCA(ctx context.Context, prepared *authorityv1.AuthorityState) error {
+	if _, err := r.authority().ActivateX509Authority(ctx, &authorityv1.ActivateX509AuthorityRequest{AuthorityId: prepared.GetAuthorityId()}); err != nil {
 		return fmt.Errorf("activating SPIRE's next CA: %w", err)
 	}
 	return nil

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/url"
 
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
 	svidv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/svid/v1"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
@@ -21,6 +22,10 @@ func (r *Registry) Mint(ctx context.Context, node identity.Node) (tls.Certificat
 	if err != nil {
 		return tls.Certificate{}, err
 	}
+	return r.mint(ctx, id)
+}
+
+func (r *Registry) mint(ctx context.Context, id spiffeid.ID) (tls.Certificate, error) {
 	key, err := identity.NewKey()
 	if err != nil {
 		return tls.Certificate{}, err

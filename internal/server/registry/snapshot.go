@@ -32,7 +32,7 @@ func (r *Registry) Export(ctx context.Context) (s Snapshot, omitted []string, er
 	if s.entries, err = r.list(ctx, nil); err != nil {
 		return s, nil, err
 	}
-	s.entries = slices.DeleteFunc(s.entries, func(e *types.Entry) bool { return len(e.GetFederatesWith()) > 0 })
+	s.entries = slices.DeleteFunc(s.entries, func(e *types.Entry) bool { return len(e.GetFederatesWith()) > 0 || e.GetId() == probeID })
 	// The servers' own marks may be a minute behind, and an older datastore would then
 	// look up to date. If the datastore does not take this mark, s is merged in any case.
 	s, _ = r.advanceMark(ctx, s, exportMark)

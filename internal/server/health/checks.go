@@ -1,0 +1,227 @@
+package health
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"net/http"
+	"strings"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/base/layout"
+)
+
+const (
+	day = 24 * time.Hour
+
+	// Some filesystems refuse writes before their last block is used.
+	fullDisk = 1 << 20
+	lowDisk  = 100 << 20
+	// maxSkew is how far clocks may differ, and how far ahead a certificate may be dated, before that is a fault.
+	maxSkew      = 30 * time.Second
+	rootWarning  = 180 * day
+	backupMaxAge = 30 * day
+
+	syncClock = "synchronise this host's clock with NTP; `timedatectl` shows whether it is"
+)
+
+func checkDisk(f Facts) Result {
+	const makeRoom = "free some space there; SPIRE then goes on by itself"
+	switch d := f.disk; {
+	case d.err != nil:
+		return result(Skipped, "%v", d.err)
+	case d.readOnly:
+		return result(Failed, "the filesystem of %s is read-only", layout.ServerStateDir).remedy("look for I/O errors in `journalctl -k`, and repair the filesystem")
+	case d.full():
+		return result(Failed, "the filesystem of %s is full", layout.ServerStateDir).remedy(makeRoom)
+	case d.free < lowDisk:
+		return result(Warning, "the filesystem of %s has only %d MiB free", layout.ServerStateDir, d.free>>20).remedy("free some space there")
+	}
+	return result(OK, "%d MiB are free", f.disk.free>>20)
+}
+
+func checkClock(f Facts) Result {
+	skewed := f.cluster.skew.Abs() > maxSkew
+	switch {
+	case f.synchronised && skewed:
+		return result(Warning, "this host's clock is synchronised, and the API server's is %v off", f.cluster.skew.Abs()).remedy("synchronise the control plane's clocks with NTP")
+	case f.synchronised:
+		return result(OK, "the kernel says that it is synchronised")
+	case skewed:
+		return result(Failed, "this host's clock is not synchronised, and is %v off the API server's", f.cluster.skew.Abs()).remedy(syncClock)
+	case f.rootErr == nil && f.datedAhead(f.roots.Active):
+		return result(Failed, "this host's clock says %s, which is before its root was made", stamp(f.now)).remedy(syncClock)
+	case f.clockErr != nil:
+		return result(Skipped, "the kernel does not say whether it is synchronised: %v", f.clockErr)
+	}
+	return result(Warning, "the kernel says that this host's clock is not synchronised").remedy(syncClock)
+}
+
+func checkRoot(f Facts) Result {
+	if f.rootErr != nil {
+		return result(Failed, "%v", f.rootErr).remedy("restore this server from a backup: see docs/how-to/backup.md")
+	}
+	const replace = "check this host's clock; if it is right, see docs/how-to/replace-ca.md"
+	root := f.roots.Active
+	left := root.NotAfter.Sub(f.now)
+	switch {
+	case (left < rootWarning || f.datedAhead(root)) && checkClock(f).failed():
+		return after("clock")
+	case f.datedAhead(root):
+		return result(Failed, "the root is not valid until %s", stamp(root.NotBefore)).remedy(replace)
+	case left <= 0:
+		return result(Failed, "the root expired at %s", stamp(root.NotAfter)).remedy(replace)
+	case left >= rootWarning:
+		return result(OK, "it lasts until %s", root.NotAfter.Format(time.DateOnly))
+	}
+	expiring := result(Warning, "the root expires in %d days, and every certificate with it", left/day)
+	switch {
+	case f.settings.ExistingSPIRE:
+		return expiring.remedy("replace your UpstreamAuthority's root: see docs/how-to/existing-spire.md")
+	case f.roots.Next != nil || f.roots.Old != nil:
+		return expiring.remedy("for the next step of its replacement, run: spirelet-server ca status")
+	}
+	return expiring.remedy("to begin its replacement, run: spirelet-server root add")
+}
+
+func checkPolicy(f Facts) Result {
+	fix := "fix " + layout.PolicyFile + ", then run: spirelet-server policy check"
+	switch {
+	case f.policy == nil:
+		return result(Failed, "%v", f.policyErr).remedy("%s", fix)
+	case f.policyErr != nil:
+		return result(Failed, "the last good policy is in force: %v", f.policyErr).remedy("%s", fix)
+	case f.clusterCAErr != nil:
+		return result(Failed, "no node can attest without the cluster CA: %v", f.clusterCAErr).
+			remedy("copy a control plane's %s to %s, without its key", layout.ClusterCAFile, f.policy.Cluster.CAFile)
+	case f.agentTTLWarning != "":
+		return result(Warning, "SPIRE's configuration does not suit the policy's lifetimes").remedy("%s", f.agentTTLWarning)
+	}
+	return result(OK, "it has %d nodes and %d pools", len(f.policy.Nodes), len(f.policy.Pools))
+}
+
+func checkSPIRE(f Facts) Result {
+	switch {
+	case f.spireErr == nil:
+		return result(OK, "it answers")
+	// SPIRE cannot start with any of these.
+	case checkDisk(f).failed():
+		return after("disk")
+	case checkRoot(f).failed():
+		return after("root")
+	case f.policy == nil:
+		return after("policy")
+	case f.datastoreErr != nil:
+		return after("datastore")
+	case f.settings.ExistingSPIRE:
+		return result(Failed, "%v", f.spireErr).remedy("start your SPIRE server, and check that %s leads to its admin socket", layout.AdminSocket)
+	}
+	return result(Failed, "%v", f.spireErr).remedy("`journalctl -u %s` says why; then run: systemctl restart %[1]s", layout.ServerUnit)
+}
+
+func checkDatastore(f Facts) Result {
+	onDisk := f.settings.Database == ""
+	switch {
+	case f.datastoreErr == nil && f.spireErr != nil:
+		return result(Skipped, "SPIRE does not answer")
+	case f.datastoreErr == nil:
+		return result(OK, "it takes writes")
+	case onDisk && checkDisk(f).failed():
+		return after("disk")
+	case onDisk:
+		return result(Failed, "it takes no writes: %v", f.datastoreErr).remedy("see SPIRE's errors in %s", f.journal())
+	}
+	return result(Failed, "it takes no writes: %v", f.datastoreErr).
+		remedy("%s", cmp.Or(hint.Of(f.datastoreErr), "check that PostgreSQL runs, is the primary and has disk space; SPIRE then goes on by itself"))
+}
+
+func checkSigningCA(f Facts) Result {
+	switch {
+	case f.spireErr != nil:
+		return result(Skipped, "SPIRE does not answer")
+	case f.signErr == nil && !f.datedAhead(f.signing) && !f.datedAhead(f.serving...):
+		return result(OK, "it is valid now, and until %s", f.signing.NotAfter.Format(time.DateOnly))
+	case checkClock(f).failed():
+		return after("clock")
+	case checkRoot(f).failed():
+		return after("root")
+	case f.signErr != nil && checkDisk(f).failed():
+		return after("disk")
+	case f.signErr != nil:
+		return result(Failed, "SPIRE signs nothing: %v", f.signErr).remedy("see SPIRE's errors in %s", f.journal())
+	case f.NeedsRestart():
+		return result(Failed, "no node can connect, because SPIRE's own certificate is not valid yet: this host's clock was ahead when it was made").
+			remedy("systemd restarts SPIRE within half a minute; without systemd, restart it yourself")
+	}
+	ahead := result(Failed, "no node can join or renew, because the signing CA is not valid until %s: this host's clock was ahead when it was made, or is behind now", stamp(f.signing.NotBefore))
+	return ahead.remedy("if the time is %s now, run: spirelet-server ca renew", f.now.UTC().Format("2006-01-02 15:04 MST"))
+}
+
+func checkAdmission(f Facts) Result {
+	// Only the text of a denial names the admission policy.
+	const ourDenial = "ValidatingAdmissionPolicy '" + layout.NoCSRPolicy + "'"
+	const apply = "run: spirelet-server cluster apply"
+	switch answer := f.cluster.answer; {
+	case !f.cluster.asked:
+		return result(Skipped, "the API server has not been asked")
+	case answer == nil:
+		return result(Failed, "the cluster takes CSRs from nodes, so a node's certificate can be traded for one that lasts a year").remedy(apply)
+	case strings.Contains(answer.Error(), ourDenial):
+		return result(OK, "the cluster refuses CSRs from nodes")
+	case kubeapi.Code(answer) == http.StatusForbidden:
+		return result(Warning, "CSRs from nodes are refused, but not by our policy: %v", answer).remedy(apply)
+	case f.cluster.skew.Abs() > maxSkew:
+		return after("clock")
+	case kubeapi.Code(answer) == http.StatusUnauthorized:
+		return result(Warning, "the API server does not accept certificates under the root").remedy("make it trust the root: see docs/start/adopt.md")
+	default:
+		return result(Skipped, "%v", answer)
+	}
+}
+
+func checkRevocations(f Facts) Result {
+	switch r := f.revocations; {
+	case r == nil:
+		return result(Skipped, "this needs SPIRE's datastore and a kubeconfig")
+	case r.err != nil:
+		return result(Skipped, "%v", r.err)
+	case len(r.undenied) > 0:
+		commands := "spirelet-server revoke " + strings.Join(r.undenied, "; spirelet-server revoke ")
+		return result(Failed, "the cluster takes writes from revoked nodes: %s", strings.Join(r.undenied, ", ")).remedy("run: %s", commands)
+	default:
+		return result(OK, "the cluster denies all %d revoked names", r.reserved)
+	}
+}
+
+func checkBackup(f Facts) Result {
+	const backUp = "keep the file off this host, after you run: spirelet-server backup /root/spirelet.backup"
+	switch age := f.now.Sub(f.backup.Time); {
+	case f.settings.ExistingSPIRE:
+		return result(Skipped, "this SPIRE is your own")
+	case errors.Is(f.backupErr, fs.ErrNotExist):
+		return result(Warning, "this server has no record of a backup").remedy(backUp)
+	case f.backupErr != nil:
+		return result(Warning, "%v", f.backupErr).remedy("%s", cmp.Or(hint.Of(f.backupErr), backUp))
+	case f.rootErr == nil && !f.backup.Has(identity.CertDigest(cmp.Or(f.roots.Next, f.roots.Active))):
+		return result(Warning, "the last backup lacks the newest root").remedy(backUp)
+	case (age < -maxSkew || age > backupMaxAge) && checkClock(f).failed():
+		return after("clock")
+	case age < -maxSkew:
+		return result(Warning, "the last backup is dated %s, so its age is not known", stamp(f.backup.Time)).remedy(backUp)
+	case age > backupMaxAge:
+		return result(Warning, "the last backup is %d days old", age/day).remedy(backUp)
+	}
+	return result(OK, "the last one was made at %s", stamp(f.backup.Time))
+}
+
+func (f Facts) journal() string {
+	if f.settings.ExistingSPIRE {
+		return "its log"
+	}
+	return "`journalctl -u " + layout.ServerUnit + "`"
+}
+
+func stamp(t time.Time) string { return t.UTC().Format(time.RFC3339) }

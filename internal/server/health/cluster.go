@@ -1,0 +1,112 @@
+package health
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/server/cluster"
+	"github.com/spirelet/spirelet/internal/server/host"
+)
+
+// probeNode is the name under which the server asks the API server.
+const probeNode = "spirelet-doctor"
+
+// Cluster is what the API server said. The zero value means that it was not asked.
+type Cluster struct {
+	// skew is how far this host's clock is ahead of the API server's, or zero if that is not known.
+	skew  time.Duration
+	asked bool
+	// answer is to a dry run of a node's CSR.
+	answer error
+}
+
+// AskCluster tries a CSR as a node would, so it needs no kubeconfig.
+func (o Observer) AskCluster(ctx context.Context, f Facts) (c Cluster) {
+	if f.policy == nil {
+		return c
+	}
+	server := f.policy.Cluster.APIServer
+	before := time.Now()
+	if theirs, err := kubeapi.Clock(ctx, server); err == nil {
+		// Their time is from some moment of the request, so a slow one must not count as skew.
+		c.skew = (max(before.Sub(theirs), 0) + min(time.Since(theirs), 0)).Round(time.Second)
+	}
+	if f.signing == nil || f.CAIsAhead() || f.clusterCAErr != nil {
+		return c
+	}
+	c.asked, c.answer = true, bounded(ctx, func(ctx context.Context) error {
+		clusterCA, err := host.ClusterCA(o.Root, f.policy.Cluster.CAFile)
+		if err != nil {
+			return err
+		}
+		certificate, err := o.Registry.Mint(ctx, identity.Node{Name: probeNode, Role: identity.KubeletClient})
+		if err != nil {
+			return err
+		}
+		request, err := kubeapi.DryRunCSR(probeNode)
+		if err != nil {
+			return err
+		}
+		api, err := kubeapi.New(server, clusterCA.PEM(), &certificate)
+		if err != nil {
+			return err
+		}
+		defer api.Close()
+		return api.Do(ctx, request, nil)
+	})
+	return c
+}
+
+// WithCluster adds an answer of AskCluster, which may be from an earlier look.
+func (f Facts) WithCluster(c Cluster) Facts {
+	f.cluster = c
+	return f
+}
+
+// ClusterIsWell reports whether the API server's answers showed no fault.
+func (f Facts) ClusterIsWell() bool {
+	return checkAdmission(f).Verdict == OK && f.cluster.skew.Abs() <= maxSkew
+}
+
+// revocations compares SPIRE's name reservations with the names that the cluster denies.
+type revocations struct {
+	reserved int
+	undenied []string
+	err      error
+}
+
+// WithRevocations adds whether the cluster denies each revoked name. kubeconfig is as for cluster.Connect.
+func (o Observer) WithRevocations(ctx context.Context, f Facts, kubeconfig string) Facts {
+	if f.DatastoreUp() {
+		f.revocations = new(revocations)
+		f.revocations.err = f.revocations.read(ctx, o, kubeconfig)
+	}
+	return f
+}
+
+func (r *revocations) read(ctx context.Context, o Observer, kubeconfig string) error {
+	state, err := o.Registry.Read(ctx)
+	if r.reserved = len(state.Reservations); err != nil || r.reserved == 0 {
+		return err
+	}
+	client, err := cluster.Connect(kubeconfig)
+	if err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(state.Reservations)) {
+		// The name goes into a command for a root shell.
+		if err := identity.CheckName(name); err != nil {
+			return err
+		}
+		if denied, err := client.Denies(ctx, name); err != nil {
+			return err
+		} else if !denied {
+			r.undenied = append(r.undenied, name)
+		}
+	}
+	return nil
+}
