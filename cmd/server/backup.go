@@ -31,10 +31,14 @@ password, so whoever reads it can administer the cluster. "init --from" takes it
 				console.Warn("only a copy of the datastore itself keeps %s", strings.Join(omitted, "; "))
 			}
 			isFile, err := writeBackup(args[0], cmd.OutOrStdout(), text)
-			if isFile && err == nil {
+			if err != nil {
+				return err
+			}
+			host.RecordBackup(layout.RootFromEnv(), console.Warn)
+			if isFile {
 				console.Report("wrote %s, which holds the root's key", args[0])
 			}
-			return err
+			return nil
 		},
 	}
 }
