@@ -90,7 +90,7 @@ func Decide(p *policy.Policy, state *registry.State, c Candidate) Decision {
 	}
 	addresses := p.GrantAddresses(node, c.Addresses)
 	if len(addresses) == 0 {
-		return refuse(noAddress(node, c.Addresses))
+		return refuse(noAddress(p, node, c.Addresses))
 	}
 	if serving, ok := state.Entry(identity.Node{Name: node.Name, Role: identity.KubeletServing}); ok && node.HasRange() {
 		addresses = followClaims(p, serving.Addresses, addresses, c.Addresses)

@@ -1,14 +1,22 @@
 package admit
 
 import (
+	"encoding/hex"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/verify"
+	"github.com/spirelet/spirelet/internal/server/verify/eventlog"
 	"github.com/spirelet/spirelet/pkg/attest"
+)
+
+const (
+	turnOn    = "turn on Secure Boot in the machine's firmware, and reboot"
+	kernelLog = "/sys/kernel/security/tpm0/binary_bios_measurements"
 )
 
 // BootFinding is a boot that the node's profile does not accept.
@@ -29,8 +37,9 @@ func JudgeBoot(p *policy.Policy, node policy.Node, boot *verify.Boot) *BootFindi
 		return nil
 	}
 	profile := p.BootProfiles[node.BootProfile]
+	message, hint := explain(err, profile, quoted)
 	return &BootFinding{
-		Refusal:    attest.Refusal{Code: wire.CodeBootProfile, Message: err.Error(), Hint: bootHint(err)},
+		Refusal:    attest.Refusal{Code: wire.CodeBootProfile, Message: message, Hint: hint},
 		ReportOnly: profile != nil && profile.ReportOnly,
 	}
 }
@@ -44,19 +53,47 @@ func (f *BootFinding) warnings() []attest.Refusal {
 	return []attest.Refusal{warning}
 }
 
-func bootHint(err error) string {
+// explain adds the likely cause to the verdict of a profile. Its advice to accept a boot always comes last.
+func explain(err error, profile *policy.BootProfile, boot verify.Boot) (message, hint string) {
 	if mismatch, ok := errors.AsType[*policy.BootMismatch](err); ok {
-		if !mismatch.Got.Measured() {
-			return "nothing measured into a PCR that is all zero: boot the machine as the others of its profile, or give it another profile"
-		}
-		return fmt.Sprintf("if you changed its firmware or boot settings, "+onServer+"policy accept-boot %s %s",
-			mismatch.Profile, strings.Join(mismatch.Got.Pairs(), " "))
+		return err.Error(), mismatchHint(mismatch)
 	}
-	if secure, ok := errors.AsType[*policy.SecureBootError](err); ok {
-		if secure.Got.State == verify.SecureBootOff {
-			return "turn on Secure Boot in the machine's firmware, and reboot"
-		}
-		return "`spirelet-server inspect` explains a copy of the machine's event log; if that cannot be read, use a profile without requireSecureBoot"
+	if _, ok := errors.AsType[*policy.SecureBootError](err); !ok {
+		return err.Error(), "change that setting in the machine's firmware, and reboot"
 	}
-	return "change that setting and reboot, or enrol the node without a boot profile"
+	// PCR 7 still tells whether Secure Boot's state has changed, even with no event log.
+	pcr7 := hex.EncodeToString(boot.PCRs[eventlog.SecureBootPCR])
+	var pinned, accepted bool
+	for _, set := range profile.Sets {
+		if value, ok := set[eventlog.SecureBootPCR]; ok {
+			pinned, accepted = true, accepted || hex.EncodeToString(value[:]) == pcr7
+		}
+	}
+	switch message = err.Error(); {
+	case accepted:
+		message += "; PCR 7 has a value that the profile accepts"
+	case pinned:
+		message += fmt.Sprintf("; PCR 7 has changed to %s, which the profile does not accept", pcr7)
+	case pcr7 != "":
+		message += "; PCR 7 is " + pcr7
+	}
+	const readLog = "check that the kernel has the firmware's event log at " + kernelLog + "; `spirelet-server inspect` explains a copy of it"
+	switch {
+	case boot.SecureBoot.State == verify.SecureBootOff:
+		return message, turnOn
+	case accepted:
+		return message, readLog
+	}
+	return message, "Secure Boot is most likely off: " + turnOn + ". If `mokutil --sb-state` says that it is on, " + readLog
+}
+
+func mismatchHint(m *policy.BootMismatch) string {
+	if !m.Got.Measured() {
+		return "nothing measured into a PCR that is all zero: boot the machine as the others of its profile, or give it another profile"
+	}
+	first := "if you did not change its firmware or boot settings, find out who did"
+	if slices.Contains(m.Differ, eventlog.SecureBootPCR) && m.SecureBoot != verify.SecureBootOn {
+		first = "PCR 7 changes when Secure Boot is turned off, which is the likely cause: " + turnOn
+	}
+	return fmt.Sprintf("%s. If you meant the change, "+onServer+"policy accept-boot %s %s", first, m.Profile, strings.Join(m.Got.Pairs(), " "))
 }

@@ -20,7 +20,7 @@ func JudgeCertificate(authorities *ekcert.Authorities, node policy.Node, sent ve
 	remedy := "get the certificate from the chip's maker, and name it in the node's tpm.ekCertificateFile"
 	switch {
 	case errors.Is(err, ekcert.ErrUntrusted):
-		remedy = "if you trust that issuer, add its certificate to the server's ekCertificates.trustedCAs"
+		remedy = "check that this is the TPM that you bought, and get that issuer's certificate from its maker; only then add it to the server's ekCertificates.trustedCAs"
 	case errors.Is(err, ekcert.ErrOtherKey):
 		remedy = "a firmware update can change a TPM's key: " + remedy
 	}

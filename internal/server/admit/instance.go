@@ -180,7 +180,7 @@ func checkHolders(state *registry.State, machine identity.Machine, name string, 
 		case sameInstance:
 			return Decision{Refusal: otherKey(machine)}
 		case holder.HostKey == "":
-			return Decision{Refusal: nameInUse(name, "another machine", "remove that node, and "+onServer+"prune")}
+			return Decision{Refusal: nameInUse(name, "another machine", renameHint+"; or, if that machine is retired and no longer in the policy, "+onServer+"prune")}
 		case !asked:
 			return Decision{Node: name, Ask: AskHolder, Holder: holder}
 		case !gone:

@@ -17,7 +17,7 @@ const onServer = "on the server, run: spirelet-server "
 
 // notEnrolled goes to unenrolled callers, so it holds only what the caller itself said.
 // The hint gets pasted into a root shell: nothing but a valid name and a bare
-// address may enter it.
+// address may enter it. If the machine turns out to be a node with a new TPM, `enroll` says so, and asks.
 func notEnrolled(c Candidate) *attest.Refusal {
 	name, err := policy.ParseName(c.Hostname)
 	if err != nil || identity.CheckRegistrable(name) != nil {
@@ -35,11 +35,16 @@ func notEnrolled(c Candidate) *attest.Refusal {
 	}
 }
 
+// revoked names the machine, because several revoked machines may have had its name.
 func revoked(t registry.Tombstone) *attest.Refusal {
+	machine := t.Machine.String()
+	if ek, ok := EK(t.Machine); ok {
+		machine = ek.String()
+	}
 	return &attest.Refusal{
 		Code:    wire.CodeRevoked,
 		Message: fmt.Sprintf("this machine was revoked at %s", t.Time.Format(time.RFC3339)),
-		Hint:    "if it can be trusted again, " + onServer + "readmit " + t.Node,
+		Hint:    "if it can be trusted again, " + onServer + "readmit " + machine,
 	}
 }
 
@@ -63,10 +68,19 @@ func secondName(name, former string) *attest.Refusal {
 	}
 }
 
-func noAddress(node policy.Node, claimed []netip.Addr) *attest.Refusal {
+// noAddress offers to add an address that is free. --address replaces all, so the line repeats the node's own.
+func noAddress(p *policy.Policy, node policy.Node, claimed []netip.Addr) *attest.Refusal {
+	hint := "check its network"
+	for _, address := range claimed {
+		if address = address.WithZone("").Unmap(); address.IsGlobalUnicast() && len(p.FreeAddresses([]netip.Addr{address})) > 0 {
+			all := strings.Join(append(node.AddressStrings(), address.String()), " --address ")
+			hint += fmt.Sprintf("; if %s is its proper address, "+onServer+"enroll %s --replace --address %s", address, node.Name, all)
+			break
+		}
+	}
 	return &attest.Refusal{
 		Code:    wire.CodeNoAddress,
 		Message: fmt.Sprintf("none of this machine's addresses %v is free and within %s", claimed, strings.Join(node.AddressStrings(), ", ")),
-		Hint:    fmt.Sprintf("check its network; or, "+onServer+"enroll %s --replace --address IP", node.Name),
+		Hint:    hint,
 	}
 }
