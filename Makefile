@@ -58,7 +58,7 @@ setup: spire ## Build SPIRE, and install the packages that the unit tests need
 
 unit: setup ## Run the tests that need no root
 	go test -parallel 4 $(TESTFLAGS) ./...
-	"$$(tools/promtool.sh)" test rules deploy/alerts/spirelet.test.yaml
+	"$$(tools/promtool.sh)" test rules deploy/alerts/spirelet.test.yaml deploy/alerts/server.test.yaml
 
 # test/server and test/cluster come last: they run the API server and etcd that the lab has downloaded.
 test: unit etcd build debs ## Run the unit tests and the main scenarios in the lab

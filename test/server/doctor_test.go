@@ -91,11 +91,9 @@ func TestDoctorNamesADatabaseThatTakesNoWrites(t *testing.T) {
 	m := enrolled(t, server, "n1", "10.0.0.1")
 	m.granted()
 
-	// As a standby does, after a failover.
-	db.SQL("ALTER SYSTEM SET default_transaction_read_only = on")
-	db.SQL("SELECT pg_reload_conf()")
+	db.SQL("REVOKE INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public FROM spire") // reads still work, as on a standby
 	awaitMetric(t, server, "datastore_up 0")
-	contains(t, doctor(t, server, "datastore")["datastore"].Message, "read-only")
+	contains(t, doctor(t, server, "datastore")["datastore"].Message, "permission denied")
 	expectCountedError(t, m)
 
 	server.Stop()

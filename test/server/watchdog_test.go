@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/server/health"
 	"github.com/spirelet/spirelet/internal/testkit/pgtest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
@@ -55,6 +56,13 @@ func (n notified) await(start string) (message string) {
 		}
 	}
 	return message
+}
+
+// skip drops what systemd has heard until now.
+func (n notified) skip() {
+	for len(n.messages) > 0 {
+		<-n.messages
+	}
 }
 
 // expectFed waits for the watchdog to be fed this often, with no call for a restart.
@@ -106,9 +114,10 @@ func TestADatabaseThatHangsOrIsDownRestartsNothing(t *testing.T) {
 	server := spiretest.Init(t, append(db.InitFlags(), "--ttl", "80s", "--serving-ttl", "80s")...)
 	systemd := watch(t, server)
 	server.Start()
-	systemd.await("READY=1")
-	const longerThanItsPatience = 9 // seconds, for these lifetimes
-	release := db.Hold("LOCK bundles, registered_entries, attested_node_entries, ca_journals IN ACCESS EXCLUSIVE MODE")
+	awaitCheck(t, server, "datastore", health.OK) // or its write could deadlock with these locks
+	const longerThanItsPatience = 9               // seconds, for these lifetimes
+	systemd.skip()
+	release := db.Hold("LOCK registered_entries, bundles, attested_node_entries, ca_journals IN ACCESS EXCLUSIVE MODE")
 	systemd.expectFed(longerThanItsPatience)
 	release()
 	db.Stop()

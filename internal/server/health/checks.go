@@ -64,7 +64,7 @@ func checkRoot(f Facts) Result {
 	if f.rootErr != nil {
 		return result(Failed, "%v", f.rootErr).remedy("restore this server from a backup: see docs/how-to/backup.md")
 	}
-	const replace = "check this host's clock; if it is right, see docs/how-to/replace-ca.md"
+	const replace = "check this host's clock; if it is right, nodes cannot learn another root from this server, so set it up anew with `spirelet-server init`, and join them again"
 	root := f.roots.Active
 	left := root.NotAfter.Sub(f.now)
 	switch {

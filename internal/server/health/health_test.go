@@ -1,0 +1,134 @@
+package health
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/kubeapi"
+	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/policy"
+)
+
+var (
+	now      = time.Date(2026, 6, 1, 0, 0, 0, 0, time.UTC)
+	errFault = errors.New("a fault")
+)
+
+func valid(from, until time.Duration) *x509.Certificate {
+	return &x509.Certificate{NotBefore: now.Add(from), NotAfter: now.Add(until), RawSubjectPublicKeyInfo: fmt.Append(nil, from)}
+}
+
+func healthy() Facts {
+	root, ca := valid(-100*day, 7000*day), valid(-day, 41*day)
+	return Facts{
+		now: now, disk: disk{free: 1 << 30}, synchronised: true, roots: host.Roots{Active: root}, policy: &policy.Policy{},
+		signing: ca, serving: certset.Set{valid(-time.Minute, time.Hour), ca},
+		cluster:     Cluster{asked: true, answer: &kubeapi.StatusError{Code: 403, Message: "ValidatingAdmissionPolicy 'spirelet-no-csr' denied"}},
+		revocations: &revocations{},
+		backup:      host.LastBackup{Time: now.Add(-day), Roots: []string{identity.CertDigest(root).String()}},
+	}
+}
+
+func TestEachFaultIsReportedByOneCheckAndOnlySomeAreRepaired(t *testing.T) {
+	caAhead := func(f *Facts) { f.signing = valid(60*day, 102*day); f.serving[1] = f.signing }
+	down := func(f *Facts) { f.spireErr, f.signing, f.serving, f.cluster.asked = errFault, nil, nil, false }
+	unauthorized := &kubeapi.StatusError{Code: 401}
+	for name, c := range map[string]struct {
+		fault func(*Facts)
+		want  string
+	}{
+		"none":                                {func(*Facts) {}, ""},
+		"SPIRE is down":                       {down, "spire failed"},
+		"and its database too":                {func(f *Facts) { down(f); f.settings.Database, f.datastoreErr = "postgres://db", errFault }, "datastore failed"},
+		"on a full disk":                      {func(f *Facts) { down(f); f.disk.free = 0 }, "disk failed"},
+		"with no policy":                      {func(f *Facts) { down(f); f.policy, f.policyErr = nil, errFault }, "policy failed"},
+		"with no root":                        {func(f *Facts) { down(f); f.roots, f.rootErr = host.Roots{}, errFault }, "root failed"},
+		"no inodes under SQLite":              {func(f *Facts) { f.disk.noInodes, f.datastoreErr = true, errFault }, "disk failed"},
+		"a read-only disk, and no PostgreSQL": {func(f *Facts) { f.disk.readOnly, f.settings.Database, f.datastoreErr = true, "postgres://db", errFault }, "disk failed, datastore failed"},
+		"little room":                         {func(f *Facts) { f.disk.free = 50 << 20 }, "disk warning"},
+
+		"a CA from a clock that was ahead": {caAhead, "signing-ca failed, renew"},
+		"with no NTP":                      {func(f *Facts) { caAhead(f); f.synchronised = false }, "clock warning, signing-ca failed"},
+		"with a kernel that does not say":  {func(f *Facts) { caAhead(f); f.synchronised, f.clockErr = false, errFault }, "signing-ca failed"},
+		"in the operator's own SPIRE":      {func(f *Facts) { caAhead(f); f.settings.ExistingSPIRE = true }, "signing-ca failed"},
+		"that could not be saved":          {func(f *Facts) { caAhead(f); f.datastoreErr = errFault }, "datastore failed, signing-ca failed"},
+		"only SPIRE's own SVID is ahead":   {func(f *Facts) { f.serving[0] = valid(10*time.Minute, 70*time.Minute) }, "signing-ca failed, restart"},
+		"by a few seconds":                 {func(f *Facts) { f.serving[0], f.signing = valid(5*time.Second, time.Hour), valid(5*time.Second, day) }, ""},
+		"a clock that is behind": {func(f *Facts) {
+			f.now, f.synchronised, f.cluster.skew, f.cluster.answer = now.Add(-60*day), false, -60*day, unauthorized
+		}, "clock failed"},
+		"a clock from before the root": {func(f *Facts) { f.now, f.synchronised = time.Unix(0, 0), false }, "clock failed"},
+		"a clock past the root's end": {func(f *Facts) {
+			f.now, f.synchronised, f.cluster.skew, f.signing, f.signErr = now.Add(8000*day), false, 8000*day, nil, errFault
+		}, "clock failed"},
+		"the API server's clock": {func(f *Facts) { f.cluster.skew, f.cluster.answer = time.Hour, unauthorized }, "clock warning"},
+
+		"a root that ends soon":  {func(f *Facts) { f.roots.Active.NotAfter = now.Add(100 * day) }, "root warning"},
+		"a root that has ended":  {func(f *Facts) { f.roots.Active.NotAfter, f.signing, f.signErr = now, nil, errFault }, "root failed"},
+		"SPIRE cannot sign":      {func(f *Facts) { f.signing, f.signErr = nil, errFault }, "signing-ca failed"},
+		"CSRs are taken":         {func(f *Facts) { f.cluster.answer = nil }, "admission-policy failed"},
+		"only RBAC refuses them": {func(f *Facts) { f.cluster.answer = &kubeapi.StatusError{Code: 403} }, "admission-policy warning"},
+		"the cluster is away":    {func(f *Facts) { f.cluster.answer = errFault }, ""},
+		"a revoked node writes":  {func(f *Facts) { f.revocations.undenied = []string{"n1"} }, "revocations failed"},
+		"no backup":              {func(f *Facts) { f.backupErr = fs.ErrNotExist }, "backup warning"},
+		"an old backup":          {func(f *Facts) { f.backup.Time = now.Add(-31 * day) }, "backup warning"},
+		"a backup dated ahead":   {func(f *Facts) { f.backup.Time = now.Add(60 * day) }, "backup warning"},
+	} {
+		f := healthy()
+		c.fault(&f)
+		var got []string
+		for _, r := range f.Report().Checks {
+			if fault := r.Verdict == Failed || r.Verdict == Warning; fault != (r.Remedy != "") {
+				t.Errorf("%s: %+v", name, r)
+			} else if fault {
+				got = append(got, r.Code+" "+string(r.Verdict))
+			}
+		}
+		if f.MayRenewCA() {
+			got = append(got, "renew")
+		}
+		if f.NeedsRestart() {
+			got = append(got, "restart")
+		}
+		if strings.Join(got, ", ") != c.want || f.Report().OK == strings.Contains(c.want, "failed") {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+func TestASlowDatastoreIsGivenNoExtraWrites(t *testing.T) {
+	slow, refusing := Facts{datastoreErr: errSlow}, Facts{datastoreErr: errFault}
+	if slow.WritesFail() || slow.DatastoreUp() || !refusing.WritesFail() {
+		t.Error("a write that timed out is taken for one that was refused, or for one that worked")
+	}
+}
+
+// Alerts and scripts match on these.
+func TestTheCodesStay(t *testing.T) {
+	var codes []string
+	for _, r := range Unchecked().Checks {
+		codes = append(codes, r.Code)
+	}
+	if got := fmt.Sprint(codes, Verdicts()); got != "[disk clock root policy spire datastore signing-ca admission-policy revocations backup] [ok warning failed skipped]" {
+		t.Error(got)
+	}
+}
+
+func TestTheKernelsWordOnTheClockIsTheOneThatTimedatectlShows(t *testing.T) {
+	synchronised, err := kernelClockSynchronised()
+	if err != nil {
+		t.Fatal(err)
+	}
+	// It works only where systemd runs.
+	if shown, err := exec.Command("timedatectl", "show", "--value", "--property=NTPSynchronized").Output(); err == nil && synchronised != (string(shown) == "yes\n") {
+		t.Errorf("got %v, and timedatectl says %s", synchronised, shown)
+	}
+}
