@@ -165,8 +165,8 @@ func (e Enrolment) complete(p *policy.Policy) ([]policy.Node, error) {
 
 // checkNotRevoked returns why a node of the policy may have no entries, or nil.
 func checkNotRevoked(state *registry.State, node policy.Node) error {
-	if tombstone, ok := state.Tombstones[admit.Machine(node)]; ok {
-		return hint.Wrap(fmt.Errorf("the TPM of %s is revoked", node.Name), "if it can be trusted again, run `spirelet-server readmit %s`", tombstone.Node)
+	if _, ok := state.Tombstones[admit.Machine(node)]; ok {
+		return hint.Wrap(fmt.Errorf("the TPM of %s is revoked", node.Name), "if it can be trusted again, run `spirelet-server readmit %s`", node.EK)
 	}
 	if reservation, ok := state.Reservations[node.Name]; ok {
 		return hint.Wrap(fmt.Errorf("the name %s is reserved for a revoked machine, whose certificates last until %s", node.Name, reservation.Until.Format(time.RFC3339)),
