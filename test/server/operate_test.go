@@ -152,7 +152,7 @@ func TestARevokedMachineStaysOutThoughThePolicyNamesIt(t *testing.T) {
 	}
 	server.Must("policy", "apply")
 	server.Must("prune", "--yes")
-	server.MustFail(words("enroll n1 --replace"), "revoked", "readmit n1")
+	server.MustFail(words("enroll n1 --replace"), "revoked", "readmit sha256:")
 	server.MustFail([]string{"enroll", "n1", "--replace", "--ek", successor.ek}, "is reserved")
 	awaitState(t, server, "n1", fleet.Revoked)
 
