@@ -75,7 +75,7 @@ func (d *daemon) newAddressWatcher() *restart.Watcher {
 		if errors.Join(pidErr, argsErr, localErr) != nil {
 			return netip.Addr{}, false
 		}
-		return kubelet.AddressToHold(d.Root, args, d.granted(), local)
+		return kubelet.AddressToHold(d.Root, args, d.granted(), d.health.Address(), local)
 	}
 	return &restart.Watcher{
 		Name: "the kubelet", Log: d.Log,

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/x509"
 	"log/slog"
+	"net/netip"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -41,6 +42,8 @@ type Monitor struct {
 	cfg Config
 	// faults holds those of the last look, in the order of checks.
 	faults atomic.Pointer[[]fault]
+	// address is the Node's, at the last look.
+	address atomic.Pointer[netip.Addr]
 	cluster
 	publisher
 }
@@ -58,6 +61,7 @@ type fault struct {
 func New(cfg Config) *Monitor {
 	m := &Monitor{cfg: cfg}
 	m.faults.Store(new([]fault))
+	m.address.Store(new(netip.Addr))
 	return m
 }
 
@@ -86,8 +90,12 @@ func (m *Monitor) Look(ctx context.Context) {
 		}
 		faults = append(faults, f)
 	}
+	m.address.Store(new(seen.node.Address))
 	m.faults.Store(&faults)
 }
+
+// Address returns the Node's first internal address, or the zero Addr.
+func (m *Monitor) Address() netip.Addr { return *m.address.Load() }
 
 // Problems returns the faults that have lasted.
 func (m *Monitor) Problems() (problems []status.Problem) {

@@ -165,6 +165,9 @@ func TestEachFaultIsNamedInTimeAndAlone(t *testing.T) {
 				if s := w.status(); s.Ready || len(s.Problems) != 1 || s.Problems[0].Code != tc.code || !strings.Contains(s.Problems[0].Remedy, tc.says) || !status.IsDownstream(tc.code) {
 					t.Errorf("got %+v", s.Problems)
 				}
+				if got := w.monitor.Address(); got != w.node.Address {
+					t.Errorf("it takes the Node's address to be %s", got)
+				}
 			})
 		})
 	}

@@ -15,9 +15,9 @@ import (
 )
 
 // AddressToHold returns the --node-ip for a kubelet that runs with args, and whose Node has
-// an address that is not granted. It returns none if the machine has no granted address, if
+// the address reported, which is not granted. It returns none if the machine has no granted address of that family, if
 // the operator or a cloud's controller chooses the address, or if the drop-in cannot pass one.
-func AddressToHold(root layout.Root, args []string, granted state.State, local []netip.Addr) (netip.Addr, bool) {
+func AddressToHold(root layout.Root, args []string, granted state.State, reported netip.Addr, local []netip.Addr) (netip.Addr, bool) {
 	dropIn, _ := os.ReadFile(root.Path(layout.KubeletDropIn))
 	held, _ := os.ReadFile(root.Path(layout.KubeletAddressFile))
 	given, _ := process.Flag(args, "node-ip")
@@ -26,11 +26,12 @@ func AddressToHold(root layout.Root, args []string, granted state.State, local [
 	if !bytes.Contains(dropIn, []byte(layout.KubeletAddressFile)) || cloud != "" || given != "" && !ours {
 		return netip.Addr{}, false
 	}
-	usable := slices.DeleteFunc(slices.Clone(granted.Addresses), func(a netip.Addr) bool { return !slices.Contains(local, a) })
-	if len(usable) == 0 {
+	// kube-proxy and the pods on the host's network take their family from the Node's address.
+	i := slices.IndexFunc(granted.Addresses, func(a netip.Addr) bool { return a.BitLen() == reported.BitLen() && slices.Contains(local, a) })
+	if i < 0 {
 		return netip.Addr{}, false
 	}
-	address := usable[max(0, slices.IndexFunc(usable, netip.Addr.Is4))] // as the kubelet prefers IPv4
+	address := granted.Addresses[i]
 	return address, address.String() != given
 }
 

@@ -27,12 +27,33 @@ func TestTheKubeletIsHeldOnlyToAGrantedAddressThatNobodyElseHasChosen(t *testing
 	for flags, want := range map[string]bool{
 		"": true, "--node-ip=10.0.0.1": true, "--node-ip=10.0.0.1 --node-ip=10.9.9.9": false, "--node-ip=10.0.0.2": false, "--cloud-provider=external": false,
 	} {
-		if got, ok := kubelet.AddressToHold(root, strings.Fields(flags), granted, []netip.Addr{other, own}); ok != want || ok && got != own {
+		if got, ok := kubelet.AddressToHold(root, strings.Fields(flags), granted, other, []netip.Addr{other, own}); ok != want || ok && got != own {
 			t.Errorf("with %q: %s, %t", flags, got, ok)
 		}
 	}
-	if got, ok := kubelet.AddressToHold(root, nil, granted, []netip.Addr{other}); ok {
+	if got, ok := kubelet.AddressToHold(root, nil, granted, other, []netip.Addr{other}); ok {
 		t.Errorf("with no granted address on the machine: %s", got)
+	}
+}
+
+func TestTheKubeletIsNeverMovedToTheOtherFamily(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	write(t, root, layout.KubeletDropIn, kubelet.RenderDropIn(false))
+	v4, v6 := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("fd00::1")
+	new4, new6 := netip.MustParseAddr("10.0.0.9"), netip.MustParseAddr("fd00::9")
+	granted := state.State{Grant: attest.Grant{Addresses: []netip.Addr{v4, v6}}}
+	for name, tc := range map[string]struct {
+		reported, want netip.Addr
+		local          []netip.Addr
+	}{
+		"a new IPv4 lease":         {reported: new4, local: []netip.Addr{new4, v6}},
+		"a new IPv6 prefix":        {reported: new6, local: []netip.Addr{v4, new6}},
+		"a temporary IPv6 address": {reported: new6, local: []netip.Addr{v4, v6, new6}, want: v6},
+		"a second IPv4 address":    {reported: new4, local: []netip.Addr{v4, v6, new4}, want: v4},
+	} {
+		if got, ok := kubelet.AddressToHold(root, nil, granted, tc.reported, tc.local); got != tc.want || ok != tc.want.IsValid() {
+			t.Errorf("%s: it is held to %s: %t", name, got, ok)
+		}
 	}
 }
 
