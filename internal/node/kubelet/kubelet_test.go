@@ -25,6 +25,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/restart"
 	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/testkit/processtest"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 )
 
@@ -82,6 +83,22 @@ func TestTheProbeSeesWhatAClientWithoutSNISees(t *testing.T) {
 
 	if served, err := kubelet.ServedChain(t.Context(), root, state.State{}); err != nil || !served[0].Equal(atStart.Leaf()) {
 		t.Errorf("did not see the start-up certificate: %v", err)
+	}
+}
+
+func TestTheProbeFindsAKubeletWhosePortIsNotInKubeadmsFile(t *testing.T) {
+	server, closed := httptest.NewTLSServer(http.NotFoundHandler()), httptest.NewServer(nil)
+	defer server.Close()
+	closed.Close()
+	port := func(s *httptest.Server) int { return s.Listener.Addr().(*net.TCPAddr).Port }
+	for _, flag := range []string{fmt.Sprint("--port=", port(server)), "--config-dir=/etc/kubelet.d", "--config=/etc/kubelet.d/port.conf"} {
+		root := layout.Root(t.TempDir())
+		write(t, root, layout.KubeletConfigFile, fmt.Appendf(nil, "port: %d", port(closed)))
+		write(t, root, "/etc/kubelet.d/port.conf", fmt.Appendf(nil, "port: %d", port(server)))
+		processtest.Start(t, root, processtest.Process{Args: []string{"kubelet", "--kubeconfig=k", "--config=" + layout.KubeletConfigFile, flag}})
+		if _, err := kubelet.ServedChain(t.Context(), root, state.State{}); err != nil {
+			t.Errorf("with %s: %v", flag, err)
+		}
 	}
 }
 

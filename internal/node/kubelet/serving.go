@@ -1,6 +1,7 @@
 package kubelet
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"fmt"
@@ -8,13 +9,12 @@ import (
 	"net/netip"
 	"net/url"
 	"slices"
+	"strconv"
 	"time"
-
-	"go.yaml.in/yaml/v3"
 
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/base/plainfile"
+	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
@@ -28,12 +28,21 @@ const (
 // dials it by address, as the API server does. Before Kubernetes 1.36 those are
 // the ones it started with, whatever is on disk.
 func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]*x509.Certificate, error) {
-	listen := listenAddress(root)
+	listen := listenAddress(root, []string{"--config=" + layout.KubeletConfigFile})
 	chain, err := certset.PeerChain(ctx, listen.String(), probeTimeout)
 	if err == nil {
 		return chain, nil
 	}
-	// A flag may have bound the kubelet to one address. Only our own are tried:
+	// Finding the kubelet is slow, and kubeadm's file is nearly always right.
+	if p, runs := Running(root); runs {
+		if own := listenAddress(root, p.Args); own != listen {
+			listen = own
+			if chain, err = certset.PeerChain(ctx, listen.String(), probeTimeout); err == nil {
+				return chain, nil
+			}
+		}
+	}
+	// The kubelet may be bound to one address, and not be found. Only our own are tried:
 	// another host's kubelet would pass for a wrong certificate here.
 	local, _ := serverconn.LocalAddresses()
 	for _, address := range granted.Addresses {
@@ -46,15 +55,19 @@ func ServedChain(ctx context.Context, root layout.Root, granted state.State) ([]
 	return nil, fmt.Errorf("the kubelet does not answer: %w", err)
 }
 
-func listenAddress(root layout.Root) netip.AddrPort {
+// listenAddress is that of a kubelet with this command line. Its flags beat its files.
+func listenAddress(root layout.Root, args []string) netip.AddrPort {
 	settings := struct {
 		Address string
 		Port    uint16
 	}{Port: defaultPort}
-	if data, err := plainfile.Read(root.Path(layout.KubeletConfigFile)); err == nil {
-		_ = yaml.Unmarshal(data, &settings) // no kubelet runs on a file that this rejects
+	_, _ = process.ReadKubeletConfig(root, args, &settings) // no kubelet runs on a file that this rejects
+	portFlag, _ := process.Flag(args, "port")
+	if port, err := strconv.ParseUint(portFlag, 10, 16); err == nil {
+		settings.Port = uint16(port)
 	}
-	address, err := netip.ParseAddr(settings.Address)
+	addressFlag, _ := process.Flag(args, "address")
+	address, err := netip.ParseAddr(cmp.Or(addressFlag, settings.Address))
 	if err != nil || address.IsUnspecified() {
 		address = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	}
