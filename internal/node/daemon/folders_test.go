@@ -75,3 +75,17 @@ func TestTheDaemonStaysIfARestartIsNeedlessOrWouldFail(t *testing.T) {
 		})
 	}
 }
+
+func TestAHandoverReplacesNothingThatAJoinHasWrittenSince(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newDaemon(t)
+		d.put(t, goodConfig, layout.ConfigFile)
+		d.put(t, "former", layout.StateFile, layout.BundleFile)
+		d.loseFolder(t, layout.StateDir, sink.Installed{})
+		d.put(t, "joined", layout.StateFile, layout.BundleFile)
+		takeOver(d.Root, d.Log)
+		if got, err := os.ReadFile(d.Root.Path(layout.BundleFile)); string(got) != "joined" {
+			t.Errorf("the roots are %q: %v", got, err)
+		}
+	})
+}

@@ -73,3 +73,19 @@ func TestATPMThatDoesNotAnswerDiscardsNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestAnotherTPMThatIsSlowGetsNoCertificateEither(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newDaemon(t)
+		d.put(t, "theirs", nodeFiles...)
+		must(t, d.checkTPM(t.Context(), func() {}, is("theirs")))
+		d.reboot(t)
+		must(t, d.checkTPM(t.Context(), func() {}, func(context.Context) (string, error) {
+			time.Sleep(10 * quickTPM)
+			return "ours", nil
+		}))
+		if d.has(layout.KubeletClientFile) {
+			t.Error("the kubelet has the other machine's certificate")
+		}
+	})
+}

@@ -138,3 +138,40 @@ func TestAUnitIsFoundOnCgroupV1(t *testing.T) {
 		t.Errorf("found %+v", found)
 	}
 }
+
+func TestAChildOfTheProgramItselfIsNotTheProgram(t *testing.T) {
+	root := newHost(t, "")
+	processtest.Start(t, root, processtest.Process{Args: []string{"etcd"}, Wrapped: true})
+	main, _ := process.MainPID(root, "etcd.service")
+	write(t, root, fmt.Sprint("/proc/", main, "/comm"), "etcd\n")
+	if found := find(t, root, "etcd"); len(found) != 0 {
+		t.Errorf("found %+v", found)
+	}
+}
+
+func TestAnotherUsersProcessIsNotTheKubelet(t *testing.T) {
+	root := layout.Root(t.TempDir())
+	processtest.Start(t, root, processtest.Process{Args: []string{"kubelet"}, Wrapped: true, UID: 1000})
+	if found, err := process.Kubelet(root); err != nil || found.PID != 0 {
+		t.Errorf("found %+v, %v", found, err)
+	}
+}
+
+func TestOnlyRootsContainerOnTheHostsNetworkCountsAsMountingAFolder(t *testing.T) {
+	for name, tc := range map[string]struct {
+		processtest.Process
+		found bool
+	}{
+		"root's container":       {processtest.Process{InnerPID: 1}, true},
+		"another user's":         {Process: processtest.Process{InnerPID: 1, UID: 1000}},
+		"one with a pod network": {Process: processtest.Process{InnerPID: 1, OwnNetwork: true}},
+		"a later process of one": {Process: processtest.Process{InnerPID: 7}},
+	} {
+		root := newHost(t, "")
+		tc.Args, tc.Mounts = []string{"kube-proxy"}, []string{layout.KubeProxyDir + " " + layout.KubeProxyDir}
+		processtest.Start(t, root, tc.Process)
+		if found, _ := process.Mounting(root, "kube-proxy", layout.KubeProxyDir); (len(found) == 1) != tc.found {
+			t.Errorf("%s: found %+v", name, found)
+		}
+	}
+}
