@@ -68,6 +68,8 @@ func (c Change) applySteps(file string) (lines []string) {
 		inTurn      = "    # on each control-plane host in turn, with your usual --patches"
 		withEtcd    = upgrade + inTurn
 		withoutEtcd = upgrade + " --etcd-upgrade=false" + inTurn
+		etcdEdits   = "The next steps also write etcd.yaml anew, which the diff does not show. Flags added to it by hand, such as --quota-backend-bytes, " +
+			"will be lost: put them in etcd.local.extraArgs of the configuration, and upload it again. Then:"
 	)
 	if !c.Before.trustsRoot && !c.Undo {
 		lines = append(lines, c.prepare("each control-plane host"), "  spirelet-server cluster apply    # on the server")
@@ -83,9 +85,9 @@ func (c Change) applySteps(file string) (lines []string) {
 	// configuration may be ahead of the manifests, so what was asked for counts even if it changes nothing.
 	switch {
 	case c.After.etcdTrustsRoot:
-		lines = append(lines, withEtcd)
+		lines = append(lines, etcdEdits, withEtcd)
 	case c.Before.etcdTrustsRoot || c.After.stackedEtcd && c.Identities != nil && !slices.Contains(c.Identities, EtcdClient):
-		lines = append(lines, withoutEtcd, withEtcd)
+		lines = append(lines, etcdEdits, withoutEtcd, withEtcd)
 	default:
 		lines = append(lines, withoutEtcd)
 	}

@@ -68,6 +68,9 @@ func TestTheStepsAreThoseOfWhatTheOperatorIsDoing(t *testing.T) {
 		if strings.Join(got, " ") != c.want {
 			t.Errorf("%s: got %q, want %s, from:\n%s", name, got, c.want, steps)
 		}
+		if strings.Contains(steps, "etcd.yaml") != strings.Contains(c.want, "etcd+") {
+			t.Errorf("%s: the steps must name etcd.yaml just when they write it anew:\n%s", name, steps)
+		}
 	}
 }
 
