@@ -237,11 +237,15 @@ func (r *replacement) countRestarts(t *testing.T) {
 			t.Errorf("%s: want %d lines of %s with %q, got:\n%s", h, want, unit, text, strings.Join(lines, "\n"))
 		}
 	}
+	kubeletRestarts := 2 // a CA added, and a CA removed
+	if !kubeletReloads() {
+		kubeletRestarts++ // the new root's certificate
+	}
 	for _, h := range r.live {
 		if lines, err := h.NotReady(t.Context(), r.began); err != nil || len(lines) > 0 {
 			t.Errorf("%s was not Ready: %v, %v", h, lines, err)
 		}
-		expect(h, layout.KubeletUnit, "systemd[1]: Started", 3) // the new root's certificate, a CA added, a CA removed
+		expect(h, layout.KubeletUnit, "systemd[1]: Started", kubeletRestarts)
 		expect(h, layout.DaemonUnit, "restarting kube-proxy", 2)
 		eventually(t, time.Minute, "kube-proxy on "+h.String()+" runs, after two restarts", func(ctx context.Context) error {
 			out, err := cp.Shell(ctx, "kubectl -n kube-system get pods -l k8s-app="+layout.KubeProxyDaemonSet+" --field-selector spec.nodeName="+h.String()+

@@ -157,11 +157,14 @@ func testRotations(t *testing.T, nodes []lab.Host, joined time.Time) {
 			t.Errorf("%s was not Ready:\n%s", node, strings.Join(notReady, "\n"))
 		}
 		expectAttested(t, node)
-		if version.MustParseGeneric(kubetest.Version()).Minor() >= 36 {
+		if kubeletReloads() {
 			expectNoKubeletRestart(t, node, joined)
 		}
 	}
 }
+
+// kubeletReloads reports whether the lab's kubelets serve a new certificate without a restart.
+func kubeletReloads() bool { return version.MustParseGeneric(kubetest.Version()).Minor() >= 36 }
 
 func expectNoKubeletRestart(t *testing.T, node lab.Host, since time.Time) {
 	t.Helper()

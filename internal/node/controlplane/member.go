@@ -89,6 +89,7 @@ func (m *Member) restart(ctx context.Context, p process.Process, output config.O
 		return nil // its successor has read the files
 	}
 	m.lock.readySince = time.Time{}
+	m.lock.host.Ended.Add(p)
 	if err := run(ctx, output); err != nil {
 		return err
 	}

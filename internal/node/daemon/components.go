@@ -40,15 +40,19 @@ func (d *daemon) newComponents() components {
 	served := func(ctx context.Context) ([]*x509.Certificate, error) {
 		return kubelet.ServedChain(ctx, d.Root, d.granted())
 	}
-	host := restart.Host{RestartUnit: restartIfMain, KubeletUp: func(ctx context.Context) error {
+	host := restart.Host{RestartUnit: restartIfMain, Ended: new(restart.Ended), KubeletUp: func(ctx context.Context) error {
 		_, err := served(ctx)
 		return err
 	}}
+	restartKubelet := func(ctx context.Context) error {
+		host.Ended.AwaitStarts(ctx)
+		return restartUnit(ctx, layout.KubeletUnit)
+	}
 	kubeletProbe := kubelet.Probe(d.Root, kubelet.Observer{Served: served, Started: kubeletStart, CAStoppedWorking: d.caOutdated})
 	restartLock := controlplane.NewRestartLock(d.Root, host, d.Config.RestartSpread/10, d.connect)
 	proxy, apiServer := restart.NewKubeProxy(d.Root, host, d.caOutdated), controlplane.NewAPIServer(restartLock)
 	return components{
-		kubelet:   watcher("the kubelet", kubeletProbe, d.Config.Kubelet.Restart, func(ctx context.Context) error { return restartUnit(ctx, layout.KubeletUnit) }),
+		kubelet:   watcher("the kubelet", kubeletProbe, d.Config.Kubelet.Restart, restartKubelet),
 		kubeProxy: watcher("kube-proxy", proxy.Probe, true, proxy.Restart),
 		apiServer: watcher("the API server", apiServer.Probe, d.Config.APIServer.Restart, apiServer.Restart),
 		etcd:      controlplane.NewMember(restartLock, d.Log),

@@ -56,6 +56,9 @@ func (d *daemon) checkTPM(ctx context.Context, startKubelet func(), ask func(con
 		return errors.Join(ctx.Err(), got.err)
 	case got.err != nil:
 		d.Log.Warn("the TPM does not answer, and the certificates are taken to be this machine's", "error", got.err)
+		if record.EK != "" {
+			_ = record.Confirm(d.Root) // without it, the next daemon of this boot waits for the TPM again
+		}
 		return diskowner.RestoreCredential(d.Root)
 	case record.EK != "" && record.EK != got.ek:
 		d.Log.Warn("deleting the certificates of another machine: this disk is a copy, or the TPM is new", "theirs", record.EK, "ours", got.ek)

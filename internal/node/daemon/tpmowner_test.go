@@ -67,11 +67,28 @@ func TestATPMThatDoesNotAnswerDiscardsNothing(t *testing.T) {
 			if !started || (err == nil) != usable || d.has(layout.KubeletClientFile) != usable {
 				t.Errorf("on the board %q: %v; the kubelet started without its certificate: %t", board, err, started)
 			}
+			if usable {
+				must(t, d.checkTPM(t.Context(), func() { t.Error("the next daemon of this boot hides the certificate again") }, silent))
+			}
 			if must(t, d.checkTPM(t.Context(), func() {}, is("ek"))); !d.has(layout.KubeletClientFile) {
 				t.Error("the certificate is lost")
 			}
 		})
 	}
+}
+
+func TestABoardWithoutAUUIDOutlivesItsTPM(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newDaemon(t)
+		d.put(t, "ours", nodeFiles...)
+		must(t, d.checkTPM(t.Context(), func() {}, is("ek")))
+		d.reboot(t)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+		defer cancel()
+		if err := d.checkTPM(ctx, func() {}, silent); err != nil || !d.has(layout.KubeletClientFile) {
+			t.Errorf("the kubelet has no certificate: %v", err)
+		}
+	})
 }
 
 func TestAnotherTPMThatIsSlowGetsNoCertificateEither(t *testing.T) {

@@ -39,7 +39,7 @@ func Load(root layout.Root) (Record, error) {
 // IsOther reports whether the files belong to another machine than this one.
 func (r Record) IsOther(machine string) bool { return r.Machine != "" && r.Machine != machine }
 
-// Confirmed reports whether Claim has been called since the machine booted.
+// Confirmed reports whether Claim or Confirm has been called since the machine booted.
 func (r Record) Confirmed(root layout.Root) bool {
 	machine, err := os.ReadFile(root.Path(layout.OwnerConfirmedFile))
 	return err == nil && string(machine) == r.Machine+r.EK
@@ -53,8 +53,8 @@ func ClaimForTPM(root layout.Root, ek string) error {
 	return Record{EK: ek, Board: board(root)}.save(root)
 }
 
-// SameBoard reports whether the firmware names the machine that ClaimForTPM saw.
-func (r Record) SameBoard(root layout.Root) bool { return r.Board != "" && r.Board == board(root) }
+// SameBoard reports whether the firmware says what it said to ClaimForTPM, which may be nothing.
+func (r Record) SameBoard(root layout.Root) bool { return r.Board == board(root) }
 
 func board(root layout.Root) string {
 	uuid, _ := os.ReadFile(root.Path(layout.DMIDir + "/product_uuid")) // many boards have no DMI
@@ -66,6 +66,11 @@ func (r Record) save(root layout.Root) error {
 	if err := versioned.Write(root.Path(layout.OwnerFile), r); err != nil {
 		return err
 	}
+	return r.Confirm(root)
+}
+
+// Confirm settles, until the next boot, that the files are this machine's.
+func (r Record) Confirm(root layout.Root) error {
 	_, err := atomicfile.Ensure(root.Path(layout.OwnerConfirmedFile), []byte(r.Machine+r.EK), 0o600, 0o755)
 	return err
 }

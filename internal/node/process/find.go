@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -107,6 +108,9 @@ func Readers(root layout.Root, program, folder string, files []string) (found []
 	}
 	return found
 }
+
+// Namesakes returns whatever calls itself as p does. That proves nothing about them.
+func (p Process) Namesakes() []Process { return candidates(p.root, filepath.Base(p.Args[0])) }
 
 // candidates returns whatever calls itself program.
 func candidates(root layout.Root, program string) (found []Process) {

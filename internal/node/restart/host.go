@@ -15,6 +15,7 @@ type Host struct {
 	RestartUnit func(ctx context.Context, unit string, pid int) (bool, error)
 	// KubeletUp returns an error unless the kubelet answers.
 	KubeletUp func(context.Context) error
+	Ended     *Ended
 }
 
 // Restart restarts a unit through systemd. It stops a container, which the
@@ -24,6 +25,7 @@ func (h Host) Restart(ctx context.Context, p process.Process, grace time.Duratio
 		if err := h.KubeletUp(ctx); err != nil {
 			return fmt.Errorf("%w: only the kubelet would start it again, and %w", ErrPostponed, err)
 		}
+		h.Ended.Add(p)
 		return p.End(ctx, grace)
 	}
 	if unit := p.Service(); unit != "" {
