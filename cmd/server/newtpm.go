@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+	"golang.org/x/sys/unix"
 
 	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/base/hint"
@@ -29,8 +30,7 @@ func offerNewTPM(enroll *cobra.Command) *cobra.Command {
 		if !found {
 			return run(cmd, args)
 		}
-		if cli.Confirm(cmd, false, move.question) != nil {
-			fmt.Fprintln(cmd.ErrOrStderr())
+		if !move.confirmed(cmd) {
 			err := cmd.Context().Err()
 			if err == nil {
 				err = run(cmd, args)
@@ -53,6 +53,18 @@ type newTPM struct {
 	// addresses is empty if the node keeps its own.
 	addresses []string
 	question  string
+}
+
+// confirmed asks only at a terminal. A script would hang at the question, or lose its own input to it.
+func (m newTPM) confirmed(cmd *cobra.Command) bool {
+	if _, err := unix.IoctlGetTermios(unix.Stdin, unix.TCGETS); err != nil {
+		return false
+	}
+	if cli.Confirm(cmd, false, m.question) != nil {
+		fmt.Fprintln(cmd.ErrOrStderr())
+		return false
+	}
+	return true
 }
 
 func (m newTPM) command() string {

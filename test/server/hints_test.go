@@ -21,8 +21,7 @@ func paste(server *spiretest.Server, hint, answer string) (output string, err er
 	}
 	for command := range strings.SplitSeq(line, "; ") {
 		cmd := server.Command(words(strings.TrimPrefix(command, "spirelet-server "))...)
-		cmd.Stdin = strings.NewReader(answer + "\n")
-		text, err := cmd.CombinedOutput()
+		text, err := runAtTerminal(cmd, answer+"\n")
 		if output += string(text); err != nil {
 			return output, fmt.Errorf("%s: %w\n%s", command, err, text)
 		}
