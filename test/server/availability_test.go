@@ -67,7 +67,7 @@ func TestACheckPassesThoughItsServerIsKilledHalfway(t *testing.T) {
 func TestOneOfTwoInstancesOnTwoServersSucceedsToAName(t *testing.T) {
 	db := pgtest.Start(t)
 	s := startCloudServer(t, db.InitFlags()...)
-	second, c := another(t, s.Server, backUp(t, s.Server)), s.clouds[1]
+	second, c := another(t, s.Server, backUp(t, s.Server)), s.clouds[0]
 	old := s.launch(t, c, cloudfake.Machine{Name: "w-1"})
 	old.granted()
 	c.SetState(old.id, cloud.Stopped)

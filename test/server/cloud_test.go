@@ -182,7 +182,9 @@ func TestARoleSessionNamedAfterAnInstanceIsRefused(t *testing.T) {
 func TestAnInstanceNeedsAPoolAndAFreeName(t *testing.T) {
 	s := startCloudServer(t)
 	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
-		s.launch(t, c, cloudfake.Machine{Name: "w-outsider", Outsider: true}).refused(wire.CodeNoPool)
+		if hint := s.launch(t, c, cloudfake.Machine{Name: "w-outsider", Outsider: true}).refused(wire.CodeNoPool).Hint; !strings.HasPrefix(hint, "if this VM should be a node, ") {
+			t.Errorf("a stranger's hint is %q", hint)
+		}
 		contains(t, s.launch(t, c, cloudfake.Machine{Name: "db"}).refused(wire.CodeNoPool).Message, "w-*")
 
 		for holder, node := range map[string]string{
@@ -332,7 +334,8 @@ func TestANamePassesOnOnlyOnceItsInstanceIsGone(t *testing.T) {
 		}
 	})
 	s.Must("prune", "--yes")
-	if left := state(t, s.Server); len(left.Names()) != 3 || len(left.Pins) != 3 {
+	// Only AWS says that an instance was terminated. The other two keep their pins for now.
+	if left := state(t, s.Server); len(left.Names()) != 3 || len(left.Pins) != 5 {
 		t.Errorf("pruning the old instances left %v and %v", left.Names(), left.Pins)
 	}
 }
@@ -369,7 +372,11 @@ func TestAFailingCloudAPIDelaysNewInstancesAndHarmsNoNode(t *testing.T) {
 			v.t = t
 			a := v.until("to attest", "", admitted) // the plugin reaches SPIRE a moment after SPIRE listens
 			contains(t, a.ProviderID, v.described.ProviderID)
-			v.pod().refused(wire.CodeNeedsApproval)
+			if c.Kind() == cloud.GCP {
+				_ = v.pod().delayed() // it may be the VM, recreated
+			} else {
+				v.pod().refused(wire.CodeNeedsApproval)
+			}
 			_ = s.launch(t, c, cloudfake.Machine{Name: fmt.Sprint("w-new", fault)}).delayed()
 			if !slices.Equal(a.Addresses, v.described.Addresses) || a.evicted() {
 				t.Errorf("the known node got %+v", a.Grant)
@@ -403,16 +410,18 @@ func TestATerminatedInstanceIsRefusedAndPruned(t *testing.T) {
 	for _, v := range leaving {
 		v.fake.SetState(v.id, cloud.Gone)
 	}
-	for _, v := range leaving {
+	s.each(t, func(t *testing.T, c cloudfake.Cloud) {
+		v := leaving[slices.Index(s.clouds, c)]
+		v.t = t
 		v.until("to be refused", wire.CodeInstanceGone, refusedAtLast)
-	}
+	})
 	// On AWS, a new instance may drop out of the list for a moment.
 	staying[0].fake.SetState(staying[0].id, cloud.Unlisted)
 	contains(t, s.Must("prune", "--dry-run"), leaving[0].name, leaving[1].name, leaving[2].name)
 	s.Must("prune", "--yes")
 	agents, err := s.Registry.Agents(t.Context())
 	must(t, err)
-	if left := state(t, s.Server); len(left.Names()) != 3 || len(left.Pins) != 3 || len(agents) != 3 || strings.Contains(fmt.Sprint(left.Names()), "leaving") {
+	if left := state(t, s.Server); len(left.Names()) != 3 || len(left.Pins) != 5 || len(agents) != 3 || strings.Contains(fmt.Sprint(left.Names()), "leaving") {
 		t.Errorf("%v, %v and %v are left", left.Names(), left.Pins, agents)
 	}
 }

@@ -50,6 +50,8 @@ type Machine struct {
 	Age time.Duration
 	// Outsider puts it in the account and region, but in no pool.
 	Outsider bool
+	// Specialized, on Azure, makes it from an image that was not generalized, so that it has no osProfile.
+	Specialized bool
 }
 
 // Fault is a way in which the API that describes instances misbehaves.

@@ -67,7 +67,12 @@ func (n ClusterNode) Is(i cloud.Instance) bool {
 
 // Gone reports whether an instance that was listed at the given time no longer exists.
 func Gone(i cloud.Instance, listed, now time.Time) bool {
-	return i.State == cloud.Gone || i.State == cloud.Unlisted && now.Sub(listed) > listingDelay
+	return i.State == cloud.Gone || i.Absent && Missed(i, listed, now)
+}
+
+// Missed reports whether the API misses an instance that it should list by now. It is gone if that stays so.
+func Missed(i cloud.Instance, listed, now time.Time) bool {
+	return i.State == cloud.NotFound || i.State == cloud.Unlisted && now.Sub(listed) > listingDelay
 }
 
 // DecideInstance judges a cloud machine. The first rule that applies decides. Its
@@ -78,7 +83,9 @@ func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Ma
 	isNode := len(own) > 0
 	pin, hasPin := state.Pins[machine.Instance()]
 	// The host key is trusted if it is pinned or approved. Without a pin, the machine's entries count as one.
-	keyTrusted := pin.Machine == machine || !hasPin && isNode || state.Approvals[machine.Instance()].Machine == machine
+	// An approval ends when another key is pinned after it.
+	approval := state.Approvals[machine.Instance()]
+	keyTrusted := pin.Machine == machine || !hasPin && isNode || approval.Machine == machine && !approval.Time.Before(pin.Time)
 	// A node keeps its name, whatever the cloud or the pool calls it later.
 	var ownName string
 	if isNode {
@@ -92,7 +99,10 @@ func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Ma
 		return Decision{Node: ownName, Refusal: revoked(tombstone), Evict: isNode, Delete: own}, nil
 	}
 	if hasPin && !keyTrusted {
-		return Decision{Refusal: otherKey(machine)}, nil
+		if d, err := checkRecreated(p, machine, pin, f); err != nil || d.Refusal != nil || d.Ask != 0 {
+			return d, err
+		}
+		keyTrusted, ownName = true, pin.Node
 	}
 
 	// What the cloud says. A node keeps working while the cloud does not answer.
@@ -117,6 +127,9 @@ func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Ma
 	}
 
 	// What the policy and the records say of the name, the age and the addresses.
+	if name == "" && f.Now.Sub(vm.Created) > listingDelay {
+		return refuse(noName(pool))
+	}
 	if name == "" {
 		return Decision{}, ErrNotReady
 	}
@@ -155,7 +168,8 @@ func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Ma
 	}
 
 	// Admitted. Each of these writes is followed by another decision.
-	if running && (pin.Machine != machine || !pin.Missed.IsZero()) { // a pin needs the provider ID
+	// A pinned key that is on a newer disk is pinned again, so that no other can claim that disk.
+	if running && (pin.Machine != machine || !pin.Missed.IsZero() || imagedSince(vm.Instance, pin)) { // a pin needs the provider ID
 		next := registry.Pin{Machine: machine, Node: name, ProviderID: vm.ProviderID, Time: f.Now}
 		return Decision{Node: name, Pin: &next, Repin: pin.Machine != identity.Machine{}}, nil
 	}

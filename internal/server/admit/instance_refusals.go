@@ -28,6 +28,12 @@ func otherKey(machine identity.Machine) *attest.Refusal {
 	return needsApproval(machine, "this instance enrolled with another host key")
 }
 
+func otherKeyOnHiddenDisk(machine identity.Machine) *attest.Refusal {
+	refusal := otherKey(machine)
+	refusal.Message += ", and without the permission compute.disks.list the server cannot tell whether it was recreated"
+	return refusal
+}
+
 func tooOld(machine identity.Machine, pool policy.Pool) *attest.Refusal {
 	return needsApproval(machine, fmt.Sprintf("this instance is older than %v, and has never enrolled", yamlfile.Duration(pool.MaxAge)))
 }
@@ -48,7 +54,15 @@ func noPool(machine identity.Machine) *attest.Refusal {
 	return &attest.Refusal{
 		Code:    wire.CodeNoPool,
 		Message: fmt.Sprintf("%s is in no pool", machine),
-		Hint:    "compare its region and group with `pools:` in the server's policy",
+		Hint:    "if this VM should be a node, compare its region and group with `pools:` in the server's policy",
+	}
+}
+
+func noName(pool policy.Pool) *attest.Refusal {
+	return &attest.Refusal{
+		Code:    wire.CodeNoPool,
+		Message: fmt.Sprintf("the cloud's API gives this instance no name of the kind that the pool %s uses", pool.Name),
+		Hint:    "if this VM should be a node, give it a private DNS name on AWS, or a computer name on Azure; on AWS the pool can also have nodeName: instance-id",
 	}
 }
 
@@ -56,7 +70,7 @@ func badName(pool policy.Pool, name string) *attest.Refusal {
 	return &attest.Refusal{
 		Code:    wire.CodeNoPool,
 		Message: fmt.Sprintf("%.253q is not a node name that fits %q, the pattern of the pool %s", name, pool.NamePattern, pool.Name),
-		Hint:    renameHint + ", or change the pool's namePattern",
+		Hint:    "if this VM should be a node, give it another name, or change the pool's namePattern",
 	}
 }
 

@@ -66,7 +66,7 @@ func (a *attestor) describe(ctx context.Context, p *policy.Policy, state *regist
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errCloud, err)
 	}
-	return &cloud.Description{Instance: described, Current: true}, nil
+	return &cloud.Description{Instance: described, Current: true, Recalled: api.Recalled(id)}, nil
 }
 
 // isGone is false for an instance that no pool covers: the cloud cannot be asked about it.

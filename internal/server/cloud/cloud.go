@@ -33,7 +33,7 @@ type ID string
 // State is what the cloud says of an instance.
 type State int
 
-// The states. Only Gone frees a node's name.
+// The states.
 const (
 	// Unlisted is an instance that the API does not know: it is very new, or long gone.
 	Unlisted State = iota
@@ -42,11 +42,26 @@ const (
 	Stopped
 	// Gone is terminated or deleted, as the cloud itself reports.
 	Gone
+	// NotFound is one that is too old to be Unlisted, on a cloud that keeps no record
+	// of deleted instances. A live one may get that answer too, for a moment.
+	NotFound
+)
+
+// Missing reports whether the API did not show the instance.
+func (s State) Missing() bool { return s == Unlisted || s == NotFound }
+
+const (
+	// AbsenceDelay is how long an instance must stay missing to be Absent.
+	AbsenceDelay = 30 * time.Second
+	// MaxSkew is how far the time in a proof from Google may be from the server's clock.
+	MaxSkew = 5 * time.Minute
 )
 
 // Instance is the cloud API's description of a machine. Nothing in it comes from the machine.
 type Instance struct {
 	State State
+	// Absent is set by the Directory once the instance was missing from every answer for AbsenceDelay.
+	Absent bool
 	// Account is the AWS account, GCP project or Azure subscription.
 	Account, Region string
 	// Name is the node name that the cloud's controller manager expects; on AWS, the instance ID.
@@ -58,6 +73,10 @@ type Instance struct {
 	Addresses []netip.Addr
 	// Created is the first launch, which a stop and start does not change.
 	Created time.Time
+	// Imaged is when its boot disk was made from an image, on Google Cloud. It is zero
+	// for any other disk, and if DiskHidden: the server has no right to read it.
+	Imaged     time.Time
+	DiskHidden bool
 	// Groups are memberships that a machine cannot grant itself:
 	//
 	//	aws:   autoscaling-group/NAME, instance-profile/NAME

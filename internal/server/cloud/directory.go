@@ -31,6 +31,8 @@ type Description struct {
 	Instance
 	// Current is false if the cloud may say otherwise by now.
 	Current bool
+	// Recalled, for a caller that is not the instance's node, is what Directory.Recalled says.
+	Recalled time.Time
 }
 
 // Directory answers questions about instances from a cache, and from calls
@@ -50,6 +52,9 @@ type record struct {
 	instance Instance
 	// described is zero until the cloud has answered.
 	described time.Time
+	recalled  time.Time
+	// missed is when the first of the answers came that have all missed the instance.
+	missed time.Time
 	// asked and err are of the last call, and gap is how long that result is reused.
 	asked time.Time
 	err   error
@@ -112,6 +117,7 @@ func (d *Directory) AskAll(ctx context.Context, ids []ID, urgent bool) (map[ID]I
 func (d *Directory) Recall(ctx context.Context, id ID, granted, claimed []netip.Addr) *Description {
 	d.mu.Lock()
 	r := d.record(id)
+	r.recalled = time.Now()
 	known := !r.described.IsZero()
 	changed := len(claimed) > 0 && !containsAll(claimed, granted) ||
 		known && (r.instance.State != Running || !containsAll(r.instance.Addresses, granted) || !containsAll(granted, r.instance.Addresses))
@@ -132,7 +138,14 @@ func (d *Directory) Recall(ctx context.Context, id ID, granted, claimed []netip.
 	if r.described.IsZero() {
 		return nil
 	}
-	return &Description{r.instance, r.err == nil && r.done == nil}
+	return &Description{Instance: r.instance, Current: r.err == nil && r.done == nil}
+}
+
+// Recalled returns the time of the last Recall, which is when the instance's node last attested here, or zero.
+func (d *Directory) Recalled(id ID) time.Time {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.record(id).recalled
 }
 
 // Err returns the error of the last call, or nil if it succeeded.
@@ -231,9 +244,25 @@ func (d *Directory) describe(batch []*record) {
 		}
 		if r.asked, r.err = time.Now(), err; err == nil {
 			r.instance, r.described = instance, r.asked
+			r.noteAbsence()
 		}
 		close(r.done)
 		r.done = nil
+	}
+}
+
+// noteAbsence keeps one wrong answer from making a live instance gone.
+func (r *record) noteAbsence() {
+	switch {
+	case !r.instance.State.Missing():
+		r.missed = time.Time{}
+		return
+	case r.missed.IsZero():
+		r.missed = r.described
+	}
+	left := AbsenceDelay - r.described.Sub(r.missed)
+	if r.instance.Absent = left <= 0; !r.instance.Absent {
+		r.gap = min(r.gap, left)
 	}
 }
 

@@ -147,3 +147,29 @@ func TestOneUnreachableInstanceHidesNoOther(t *testing.T) {
 		t.Errorf("got %v, %v", got, err)
 	}
 }
+
+func TestAnInstanceIsAbsentOnlyOnceItStaysMissing(t *testing.T) {
+	for _, missing := range []cloud.State{cloud.Unlisted, cloud.NotFound} {
+		simulate(t, func(t *testing.T, a *api, d *cloud.Directory) {
+			// The second time shows that a sighting starts the count again.
+			for range 2 {
+				a.answer.State = missing
+				began := time.Now()
+				for ; time.Since(began) < time.Hour; time.Sleep(time.Second) {
+					if i, _ := d.Ask(t.Context(), "a"); i.Absent {
+						break
+					}
+				}
+				if took := time.Since(began); took < cloud.AbsenceDelay || took > cloud.AbsenceDelay+2*time.Second {
+					t.Errorf("state %d: absent after %v", missing, took)
+				}
+				a.answer.State = cloud.Running
+				time.Sleep(time.Minute)
+				if i, err := d.Ask(t.Context(), "a"); err != nil || i.Absent {
+					t.Errorf("got %+v, %v", i, err)
+				}
+				time.Sleep(time.Minute)
+			}
+		})
+	}
+}

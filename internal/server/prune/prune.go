@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/internal/server/policy"
@@ -19,7 +20,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/verify/instance"
 )
 
-// pinGrace is how long the pin of an instance that is merely not listed
+// pinGrace is how long the pin of an instance that is merely missing
 // outlives its entries. Credentials for the wrong account list nothing, and
 // the nodes must come back by themselves once that is fixed.
 const pinGrace = 7 * 24 * time.Hour
@@ -29,6 +30,8 @@ type Leftover struct {
 	Machine identity.Machine
 	// Node is empty if it never enrolled.
 	Node string
+	// pinned is the time of the pin that it had when it was found, if any.
+	pinned time.Time
 	// keep is the pin that stays for now, if any.
 	keep *registry.Pin
 }
@@ -52,31 +55,47 @@ func instancesIn(state *registry.State) []identity.Machine {
 }
 
 // Find asks the clouds about those of SPIRE's instances that a pool covers and
-// that suspect selects. With an error, it still returns what it did find.
+// that suspect selects. It waits to ask again about any that are missing. With
+// an error, it still returns what it did find.
 func Find(ctx context.Context, clouds *instance.Clouds, p *policy.Policy, state *registry.State, suspect func(identity.Machine) bool, urgent bool) (gone []Leftover, err error) {
 	now := time.Now()
 	machines := slices.DeleteFunc(instancesIn(state), func(m identity.Machine) bool {
 		return !suspect(m) || len(state.EntriesOf(m)) == 0 && now.Sub(state.Pins[m.Instance()].Missed) < pinGrace
 	})
 	described, err := Describe(ctx, clouds, p, machines, urgent)
-	for _, machine := range machines {
-		i, answered := described[machine]
-		pin, pinned := state.Pins[machine.Instance()]
-		listed := pin.Time
-		if !pinned {
-			listed = state.Approvals[machine.Instance()].Time
+	doubtful := slices.DeleteFunc(slices.Clone(machines), func(m identity.Machine) bool {
+		i, answered := described[m]
+		return !answered || i.Absent || !admit.Missed(i, listedAt(state, m), now)
+	})
+	if len(doubtful) > 0 {
+		if !retry.Sleep(ctx, cloud.AbsenceDelay) {
+			return nil, context.Cause(ctx)
 		}
-		if !answered || !admit.Gone(i, listed, now) {
+		again, againErr := Describe(ctx, clouds, p, doubtful, urgent)
+		maps.Copy(described, again)
+		err = errors.Join(err, againErr)
+	}
+	for _, machine := range machines {
+		if !admit.Gone(described[machine], listedAt(state, machine), now) {
 			continue
 		}
-		leftover := Leftover{Machine: machine, Node: pin.Node}
-		if i.State == cloud.Unlisted && pinned && pin.Missed.IsZero() {
+		pin, pinned := state.Pins[machine.Instance()]
+		leftover := Leftover{Machine: machine, Node: pin.Node, pinned: pin.Time}
+		if described[machine].Absent && pinned && pin.Missed.IsZero() {
 			pin.Missed = now
 			leftover.keep = &pin
 		}
 		gone = append(gone, leftover)
 	}
 	return gone, err
+}
+
+// listedAt returns a time at which the instance is known to have existed.
+func listedAt(state *registry.State, machine identity.Machine) time.Time {
+	if pin, pinned := state.Pins[machine.Instance()]; pinned {
+		return pin.Time
+	}
+	return state.Approvals[machine.Instance()].Time
 }
 
 // Describe returns what the clouds say of those machines that a pool covers.
@@ -121,6 +140,9 @@ func Remove(ctx context.Context, r *registry.Registry, l Leftover) error {
 	state, err := r.ReadAbout(ctx, l.Machine, "")
 	if err != nil {
 		return err
+	}
+	if pin, ok := state.Pins[l.Machine.Instance()]; ok && !pin.Time.Equal(l.pinned) {
+		return nil // it has enrolled since, as one does that is recreated under its ID
 	}
 	if err := r.Delete(ctx, state.EntriesOf(l.Machine)...); err != nil {
 		return err

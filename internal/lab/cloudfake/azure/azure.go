@@ -63,10 +63,11 @@ var _ cloudfake.Cloud = (*Cloud)(nil)
 type vm struct {
 	uuid, name, computerName, resourceID string
 
-	layout    Layout
-	created   time.Time
-	state     cloud.State
-	addresses []netip.Addr
+	layout      Layout
+	specialized bool
+	created     time.Time
+	state       cloud.State
+	addresses   []netip.Addr
 
 	reads, metadataRequests *rate.Limiter
 	// metadataFaults are the statuses of the next replies, and stale counts the documents to repeat.
@@ -115,7 +116,7 @@ func (c *Cloud) LaunchAs(layout Layout, machine cloudfake.Machine) (cloud.ID, cl
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	v := &vm{
-		uuid: newUUID(), name: machine.Name, computerName: machine.Name, layout: layout,
+		uuid: newUUID(), name: machine.Name, computerName: machine.Name, layout: layout, specialized: machine.Specialized,
 		resourceID: resourceID("Microsoft.Compute/virtualMachines", machine.Name),
 		created:    time.Now().Add(-machine.Age).UTC().Truncate(time.Second),
 		state:      cloud.Running, addresses: slices.Clone(machine.Addresses),
@@ -133,6 +134,9 @@ func (c *Cloud) LaunchAs(layout Layout, machine cloudfake.Machine) (cloud.ID, cl
 		groups = []string{strings.ToLower("scale-set/" + group + "/" + flexibleSet)}
 	case Standalone:
 		v.computerName = "host-" + v.uuid[:8]
+	}
+	if v.specialized {
+		v.computerName = "imaged-host"
 	}
 	id := cloud.ID(azurewire.VM{Resource: must(azurewire.ParseResource(v.resourceID)), UUID: v.uuid}.ID())
 	c.vms[id], c.places[strings.ToLower(v.resourceID)] = v, v

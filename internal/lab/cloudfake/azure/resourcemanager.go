@@ -121,6 +121,9 @@ func (c *Cloud) getVM(r *http.Request, path string) (int, object) {
 		"vmId": v.uuid, "provisioningState": "Succeeded",
 		"osProfile": object{"computerName": v.computerName}, "networkProfile": object{"networkInterfaces": references},
 	}
+	if v.specialized {
+		delete(properties, "osProfile")
+	}
 	if r.URL.Query().Get("api-version") >= "2021-11-01" {
 		properties["timeCreated"] = v.created.Format("2006-01-02T15:04:05.0000000-07:00")
 	}
@@ -129,7 +132,7 @@ func (c *Cloud) getVM(r *http.Request, path string) (int, object) {
 		if v.state == cloud.Stopped {
 			power = "PowerState/deallocated"
 		}
-		properties["instanceView"] = object{"statuses": []object{{"code": "ProvisioningState/succeeded"}, {"code": power}}}
+		properties["instanceView"] = object{"computerName": v.computerName, "statuses": []object{{"code": "ProvisioningState/succeeded"}, {"code": power}}}
 	}
 	id := v.resourceID
 	if v.layout == Flexible {

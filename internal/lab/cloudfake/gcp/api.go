@@ -44,6 +44,7 @@ func (c *Cloud) API() http.Handler {
 	mux.HandleFunc("POST "+tokenPath, c.serveToken)
 	mux.Handle("GET "+base+"/zones/{zone}/instances", c.method(listRequests, c.listInstances))
 	mux.Handle("GET "+base+"/zones/{zone}/instances/{instance}", c.method(getRequests, c.getInstance))
+	mux.Handle("GET "+base+"/zones/{zone}/disks", c.method(listRequests, c.listDisks))
 	mux.Handle("POST "+base+"/zones/{zone}/instanceGroupManagers/{group}/listManagedInstances", c.method(otherRequests, c.listMembers))
 	mux.Handle("POST "+base+"/regions/{region}/instanceGroupManagers/{group}/listManagedInstances", c.method(otherRequests, c.listMembers))
 	return mux

@@ -20,6 +20,8 @@ const maxResults = 500
 // Compute Engine writes its times in that of California.
 var pacific = time.FixedZone("", -8*60*60)
 
+func timestamp(t time.Time) string { return t.In(pacific).Format("2006-01-02T15:04:05.000-07:00") }
+
 func (m *machine) listed() bool {
 	return m != nil && (m.state == cloud.Running || m.state == cloud.Stopped)
 }
@@ -47,7 +49,9 @@ func (m *machine) resource() object {
 	}
 	return object{
 		"kind": "compute#instance", "id": m.number, "name": m.name, "status": status, "selfLink": m.url(),
-		"creationTimestamp": m.created.In(pacific).Format("2006-01-02T15:04:05.000-07:00"),
+		"creationTimestamp": timestamp(m.created),
+		// The boot disk comes last, to catch a reader that takes the first.
+		"disks":             []object{{"boot": false, "source": m.diskURL() + "-data"}, {"boot": true, "source": m.diskURL()}},
 		"networkInterfaces": []object{first, {"name": "nic1", "networkIP": "198.51.100.7"}},
 		"serviceAccounts":   []object{{"email": m.account}},
 		// An outsider has this too: whoever makes a VM can write it.

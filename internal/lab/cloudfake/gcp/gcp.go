@@ -40,11 +40,12 @@ type Cloud struct {
 	// members are the group's, in the order of their launch.
 	members []*machine
 	// signingKeys are the published ones. The last signs.
-	signingKeys  []*key
-	tokenURLs    map[string]bool
-	accessTokens map[string]time.Time
-	fault        cloudfake.Fault
-	calls        map[metric][]time.Time
+	signingKeys    []*key
+	tokenURLs      map[string]bool
+	accessTokens   map[string]time.Time
+	fault          cloudfake.Fault
+	disksForbidden bool
+	calls          map[metric][]time.Time
 }
 
 var _ cloudfake.Cloud = (*Cloud)(nil)
@@ -54,6 +55,7 @@ type machine struct {
 	created                     time.Time
 	state                       cloud.State
 	addresses                   []netip.Addr
+	disk                        disk
 }
 
 // New returns a project with no machines.
@@ -100,6 +102,7 @@ func (c *Cloud) Launch(spec cloudfake.Machine) (cloud.ID, cloud.Instance) {
 		state:     cloud.Running,
 		addresses: primary(spec.Addresses),
 	}
+	m.disk = disk{created: m.created}
 	if m.name == "" {
 		m.name = groupName + "-" + m.number[11:]
 	}
@@ -125,6 +128,7 @@ func (c *Cloud) Launch(spec cloudfake.Machine) (cloud.ID, cloud.Instance) {
 		ProviderID: "gce://" + project + "/" + m.zone + "/" + m.name,
 		Addresses:  slices.Clone(m.addresses),
 		Created:    m.created,
+		Imaged:     m.disk.created,
 		Groups:     append(groups, "service-account/"+m.account),
 	}
 }

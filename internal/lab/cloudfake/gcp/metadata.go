@@ -10,9 +10,12 @@ import (
 
 // Metadata still serves a machine that is stopped or gone, so that a test can show its proof to be refused.
 func (c *Cloud) Metadata(id cloud.ID) http.Handler {
-	c.mu.Lock()
-	m := *c.machines[id]
-	c.mu.Unlock()
+	current := func() machine {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return *c.machines[id]
+	}
+	m := current()
 
 	mux := http.NewServeMux()
 	for key, value := range map[string]string{
@@ -32,7 +35,7 @@ func (c *Cloud) Metadata(id cloud.ID) http.Handler {
 		case format != "" && format != "standard" && format != "full":
 			http.Error(w, "invalid format parameter", http.StatusBadRequest)
 		default:
-			fmt.Fprint(w, c.Sign(m.claims(audience, format == "full")))
+			fmt.Fprint(w, c.Sign(current().claims(audience, format == "full")))
 		}
 	})
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -109,7 +109,7 @@ func (p *provider) siteOf(instance awswire.Evidence) (*site, error) {
 		return nil, &attest.Refusal{
 			Code:    wire.CodeNoPool,
 			Message: fmt.Sprintf("no pool is in AWS account %s, region %s", instance.Account, instance.Region),
-			Hint:    "add one under `pools:` in the server's policy",
+			Hint:    "if this VM should be a node, add a pool under `pools:` in the server's policy",
 		}
 	}
 	return s, nil

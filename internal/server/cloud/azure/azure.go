@@ -149,7 +149,7 @@ func (p *provider) describe(ctx context.Context, vm azurewire.VM) (cloud.Instanc
 	// Azure keeps no record of a deleted VM. But Verify gives out an ID only
 	// once the VM is listed, so one that is missing now is not merely new.
 	if errors.Is(err, errNotFound) || err == nil && !found.is(vm) {
-		return cloud.Instance{State: cloud.Gone, Account: vm.Subscription}, nil
+		return cloud.Instance{State: cloud.NotFound, Account: vm.Subscription}, nil
 	}
 	if err != nil {
 		return cloud.Instance{}, err
@@ -216,6 +216,6 @@ func refuse(code, format string, args ...any) *attest.Refusal {
 
 func noPool(r azurewire.Resource) error {
 	refusal := refuse(wire.CodeNoPool, "%s is in no pool", r.Path())
-	refusal.Hint = "add a pool for its subscription, region, and scale set or resource group to the server's policy"
+	refusal.Hint = "if this VM should be a node, add a pool for its subscription, region, and scale set or resource group to the server's policy"
 	return refusal
 }

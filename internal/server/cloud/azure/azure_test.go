@@ -47,6 +47,23 @@ func TestAVMIsDescribedAsTheControllerManagerExpects(t *testing.T) {
 	}
 }
 
+func TestAVMWithNoOSProfileIsNamedAfterItsResource(t *testing.T) {
+	simulate(t, func(t *testing.T, b *bench) {
+		b.admit(wholeGroup)
+		for layout, want := range map[fake.Layout]string{fake.Uniform: "workers-1", fake.Flexible: "flexible-1f0a"} {
+			id, _ := b.cloud.LaunchAs(layout, cloudfake.Machine{Name: "Flexible_1f0a", Specialized: true})
+			if got, err := b.describe(id); err != nil || got.Name != want {
+				t.Errorf("got %q, %v; want %s", got.Name, err, want)
+			}
+		}
+	})
+}
+
+func TestASignerCAFileWithoutEndIsRefused(t *testing.T) {
+	_, err := New(cloud.Config{Settings: cloud.Settings{SignerCAFile: "/dev/zero"}, Client: &http.Client{}})
+	wantFault(t, err, "not a plain file")
+}
+
 func TestAVMCannotNameAnotherVMsResourceID(t *testing.T) {
 	simulate(t, func(t *testing.T, b *bench) {
 		outsider, _ := b.cloud.Launch(cloudfake.Machine{Name: "outsider", Outsider: true})
@@ -138,7 +155,7 @@ func TestDescribeFollowsAVMThroughItsLife(t *testing.T) {
 		b.spoilAt, b.spoil = vmURL, rewrite(strings.NewReplacer(`"Succeeded"`, `"Deleting"`).Replace)
 		b.wantState(b.id, cloud.Stopped)
 		b.cloud.SetState(b.id, cloud.Gone)
-		b.wantState(b.id, cloud.Gone)
+		b.wantState(b.id, cloud.NotFound)
 	})
 }
 
@@ -149,7 +166,7 @@ func TestAVMIsGoneOnceAnotherHasItsResourceID(t *testing.T) {
 		b.mustAttest(old)
 		replacement, _ := b.cloud.LaunchAs(fake.Standalone, cloudfake.Machine{Name: "web"})
 		b.mustAttest(replacement)
-		b.wantState(old, cloud.Gone)
+		b.wantState(old, cloud.NotFound)
 		b.wantState(replacement, cloud.Running)
 	})
 }

@@ -113,11 +113,15 @@ func TestEachPartitionHasItsOwnEndpointsAndSigner(t *testing.T) {
 }
 
 func TestBadSettingsAreNamed(t *testing.T) {
+	empty := t.TempDir() + "/empty.pem"
+	if err := os.WriteFile(empty, nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
 	for want, settings := range map[string]cloud.Settings{
 		"no Azure partition":   {Partition: "aws-cn"},
 		"not an https URL":     {APIEndpoint: "http://" + fakeHost},
 		"reading signerCAFile": {SignerCAFile: t.TempDir()},
-		"no PEM certificate":   {SignerCAFile: os.DevNull},
+		"no PEM certificate":   {SignerCAFile: empty},
 	} {
 		run(t, want, func(t *testing.T, b *bench) {
 			b.config.Settings = settings

@@ -9,7 +9,6 @@ import (
 	"maps"
 	"net/http"
 	"net/url"
-	"os"
 	"path"
 	"regexp"
 	"slices"
@@ -20,6 +19,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/cloud"
 )
@@ -65,7 +65,7 @@ func newIssuers(config cloud.Config, partition partition) (*issuers, error) {
 		return nil, fmt.Errorf("reading the system's roots: %w", err)
 	}
 	if config.SignerCAFile != "" {
-		bundle, err := os.ReadFile(config.SignerCAFile)
+		bundle, err := plainfile.Read(config.SignerCAFile)
 		if err != nil {
 			return nil, fmt.Errorf("reading signerCAFile: %w", err)
 		}

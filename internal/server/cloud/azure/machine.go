@@ -23,7 +23,8 @@ type machine struct {
 		VMID              string
 		ProvisioningState string
 		TimeCreated       time.Time
-		OSProfile         struct{ ComputerName string }
+		// OSProfile is nil if the image is a specialized one.
+		OSProfile *struct{ ComputerName string }
 		// VirtualMachineScaleSet is set in a flexible scale set.
 		VirtualMachineScaleSet struct{ ID string }
 		NetworkProfile         struct{ NetworkInterfaces []networkInterface }
@@ -83,11 +84,20 @@ func (m machine) describe(r azurewire.Resource) cloud.Instance {
 		group, set = flexible[1], flexible[2]
 	}
 	if set != "" {
-		instance.Name = strings.ToLower(m.Properties.OSProfile.ComputerName)
+		instance.Name = strings.ToLower(m.nameInScaleSet())
 		instance.Groups = []string{azurewire.ScaleSetGroup(group, set)}
 	}
 	instance.Groups = append(instance.Groups, azurewire.ResourceGroup(r.Group))
 	return instance
+}
+
+// nameInScaleSet never takes the instance view's computerName: the guest
+// reports that, and all VMs from one specialized image have the same.
+func (m machine) nameInScaleSet() string {
+	if profile := m.Properties.OSProfile; profile != nil {
+		return profile.ComputerName
+	}
+	return strings.ReplaceAll(m.Name, "_", "-") // SCALE-SET_NUMBER is no node name
 }
 
 func (m machine) deleting() bool {

@@ -21,7 +21,7 @@ const (
 	maxPages     = 10_000
 
 	// A whole instance includes its metadata, which may be large and hold secrets.
-	instanceFields = "id,name,status,creationTimestamp,serviceAccounts(email),networkInterfaces(networkIP,ipv6Address,ipv6AccessConfigs(externalIpv6))"
+	instanceFields = "id,name,status,creationTimestamp,disks(boot,source),serviceAccounts(email),networkInterfaces(networkIP,ipv6Address,ipv6AccessConfigs(externalIpv6))"
 )
 
 // compute is a client of Compute Engine's REST API. It does not retry: a
@@ -50,10 +50,10 @@ type member struct {
 	URL string `json:"instance"`
 }
 
-type page struct {
-	Instances []resource `json:"items"`
-	Members   []member   `json:"managedInstances"`
-	Next      string     `json:"nextPageToken"`
+type page[Item any] struct {
+	Items   []Item   `json:"items"`
+	Members []member `json:"managedInstances"`
+	Next    string   `json:"nextPageToken"`
 }
 
 func (at place) zonePath() string   { return "projects/" + at.project + "/zones/" + at.zone }
@@ -65,30 +65,30 @@ func (c *compute) get(ctx context.Context, at place, instance string) (resource,
 }
 
 func (c *compute) list(ctx context.Context, at place, numbers []string) ([]resource, error) {
-	all, err := c.pages(ctx, http.MethodGet, at.zonePath()+"/instances", url.Values{
+	all, err := pages[resource](ctx, c, http.MethodGet, at.zonePath()+"/instances", url.Values{
 		"filter": {"(id = " + strings.Join(numbers, ") OR (id = ") + ")"},
 		"fields": {"nextPageToken,items(" + instanceFields + ")"},
 	})
-	return all.Instances, err
+	return all.Items, err
 }
 
 func (c *compute) members(ctx context.Context, groupPath string) ([]member, error) {
-	all, err := c.pages(ctx, http.MethodPost, groupPath+"/listManagedInstances", url.Values{
+	all, err := pages[member](ctx, c, http.MethodPost, groupPath+"/listManagedInstances", url.Values{
 		"fields": {"nextPageToken,managedInstances(id,instance)"},
 	})
 	return all.Members, err
 }
 
 // pages joins all the pages of a list. An empty page need not be the last.
-func (c *compute) pages(ctx context.Context, method, path string, query url.Values) (page, error) {
-	var all page
+func pages[Item any](ctx context.Context, c *compute, method, path string, query url.Values) (page[Item], error) {
+	var all page[Item]
 	seen := map[string]bool{}
 	for range maxPages {
-		one, err := call[page](ctx, c, c.lists, method, path, query)
+		one, err := call[page[Item]](ctx, c, c.lists, method, path, query)
 		if err != nil {
-			return page{}, err
+			return page[Item]{}, err
 		}
-		all.Instances = append(all.Instances, one.Instances...)
+		all.Items = append(all.Items, one.Items...)
 		all.Members = append(all.Members, one.Members...)
 		if one.Next == "" {
 			return all, nil
@@ -99,7 +99,7 @@ func (c *compute) pages(ctx context.Context, method, path string, query url.Valu
 		seen[one.Next] = true
 		query.Set("pageToken", one.Next)
 	}
-	return page{}, fmt.Errorf("asking Compute Engine for %s: the pages do not end", path)
+	return page[Item]{}, fmt.Errorf("asking Compute Engine for %s: the pages do not end", path)
 }
 
 func call[T any](ctx context.Context, c *compute, limiter *rate.Limiter, method, path string, query url.Values) (T, error) {
@@ -125,8 +125,8 @@ func call[T any](ctx context.Context, c *compute, limiter *rate.Limiter, method,
 		switch {
 		case failure.status == http.StatusUnauthorized:
 			c.login.forget()
-		case failure.reason == "forbidden": // throttling is a 403 too
-			err = hint.Wrap(err, "grant the server compute.instances.get, compute.instances.list and compute.instanceGroupManagers.get in that project")
+		case isForbidden(failure):
+			err = hint.Wrap(err, "grant the server compute.instances.get, compute.instances.list, compute.disks.list and compute.instanceGroupManagers.get in that project")
 		}
 	}
 	return reply, fmt.Errorf("asking Compute Engine for %s: %w", path, err)

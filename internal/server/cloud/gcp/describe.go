@@ -45,10 +45,11 @@ func (p *provider) lookUp(ctx context.Context, at place, numbers []string, resou
 	if err != nil {
 		return err
 	}
+	var existing []*resource
 	for _, number := range numbers {
 		id := gcpwire.Instance{Project: at.project, Zone: at.zone, Number: number}
 		if i := slices.IndexFunc(listed, func(r resource) bool { return r.ID == number }); i >= 0 {
-			resources[id] = &listed[i]
+			resources[id], existing = &listed[i], append(existing, &listed[i])
 			continue
 		}
 		// Absence from a list is not enough to evict a node.
@@ -60,10 +61,10 @@ func (p *provider) lookUp(ctx context.Context, at place, numbers []string, resou
 		case found.ID != number:
 			return fmt.Errorf("the Compute Engine API was asked for %s, and described the instance %.30q", id, found.ID)
 		default:
-			resources[id] = &found
+			resources[id], existing = &found, append(existing, &found)
 		}
 	}
-	return nil
+	return p.compute.addBootDisks(ctx, at, existing)
 }
 
 func (p *provider) describe(ctx context.Context, id gcpwire.Instance, found *resource, current *lookup) (cloud.Instance, error) {
@@ -94,8 +95,8 @@ func (p *provider) describe(ctx context.Context, id gcpwire.Instance, found *res
 }
 
 // describeAbsent judges an instance for which the API answers "not found".
-// Compute Engine keeps no record of a deleted one, so that answer means
-// gone, unless something shows that the instance is only new.
+// Compute Engine keeps no record of a deleted one, so that answer
+// stands, unless something shows that the instance is only new.
 func (p *provider) describeAbsent(ctx context.Context, id gcpwire.Instance, current *lookup) (cloud.Instance, error) {
 	at := placeOf(id)
 	groups, err := p.groupsAt(ctx, at, current, 0)
@@ -105,5 +106,5 @@ func (p *provider) describeAbsent(ctx context.Context, id gcpwire.Instance, curr
 	if p.newcomers.awaited(id) || slices.ContainsFunc(groups, func(g *group) bool { return g.numbers[id.Number] }) {
 		return cloud.Instance{State: cloud.Unlisted}, nil
 	}
-	return cloud.Instance{State: cloud.Gone, Account: at.project, Region: at.region()}, nil
+	return cloud.Instance{State: cloud.NotFound, Account: at.project, Region: at.region()}, nil
 }

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/lab/cloudfake"
+	fake "github.com/spirelet/spirelet/internal/lab/cloudfake/gcp"
 	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
@@ -28,6 +29,7 @@ func TestInstanceIsDescribedAsItsControllerManagerExpects(t *testing.T) {
 			ProviderID: "gce://" + path.Dir(string(id)) + "/workers-x7k2",
 			Addresses:  []netip.Addr{netip.MustParseAddr("10.0.0.5"), netip.MustParseAddr("fd20::5")},
 			Created:    time.Now().UTC(),
+			Imaged:     time.Now().UTC(),
 			Groups:     []string{"instance-group/workers", "service-account/nodes@example-project.iam.gserviceaccount.com"},
 		}
 		if got := w.describe(id)[id]; !reflect.DeepEqual(got, want) || !reflect.DeepEqual(launched, want) {
@@ -76,11 +78,11 @@ func TestReusedNameIsAnotherMachine(t *testing.T) {
 		if got := w.describe(successor)[successor]; got.State != cloud.Running || isMember(got) {
 			t.Errorf("the successor is %+v", got)
 		}
-		w.wantState(old, cloud.Gone)
+		w.wantState(old, cloud.NotFound)
 
 		impostor := fmt.Sprintf(`{"id":%q,"name":"a","status":"RUNNING","creationTimestamp":"2000-01-01T00:00:00Z"}`, path.Base(string(successor)))
 		w.edits[listEndpoint] = answer(http.StatusOK, `{"items":[`+impostor+`]}`)
-		w.wantState(old, cloud.Gone)
+		w.wantState(old, cloud.NotFound)
 		w.edits[path.Base(string(old))] = answer(http.StatusOK, impostor)
 		wantFault(t, w.describeError(old), "described the instance")
 	})
@@ -98,7 +100,7 @@ func TestInstanceNotListedYetIsNotGone(t *testing.T) {
 		check(t, w.attest(single))
 		w.wantState(single, cloud.Unlisted)
 		time.Sleep(listingDelay)
-		w.wantState(single, cloud.Gone)
+		w.wantState(single, cloud.NotFound)
 	})
 }
 
@@ -150,8 +152,50 @@ func TestZonalGroupCountsUnlessARegionalOneHasItsName(t *testing.T) {
 			t.Error("a zonal group posed as the regional one")
 		}
 		w.edits["/regions/europe-west1"+group] = answer(http.StatusNotFound, `{"error":{"errors":[{"reason":"notFound"}]}}`)
+		wantFault(t, w.describeError(id), "404")
+		time.Sleep(cloud.AbsenceDelay)
 		if !isMember(w.describe(id)[id]) {
 			t.Error("a zonal group's member is none")
+		}
+	})
+}
+
+func TestOneNotFoundForAGroupPutsNoMemberOut(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		id, _ := w.launch("a")
+		for range 2 {
+			clear(w.edits)
+			if !isMember(w.describe(id)[id]) {
+				t.Error("it is no member")
+			}
+			time.Sleep(groupLifetime)
+			w.edits[membersEndpoint] = answer(http.StatusNotFound, `{"error":{"errors":[{"reason":"notFound"}]}}`)
+			wantFault(t, w.describeError(id), "404")
+		}
+	})
+}
+
+func TestOnlyTheInstancesOwnBootDiskSaysWhenItWasImaged(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		id, _ := w.launch("a")
+		time.Sleep(time.Hour)
+		w.Recreate(id, fake.Recreation{})
+		if got := w.describe(id)[id]; !got.Imaged.Equal(time.Now()) || got.DiskHidden {
+			t.Errorf("got %+v", got)
+		}
+		for old, with := range map[string]string{`"boot":true`: `"boot":false`, "example-project/zones": "another/zones", `disks/a"`: `disks/a\") OR (name = \"a"`} {
+			w.edits[listEndpoint] = replace(old, with)
+			if got := w.describe(id)[id]; !got.Imaged.IsZero() {
+				t.Errorf("with %s: got %+v", with, got)
+			}
+		}
+		clear(w.edits)
+		w.edits[disksEndpoint] = answer(http.StatusForbidden, `{"error":{"errors":[{"reason":"rateLimitExceeded"}]}}`)
+		wantFault(t, w.describeError(id), "rateLimitExceeded")
+		clear(w.edits)
+		w.ForbidDisks()
+		if got := w.describe(id)[id]; got.State != cloud.Running || !got.Imaged.IsZero() || !got.DiskHidden {
+			t.Errorf("without the permission: got %+v", got)
 		}
 	})
 }
@@ -174,11 +218,11 @@ func TestBatchCostsARequestAZoneAndPagesAreFollowed(t *testing.T) {
 			if got := w.describe(slices.Collect(maps.Keys(fleet))...); !reflect.DeepEqual(got, fleet) {
 				t.Errorf("fault %d: the %d instances described differ from the fleet", fault, len(got))
 			}
-			if fault == cloudfake.NoFault && len(w.requests) != 5 {
-				t.Errorf("%d requests, want one for a token, one for the group and three for the zones", len(w.requests))
+			if fault == cloudfake.NoFault && len(w.requests) != 8 {
+				t.Errorf("%d requests, want one for a token, one for the group and two for each zone", len(w.requests))
 			}
 		}
-		if gets := w.count("") - w.count(listEndpoint) - w.count(membersEndpoint) - w.count(tokenEndpoint); gets != 0 {
+		if gets := w.count("") - w.count(listEndpoint) - w.count(membersEndpoint) - w.count(tokenEndpoint) - w.count(disksEndpoint); gets != 0 {
 			t.Errorf("%d instances were asked for singly", gets)
 		}
 		w.edits[listEndpoint] = answer(http.StatusOK, `{"nextPageToken":"again"}`)

@@ -46,7 +46,7 @@ func TestBrokenReplyFromAnyEndpointIsAClearFault(t *testing.T) {
 			"404": answer(http.StatusNotFound, "<html>"),
 		}
 		for endpoint, want := range map[string]string{
-			keysEndpoint: "signing keys", tokenEndpoint: "signing in", listEndpoint: listEndpoint, getEndpoint: getEndpoint, membersEndpoint: membersEndpoint,
+			keysEndpoint: "signing keys", tokenEndpoint: "signing in", listEndpoint: listEndpoint, getEndpoint: getEndpoint, membersEndpoint: membersEndpoint, disksEndpoint: disksEndpoint,
 		} {
 			for name, breakage := range breakages {
 				w.restart()

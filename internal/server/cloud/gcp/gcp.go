@@ -74,9 +74,11 @@ func New(config cloud.Config) (cloud.Provider, error) {
 	}, nil
 }
 
-// Limits count a request for each of a region's zones and one for a group.
+// Limits count two requests for each of a region's zones and one for a group.
 // When a batch needs more, compute's own limiters hold the rate.
-func (*provider) Limits() cloud.Limits { return cloud.Limits{Batch: 100, Interval: time.Second} }
+func (*provider) Limits() cloud.Limits {
+	return cloud.Limits{Batch: 100, Interval: 1200 * time.Millisecond}
+}
 
 // ParseID takes PROJECT/ZONE/NUMBER, or asks the API which instance now has
 // the provider ID gce://PROJECT/ZONE/NAME.

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/spirelet/spirelet/internal/server/cloud"
 )
 
 // groupLifetime is how long an instance that left its group may still count as a member.
@@ -20,6 +22,8 @@ type group struct {
 	creating map[string]bool
 	// lookup is the call of Describe that asked.
 	lookup *lookup
+	// missed is when the API first failed to find it since this list.
+	missed time.Time
 }
 
 // lookup is one call of Describe. It reads each group at most once.
@@ -41,6 +45,20 @@ func (c *groupCache) store(path string, g *group) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.byPath[path] = g
+}
+
+// vanishing notes that a group was not found, and reports whether it existed until lately.
+func (c *groupCache) vanishing(path string) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	last := c.byPath[path]
+	if last == nil || !last.exists {
+		return false
+	}
+	if last.missed.IsZero() {
+		last.missed = time.Now()
+	}
+	return time.Since(last.missed) < cloud.AbsenceDelay
 }
 
 // groupsAt returns the pools' groups that can have members in a zone.
@@ -74,7 +92,8 @@ func (p *provider) group(ctx context.Context, location, name string, current *lo
 	}
 	found := &group{name: name, numbers: map[string]bool{}, creating: map[string]bool{}, lookup: current}
 	members, err := p.compute.members(ctx, path)
-	if err != nil && !isNotFound(err) {
+	// One wrong "not found" must not put all the members out of their pool.
+	if err != nil && (!isNotFound(err) || p.groups.vanishing(path)) {
 		return nil, err
 	}
 	found.exists = err == nil

@@ -35,6 +35,12 @@ func isNotFound(err error) bool {
 	return ok && e.status == http.StatusNotFound && e.reason == "notFound"
 }
 
+// isForbidden goes by the reason, since throttling is a 403 too.
+func isForbidden(err error) bool {
+	e, ok := errors.AsType[*statusError](err)
+	return ok && e.reason == "forbidden"
+}
+
 // fetchJSON decodes a reply of at most limit bytes into the struct that into points to.
 func fetchJSON[T any](client *http.Client, request *http.Request, limit int, into *T) (http.Header, error) {
 	response, body, err := cloud.Fetch(client, request, limit)

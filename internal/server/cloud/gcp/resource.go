@@ -11,10 +11,14 @@ import (
 
 // resource is an instance, in the API's format.
 type resource struct {
-	ID              string    `json:"id"`
-	Name            string    `json:"name"`
-	Status          string    `json:"status"`
-	Created         time.Time `json:"creationTimestamp"`
+	ID      string    `json:"id"`
+	Name    string    `json:"name"`
+	Status  string    `json:"status"`
+	Created time.Time `json:"creationTimestamp"`
+	Disks   []struct {
+		Boot   bool   `json:"boot"`
+		Source string `json:"source"`
+	} `json:"disks"`
 	ServiceAccounts []struct {
 		Email string `json:"email"`
 	} `json:"serviceAccounts"`
@@ -25,6 +29,10 @@ type resource struct {
 			Address netip.Addr `json:"externalIpv6"`
 		} `json:"ipv6AccessConfigs"`
 	} `json:"networkInterfaces"`
+
+	// These are set by addBootDisks.
+	imaged     time.Time
+	diskHidden bool
 }
 
 // describe returns all but the instance's groups, since an instance's own record of those can be forged.
@@ -40,6 +48,8 @@ func (r resource) describe(at place) (cloud.Instance, error) {
 		ProviderID: "gce://" + at.project + "/" + at.zone + "/" + r.Name,
 		Addresses:  r.addresses(),
 		Created:    r.Created.UTC(),
+		Imaged:     r.imaged,
+		DiskHidden: r.diskHidden,
 	}
 	for _, account := range r.ServiceAccounts {
 		instance.Groups = append(instance.Groups, accountPrefix+account.Email)

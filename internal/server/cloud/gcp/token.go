@@ -16,11 +16,7 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-const (
-	issuer = "https://accounts.google.com"
-	// maxSkew is how far a token's time of issue may be from the server's clock.
-	maxSkew = 5 * time.Minute
-)
+const issuer = "https://accounts.google.com"
 
 type claims struct {
 	jwt.Claims
@@ -46,7 +42,7 @@ func (p *provider) Verify(ctx context.Context, evidence, proof json.RawMessage, 
 		return "", &attest.Refusal{Code: wire.CodeBadEvidence, Message: "the evidence names no instance: " + err.Error()}
 	}
 	if at := placeOf(instance); !p.inScope(at) {
-		return "", &attest.Refusal{Code: wire.CodeNoPool, Message: at.outsideScopes(), Hint: "add a pool for this instance to the server's policy"}
+		return "", &attest.Refusal{Code: wire.CodeNoPool, Message: at.outsideScopes(), Hint: "if this VM should be a node, add a pool for it to the server's policy"}
 	}
 	signed, err := p.open(ctx, proof)
 	if err != nil {
@@ -100,7 +96,7 @@ func (c claims) check(instance gcpwire.Instance, binding attest.Binding, now tim
 		return badProof("is not issued by %s", issuer)
 	case len(c.Audience) != 1 || c.Audience[0] != gcpwire.Audience(binding):
 		return badProof("was made for another exchange")
-	case now.Sub(c.IssuedAt.Time()).Abs() > maxSkew:
+	case now.Sub(c.IssuedAt.Time()).Abs() > cloud.MaxSkew:
 		return wrongTime(badProof("was issued at %s, and the server's time is %s", c.IssuedAt.Time().UTC().Format(time.RFC3339), now.UTC().Format(time.RFC3339)))
 	case !now.Before(c.Expiry.Time()):
 		return wrongTime(badProof("has expired"))

@@ -25,6 +25,7 @@ const (
 	keysEndpoint    = "/certs"
 	tokenEndpoint   = "/token"
 	listEndpoint    = "/instances"
+	disksEndpoint   = "/disks"
 	membersEndpoint = "/listManagedInstances"
 )
 

@@ -9,12 +9,12 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
-	"os"
 	"slices"
 	"sync"
 
 	"golang.org/x/time/rate"
 
+	"github.com/spirelet/spirelet/internal/base/plainfile"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/pkg/attest"
@@ -76,7 +76,7 @@ func (cs *Clouds) Get(kind string, config cloud.Config) (*Cloud, error) {
 		return nil, &attest.Refusal{
 			Code:    wire.CodeNoPool,
 			Message: fmt.Sprintf("the policy has no pool on %.40s", kind),
-			Hint:    "add one under `pools:` in the server's policy",
+			Hint:    "if this VM should be a node, add a pool under `pools:` in the server's policy",
 		}
 	}
 	cs.mu.Lock()
@@ -112,7 +112,7 @@ func newClient(caFile string) (*http.Client, error) {
 	transport := http.DefaultTransport.(*http.Transport).Clone()
 	transport.Proxy, transport.MaxIdleConnsPerHost = proxy, idleConns
 	if caFile != "" {
-		text, err := os.ReadFile(caFile)
+		text, err := plainfile.Read(caFile)
 		if err != nil {
 			return nil, err
 		}

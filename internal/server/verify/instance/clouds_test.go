@@ -3,6 +3,7 @@ package instance
 import (
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 )
 
@@ -20,5 +21,11 @@ func TestTheCloudsClientFollowsNoRedirect(t *testing.T) {
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusFound {
 		t.Errorf("got %s", response.Status)
+	}
+}
+
+func TestATLSCAFileWithoutEndIsRefused(t *testing.T) {
+	if _, err := newClient("/dev/zero"); err == nil || !strings.Contains(err.Error(), "not a plain file") {
+		t.Errorf("got %v", err)
 	}
 }
