@@ -15,6 +15,8 @@ import (
 // CSRPath is the collection of CertificateSigningRequests.
 const CSRPath = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
 
+const clientSigner = "kubernetes.io/kube-apiserver-client-kubelet"
+
 // CSR is the part of a CertificateSigningRequest that spirelet uses.
 type CSR struct {
 	APIVersion string `json:"apiVersion"`
@@ -44,6 +46,10 @@ func KubeletSubject(node string) pkix.Name {
 
 // KubeletCSR returns the request that a bootstrapping kubelet sends for a client certificate.
 func KubeletCSR(node string, key crypto.Signer) (Request, error) {
+	return newCSR(node, key, clientSigner, "client auth")
+}
+
+func newCSR(node string, key crypto.Signer, signer, usage string) (Request, error) {
 	der, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{Subject: KubeletSubject(node)}, key)
 	if err != nil {
 		return Request{}, err
@@ -51,19 +57,27 @@ func KubeletCSR(node string, key crypto.Signer) (Request, error) {
 	csr := CSR{APIVersion: "certificates.k8s.io/v1", Kind: "CertificateSigningRequest"}
 	csr.Metadata.GenerateName = "node-csr-"
 	csr.Spec.Request = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE REQUEST", Bytes: der})
-	csr.Spec.SignerName = "kubernetes.io/kube-apiserver-client-kubelet"
-	csr.Spec.Usages = []string{"digital signature", "client auth"}
+	csr.Spec.SignerName = signer
+	csr.Spec.Usages = []string{"digital signature", usage}
 	body, err := json.Marshal(csr)
 	return Request{Method: http.MethodPost, Path: CSRPath, Body: body}, err
 }
 
 // DryRunCSR returns a request that asks whether its sender may send the node's CSR.
-func DryRunCSR(node string) (Request, error) {
+func DryRunCSR(node string) (Request, error) { return dryRun(node, clientSigner, "client auth") }
+
+// DryRunServingCSR asks that of a serving certificate, which only the policy against CSRs denies. That
+// of `enforce` would deny a client's too, and of two denials the API server reports one at random.
+func DryRunServingCSR(node string) (Request, error) {
+	return dryRun(node, "kubernetes.io/kubelet-serving", "server auth")
+}
+
+func dryRun(node, signer, usage string) (Request, error) {
 	key, err := identity.NewKey()
 	if err != nil {
 		return Request{}, err
 	}
-	request, err := KubeletCSR(node, key)
+	request, err := newCSR(node, key, signer, usage)
 	request.Path += "?dryRun=All"
 	return request, err
 }

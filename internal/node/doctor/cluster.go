@@ -36,21 +36,21 @@ func checkAPIServer(ctx context.Context, n *node) (string, error) {
 	return granted.APIServer + " knows us as " + user, api.Confirm(ctx, user)
 }
 
-// checkAdmission sends, as a dry run, the CSR with which a thief could trade this certificate for a long-lived one.
+// checkAdmission sends, as a dry run, a CSR with which a thief could trade this certificate for a long-lived one.
 func checkAdmission(ctx context.Context, n *node) (string, error) {
 	granted, api, err := n.cluster()
 	if err != nil {
 		return "", err
 	}
-	renewal, err := kubeapi.DryRunCSR(granted.Node)
+	probe, err := kubeapi.DryRunServingCSR(granted.Node)
 	if err != nil {
 		return "", err
 	}
-	return judgeAdmission(api.Do(ctx, renewal, nil))
+	return judgeAdmission(api.Do(ctx, probe, nil))
 }
 
 // ourDenial is a protocol marker: only the text of the API server's denial names the admission policy.
-const ourDenial = "ValidatingAdmissionPolicy 'spirelet-"
+const ourDenial = "ValidatingAdmissionPolicy '" + layout.NoCSRPolicy + "'"
 
 func judgeAdmission(answer error) (string, error) {
 	switch status, answered := errors.AsType[*kubeapi.StatusError](answer); {

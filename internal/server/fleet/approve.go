@@ -74,7 +74,7 @@ func (f *Fleet) resolve(ctx context.Context, p *policy.Policy, state *registry.S
 	}
 	machine = instance.Machine(row.Kind, id, row.HostKey)
 	if !inPoolScope(p, machine) {
-		return machine, hint.Wrap(fmt.Errorf("no pool is in the account and region of %s", machine), "an approval does not replace a pool: add one to the policy")
+		return machine, hint.Wrap(fmt.Errorf("no pool is in the account and region of %s", machine), "if this VM should be a node, add a pool to the policy: an approval does not replace one")
 	}
 	if state.Revoked(machine) {
 		return machine, hint.Wrap(fmt.Errorf("%s is revoked", machine), "if it can be trusted again, run `spirelet-server readmit %s`", machine)

@@ -2,7 +2,6 @@ package health
 
 import (
 	"context"
-	"encoding/json"
 	"maps"
 	"slices"
 	"time"
@@ -48,7 +47,7 @@ func (o Observer) AskCluster(ctx context.Context, f Facts) (c Cluster) {
 		if err != nil {
 			return err
 		}
-		request, err := probeCSR()
+		request, err := kubeapi.DryRunServingCSR(probeNode)
 		if err != nil {
 			return err
 		}
@@ -60,22 +59,6 @@ func (o Observer) AskCluster(ctx context.Context, f Facts) (c Cluster) {
 		return api.Do(ctx, request, nil)
 	})
 	return c
-}
-
-// probeCSR is for a serving certificate, which only our policy denies. That of `enforce` would
-// deny a client's too, and of two denials the API server reports one at random.
-func probeCSR() (kubeapi.Request, error) {
-	request, err := kubeapi.DryRunCSR(probeNode)
-	if err != nil {
-		return request, err
-	}
-	var csr kubeapi.CSR
-	if err := json.Unmarshal(request.Body, &csr); err != nil {
-		return request, err
-	}
-	csr.Spec.SignerName, csr.Spec.Usages = "kubernetes.io/kubelet-serving", []string{"digital signature", "server auth"}
-	request.Body, err = json.Marshal(csr)
-	return request, err
 }
 
 // WithCluster adds an answer of AskCluster, which may be from an earlier look.

@@ -44,6 +44,8 @@ func (c Change) Steps() string {
 		lines = c.applySteps(file)
 	case len(c.Identities) > 0:
 		return "A new cluster cannot start from this: a host gets its SVIDs once it has joined. Leave --identity out until then.\n"
+	case c.Identities != nil && c.Before.trustsRoot: // the saved file of a cluster whose API servers have lost their SVIDs
+		lines = []string{"  kubeadm init phase control-plane all --config " + file + "    # on each control-plane host, with your InitConfiguration and --patches"}
 	default:
 		lines = []string{
 			"  kubeadm init phase certs ca --config " + file,

@@ -83,3 +83,10 @@ func TestTheFilesNameStaysOneWordInTheSteps(t *testing.T) {
 		t.Errorf("%s gives kubeadm %q: %v", first, out, err)
 	}
 }
+
+func TestAControlPlaneThatHasLostItsSVIDsIsNotToldToRunKubeadmInit(t *testing.T) {
+	steps := Change{Options: Options{Identities: []identity.Role{}}, Before: Settings{trustsRoot: true}, File: "plain.yaml"}.Steps()
+	if !strings.Contains(steps, "kubeadm init phase control-plane all --config 'plain.yaml'") || strings.Contains(steps, "kubeadm init --config") {
+		t.Error(steps)
+	}
+}
