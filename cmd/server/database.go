@@ -28,7 +28,7 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 	}
 	var password []byte
 	if f.passwordFile != "" {
-		if password, err = readPassword(cmd, f.passwordFile); err != nil {
+		if password, err = readSecret(cmd, f.passwordFile, "the database's password"); err != nil {
 			return d, err
 		}
 	}
@@ -38,7 +38,7 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 	return d, err
 }
 
-func readPassword(cmd *cobra.Command, path string) ([]byte, error) {
+func readSecret(cmd *cobra.Command, path, what string) ([]byte, error) {
 	const maxSize = 64 << 10
 	input, err := openInput(cmd, path)
 	if err != nil {
@@ -47,7 +47,7 @@ func readPassword(cmd *cobra.Command, path string) ([]byte, error) {
 	defer input.Close()
 	password, err := io.ReadAll(io.LimitReader(input, maxSize+1))
 	if len(password) > maxSize {
-		return nil, fmt.Errorf("%s is larger than %d KB, so it is not the database's password", path, maxSize>>10)
+		return nil, fmt.Errorf("%s is larger than %d KB, so it is not %s", path, maxSize>>10, what)
 	}
 	return password, err
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -35,32 +34,37 @@ func initCommand() *cobra.Command {
 	o := host.Options{Lifetimes: policy.DefaultLifetimes()}
 	var domain, from string
 	var database databaseFlags
+	var keys backupKeys
 	var noStart, printOnly bool
 	cmd := &cobra.Command{
 		Use:   "init (--trust-domain NAME --address HOST:PORT --api-server URL | --from FILE)",
 		Short: "Set up and start the server on this host",
 		Long: `  spirelet-server init --trust-domain prod.example --address spire.example:8081 --api-server https://cp.example:6443
+  spirelet-server init --from /root/spirelet.backup --identity-file backup.key
   ssh spire1 spirelet-server backup - | spirelet-server init --from -
 
 Writes a root, an empty policy, SPIRE's configuration and a systemd unit, and
 starts the unit. Running it again keeps every file that exists.
 
 With --from, the root, the policy and the settings are a backup's. That restores
-a lost server or, on PostgreSQL, adds another.
+a lost server or, on PostgreSQL, adds another. The server then revokes again the
+machines that the cluster denies.
 
 With --existing-spire-root, it writes only the policy and a copy of that root,
 for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if from == "-" && database.passwordFile == "-" {
-				return errors.New("--from and --database-password-file cannot both be standard input")
+			fromStdin := slices.DeleteFunc([]string{"from", "database-password-file", "identity-file", "passphrase-file"},
+				func(flag string) bool { return cmd.Flag(flag).Value.String() != "-" })
+			if len(fromStdin) > 1 {
+				return fmt.Errorf("--%s and --%s cannot both be standard input", fromStdin[0], fromStdin[1])
 			}
 			if o.PostgreSQL, err = database.parse(cmd); err != nil {
 				return err
 			}
 			if from != "" {
-				if o.From, err = readBackup(cmd, from); err != nil {
-					return fmt.Errorf("--from: %w", err)
+				if o.From, err = readBackup(cmd, from, keys); err != nil {
+					return err
 				}
 				return runInit(cmd, o, !noStart)
 			}
@@ -106,6 +110,7 @@ for a SPIRE server that you run yourself: see docs/how-to/existing-spire.md.`,
 	flags.StringVar(&o.ExistingRootFile, "existing-spire-root", "", "`file` with the root of a SPIRE server that you run on this host")
 	flags.BoolVar(&noStart, "no-start", false, "write the files, and leave systemd alone")
 	flags.BoolVar(&printOnly, "print", false, "print the first policy, and change nothing")
+	keys.addToInit(cmd)
 	addMetricsAddress(cmd, &o.MetricsAddress)
 	cmd.MarkFlagsRequiredTogether("ca-cert", "ca-key")
 	for _, name := range []string{"trust-domain", "address", "api-server"} {
@@ -165,7 +170,7 @@ func runInit(cmd *cobra.Command, o host.Options, start bool) error {
 		return nil
 	}
 	outage := yamlfile.Duration(lifetime.Outage(p.Lifetimes.Client).Truncate(time.Second))
-	advice := `Keep the file of "spirelet-server backup FILE" safe.`
+	advice := `Keep the file of "spirelet-server backup FILE --recipient AGE-KEY" safe.`
 	if o.ExistingRootFile != "" {
 		advice = "First add the plugins to your SPIRE, as docs/how-to/existing-spire.md shows."
 	}

@@ -12,6 +12,8 @@ import (
 	"slices"
 	"time"
 
+	"filippo.io/age"
+
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
@@ -80,12 +82,20 @@ func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []st
 	return append(text, '\n'), omitted, err
 }
 
-// ReadBackup is ParseBackup for a stream. It stops at the first byte that is not JSON, so a wrong file is not read whole.
-func ReadBackup(r io.Reader) (*Backup, error) {
+// ReadBackup is ParseBackup for a stream, which may be encrypted for one of the identities.
+// It stops at the first byte that is not JSON, so a wrong file is not read whole.
+func ReadBackup(r io.Reader, identities []age.Identity, warn func(format string, args ...any)) (*Backup, error) {
+	r, encrypted, err := decryptBackup(r, identities)
+	if err != nil {
+		return nil, err
+	}
+	if !encrypted && len(identities) > 0 {
+		warn("the backup is not encrypted")
+	}
 	limited := &io.LimitedReader{R: r, N: maxBackupSize + 1}
 	decoder := json.NewDecoder(limited)
 	var text json.RawMessage
-	err := decoder.Decode(&text)
+	err = decoder.Decode(&text)
 	if err == nil {
 		if _, end := decoder.Token(); !errors.Is(end, io.EOF) {
 			err = errors.New("something follows its end")
