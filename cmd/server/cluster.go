@@ -28,20 +28,23 @@ func clusterApplyCommand() *cobra.Command {
   spirelet-server cluster apply --kubeadm-config kubeadm.yaml    # a cluster made without the kube-proxy addon
 
 Run it before the first node joins, and again after an upgrade of spirelet or
-Kubernetes. kube-proxy keeps the cluster's KubeProxyConfiguration.`,
+Kubernetes. kube-proxy keeps the cluster's KubeProxyConfiguration.
+
+--print is for a GitOps tool. It reads no cluster, so kube-proxy's configuration
+and image come from --kubeadm-config. It leaves out the revoked nodes.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := kubeProxyFromPolicy(cmd, &o.KubeProxy); err != nil {
 				return err
 			}
-			client, err := cluster.Connect(c.kubeconfig)
-			if err != nil {
-				return err
-			}
 			if !printOnly {
+				client, err := cluster.Connect(c.kubeconfig)
+				if err != nil {
+					return err
+				}
 				return client.Apply(cmd.Context(), o, c.console(cmd).Report)
 			}
-			manifests, err := client.Manifests(cmd.Context(), o, c.console(cmd).Warn)
+			manifests, err := cluster.Manifests(o, c.console(cmd).Warn)
 			if err != nil {
 				return err
 			}
@@ -56,7 +59,7 @@ Kubernetes. kube-proxy keeps the cluster's KubeProxyConfiguration.`,
 	flags.StringVar(&o.KubeadmConfig, "kubeadm-config", "", "take the KubeProxyConfiguration from this kubeadm `file`")
 	flags.BoolVar(&o.KubeProxy, "kube-proxy", true, "install kube-proxy; on a server host, the policy sets the default")
 	flags.StringVar(&o.Image, "kube-proxy-image", "", "`image` of kube-proxy (default: the cluster's)")
-	flags.BoolVar(&printOnly, "print", false, "print the objects, and change nothing")
+	flags.BoolVar(&printOnly, "print", false, "print the objects that do not change at run time; needs no cluster")
 	return cmd
 }
 

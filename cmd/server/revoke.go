@@ -19,6 +19,9 @@ The machine can no longer attest, whatever the policy says. The cluster denies
 every write by its certificates, and its Node and pods are deleted. The name is
 reserved until those certificates expire and "prune" releases it.
 
+It lists the Secrets and service accounts that those pods had. Restart every API
+server before you rotate them: a watch that the machine has open lasts until then.
+
 If a step fails, the rest are still done, the exit status is 1, and running it
 again finishes the job.`,
 		Args: cobra.ExactArgs(1),

@@ -5,8 +5,10 @@ kind: ConfigMap
 metadata:
   name: spirelet-kube-proxy
   namespace: kube-system
+{{- if .CopiedFrom}}
   annotations:
     spirelet/copied-from: {{json .CopiedFrom}}
+{{- end}}
 data:
   config.conf: {{json .Config}}
 ---

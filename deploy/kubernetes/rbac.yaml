@@ -84,8 +84,8 @@ metadata:
 rules:
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
-    resourceNames: [spirelet-revoked]
-    verbs: [get, update, patch]
+    resourceNames: [spirelet-revoked, spirelet-revoked-machines]
+    verbs: [get, create, update, patch]
   # A dry run of create shows when the denial is in force.
   - apiGroups: [""]
     resources: [nodes]
@@ -93,3 +93,36 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, delete, patch] # patch takes off finalizers
+  # A pod's volumes may name Secrets.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [spirelet-api-server-restart]
+    verbs: [get, patch]
+---
+# A restored server reads which machines are revoked. It has no kubeconfig, and
+# asks with a node's certificate that it mints under this name.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: spirelet-read-revoked
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [validatingadmissionpolicies]
+    resourceNames: [spirelet-revoked, spirelet-revoked-machines]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: spirelet-read-revoked
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: spirelet-read-revoked
+subjects:
+  - apiGroup: rbac.authorization.k8s.io
+    kind: Group
+    name: spirelet:node:spirelet-restore

@@ -1,12 +1,16 @@
 # Denies every write by the nodes that `spirelet-server revoke` named. The names
 # are literals, never a parameter: a missing parameter on a policy for all
-# resources would stop every write in the cluster.
+# resources would stop every write in the cluster. It changes at run time, so
+# `cluster apply --print` leaves it out.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  name: spirelet-revoked
+  name: {{json .Policy}}
   annotations:
     spirelet/v1-names: {{json (json .Names)}}
+{{- if .Machines}}
+    spirelet/v1-machines: {{json (json .Machines)}}
+{{- end}}
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -36,7 +40,7 @@ spec:
         group.startsWith('spirelet:node:') && group.substring(size('spirelet:node:')) in variables.names)
       reason: Forbidden
       message: spirelet has revoked this node
-    # Reads cannot be denied, and a node may read the Secrets of its pods.
+    # Admission does not see reads, and a node may read the Secrets of its pods.
     - expression: >-
         !(variables.creates == 'nodes' && has(request.name) && request.name in variables.names) &&
         !(variables.creates == 'pods' && has(object.spec) && has(object.spec.nodeName) && object.spec.nodeName in variables.names)
@@ -46,7 +50,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  name: spirelet-revoked
+  name: {{json .Policy}}
 spec:
-  policyName: spirelet-revoked
+  policyName: {{json .Policy}}
   validationActions: [Deny]

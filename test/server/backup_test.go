@@ -4,6 +4,7 @@ package server
 
 import (
 	"crypto/x509"
+	"fmt"
 	"os"
 	"slices"
 	"testing"
@@ -55,7 +56,7 @@ func (f mixedFleet) expectIntactAt(t *testing.T, server *spiretest.Server) {
 	must(t, err)
 }
 
-func TestABackupRestoresALostServerButNoLaterRevocation(t *testing.T) {
+func TestWithoutAClusterABackupRestoresALostServerButNoLaterRevocation(t *testing.T) {
 	s := startCloudServer(t)
 	f, late := newMixedFleet(t, s), enrolled(t, s.Server, "n3", "10.0.0.3")
 	backup := backUp(t, s.Server)
@@ -98,7 +99,6 @@ func TestAnOlderDumpBringsBackNoRevokedMachineAndLosesNoPin(t *testing.T) {
 	pinned := s.launch(t, s.clouds[0], cloudfake.Machine{Name: "w-1"})
 	pinned.granted()
 	revoke(s.Server, "n1")
-	awaitCopy(t, s.Server, "/spirelet/held/n1")
 	s.Stop()
 	db.SQL(dump)
 	s.Start()
@@ -124,4 +124,33 @@ func TestABackupMadeJustAfterARevocationBringsItToAnOlderDump(t *testing.T) {
 
 	db.SQL(dump)
 	revoked.at(another(t, server, backup)).refused(wire.CodeRevoked)
+}
+
+func TestALaterBackupOfAnOlderDumpHidesNoRevocationOfAnEarlierBackup(t *testing.T) {
+	t.Parallel()
+	db := pgtest.Start(t)
+	server := spiretest.Start(t, db.InitFlags()...)
+	revoked := enrolled(t, server, "n1", "10.0.0.1")
+	awaitCopy(t, server, "/spirelet/copied/")
+	dump := db.Dump()
+	disk, err := os.ReadFile(server.Root.Path(layout.RecordsFile))
+	must(t, err)
+	revoke(server, "n1")
+	earlier := backUp(t, server)
+	server.Kill()
+
+	// The host goes back to a snapshot too, and its marks then pass those of the backup.
+	db.SQL(dump)
+	must(t, os.WriteFile(server.Root.Path(layout.RecordsFile), disk, 0o600))
+	server.Start()
+	for i := range 3 {
+		name := fmt.Sprint("other", i)
+		server.Must("enroll", name, "--ek", madeUpEK(i), "--address", fmt.Sprint("10.0.1.", i+1))
+		revoke(server, name)
+		backUp(t, server)
+	}
+	awaitCopy(t, server, "/spirelet/held/other2")
+	server.Kill()
+
+	revoked.at(another(t, server, earlier)).refused(wire.CodeRevoked)
 }

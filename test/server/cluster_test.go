@@ -136,7 +136,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 	}
 
 	step("apply makes kube-proxy for a cluster without the addon, and keeps its configuration", func() {
-		b.Kubectl(server.Must("cluster", "apply", "--print"), "create --dry-run=server -f -")
+		b.Kubectl(server.Must("cluster", "apply", "--print", "--kubeadm-config", file), "create --dry-run=server -f -")
 		b.await(serving, csrs, csrFor(t, "n1"), created)
 		server.Must("cluster", "apply", "--kubeadm-config", file)
 		server.Must("cluster", "apply")
@@ -276,7 +276,7 @@ func TestTheClusterFromApplyToRemove(t *testing.T) {
 		if got := b.Kubectl("", clientCAs); got != string(clusterCA) {
 			t.Errorf("aggregated servers trust:\n%s", got)
 		}
-		all := words(b.Kubectl("", "get -A -o name validatingadmissionpolicies,validatingadmissionpolicybindings,clusterroles,roles,rolebindings,daemonsets,configmaps"))
+		all := words(b.Kubectl("", "get -A -o name validatingadmissionpolicies,validatingadmissionpolicybindings,clusterroles,clusterrolebindings,roles,rolebindings,daemonsets,configmaps"))
 		if ours := slices.DeleteFunc(all, func(name string) bool { return !strings.Contains(name, "spirelet") }); len(ours) > 0 {
 			t.Errorf("left: %v", ours)
 		}

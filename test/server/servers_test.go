@@ -154,8 +154,8 @@ func TestALostDatastoreReadmitsNoRevokedMachine(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	revoked, bystander := enrolled(t, server, "n1", "10.0.0.1"), enrolled(t, server, "n2", "10.0.0.2")
+	awaitCopy(t, server, "/spirelet/copied/") // so the server's own next copy is seconds away
 	revoke(server, "n1")
-	awaitCopy(t, server, "/spirelet/held/n1")
 	server.Kill()
 	must(t, os.RemoveAll(server.Root.Path(layout.ServerStateDir+"/spire")))
 	server.Start()

@@ -27,34 +27,23 @@ type Options struct {
 	Image string
 }
 
-// Manifests returns what Apply would install, and changes nothing.
-func (c *Client) Manifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
-	manifests, err := c.manifests(ctx, o, report)
-	if err != nil {
-		return nil, err
-	}
-	names, _, err := c.revokedNames(ctx)
-	if err != nil {
-		return nil, err
-	}
-	revoked, err := render(revokedFile, values{Names: names})
-	return append(manifests, revoked...), err
-}
-
-func (c *Client) manifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
+// fixedManifests are the same in every cluster, and at all times.
+func fixedManifests() ([]Manifest, error) {
 	noCSR, err := render(noCSRFile, values{})
 	if err != nil {
 		return nil, err
 	}
 	rbac, err := render(rbacFile, values{})
-	if err != nil {
-		return nil, err
+	return slices.Concat(noCSR, rbac), err
+}
+
+func (c *Client) manifests(ctx context.Context, o Options, report Report) ([]Manifest, error) {
+	manifests, err := fixedManifests()
+	if err != nil || !o.KubeProxy {
+		return manifests, err
 	}
-	var kubeProxy []Manifest
-	if o.KubeProxy {
-		kubeProxy, err = c.kubeProxyManifests(ctx, o, report)
-	}
-	return slices.Concat(noCSR, rbac, kubeProxy), err
+	kubeProxy, err := c.kubeProxyManifests(ctx, o, report)
+	return append(manifests, kubeProxy...), err
 }
 
 // Apply installs or updates the admission policies, the RBAC and kube-proxy.
@@ -67,7 +56,7 @@ func (c *Client) Apply(ctx context.Context, o Options, report Report) error {
 	if err := c.apply(ctx, report, manifests...); err != nil {
 		return err
 	}
-	if err := c.editRevoked(ctx, report, func(names []string) []string { return names }); err != nil {
+	if err := c.editDenyList(ctx, report, revokedPolicy, func(DenyList) {}); err != nil {
 		return err
 	}
 	if o.KubeProxy {

@@ -4,9 +4,12 @@ package cluster
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"slices"
 	"time"
@@ -40,6 +43,8 @@ var (
 	configMaps        = schema.GroupVersionResource{Version: "v1", Resource: "configmaps"}
 	nodes             = schema.GroupVersionResource{Version: "v1", Resource: "nodes"}
 	pods              = schema.GroupVersionResource{Version: "v1", Resource: "pods"}
+	volumeClaims      = schema.GroupVersionResource{Version: "v1", Resource: "persistentvolumeclaims"}
+	volumes           = schema.GroupVersionResource{Version: "v1", Resource: "persistentvolumes"}
 	daemonSets        = schema.GroupVersionResource{Group: "apps", Version: "v1", Resource: "daemonsets"}
 	endpointSlices    = schema.GroupVersionResource{Group: "discovery.k8s.io", Version: "v1", Resource: "endpointslices"}
 	admissionPolicies = schema.GroupVersionResource{Group: "admissionregistration.k8s.io", Version: "v1", Resource: "validatingadmissionpolicies"}
@@ -53,7 +58,7 @@ type Client struct {
 	// Server is the URL of its API server.
 	Server string
 	api    dynamic.Interface
-	// metadata is for long lists, because whole Nodes and pods are large.
+	// metadata is for long lists, because whole Nodes are large.
 	metadata metadata.Interface
 }
 
@@ -75,19 +80,33 @@ func Connect(path string) (*Client, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
 	}
+	c, err := newClient(config)
+	if err != nil {
+		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
+	}
+	return c, nil
+}
+
+// ConnectAs needs no kubeconfig. Like a node, it uses no proxy.
+func ConnectAs(server string, authorities *x509.CertPool, certificate tls.Certificate) (*Client, error) {
+	return newClient(&rest.Config{Host: server, Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{
+		RootCAs:              authorities,
+		MinVersion:           tls.VersionTLS12,
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil },
+	}}})
+}
+
+func newClient(config *rest.Config) (*Client, error) {
 	config.Timeout, config.QPS, config.WarningHandler = requestTimeout, -1, rest.NoWarnings{}
 	connection, err := rest.HTTPClientFor(config)
 	if err != nil {
-		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
+		return nil, err
 	}
 	c := &Client{Server: config.Host}
 	if c.api, err = dynamic.NewForConfigAndClient(config, connection); err == nil {
 		c.metadata, err = metadata.NewForConfigAndClient(config, connection)
 	}
-	if err != nil {
-		return nil, fmt.Errorf("reading the kubeconfig: %w", err)
-	}
-	return c, nil
+	return c, err
 }
 
 // system returns a resource in the namespace kube-system.

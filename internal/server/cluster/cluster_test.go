@@ -64,7 +64,7 @@ func TestTheManifestsKeepValuesAsTextAndUseOurNames(t *testing.T) {
 	const hostile = "x\"\n---\nkind: Secret\n"
 	var all strings.Builder
 	for _, file := range files {
-		manifests, err := render(file.Name(), values{[]string{hostile}, []string{hostile}, hostile, hostile, hostile, hostile})
+		manifests, err := render(file.Name(), values{[]string{hostile}, []string{hostile}, hostile, hostile, hostile, hostile, hostile, map[string]string{hostile: hostile}})
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -76,7 +76,7 @@ func TestTheManifestsKeepValuesAsTextAndUseOurNames(t *testing.T) {
 	}
 	for _, name := range []string{
 		layout.NoCSRPolicy, layout.KubeProxyDaemonSet, layout.KubeProxyLabel, layout.KubeProxyDir, layout.BinaryLink,
-		identity.NodesGroup, identity.NodeGroup(""), identity.NodeUserPrefix, revokedPolicy, namesAnnotation, copiedFromAnnotation,
+		identity.NodesGroup, identity.NodeGroup(""), identity.NodeUserPrefix, identity.NodeGroup(RestoreNode), machinesPolicy, namesAnnotation, machinesAnnotation, copiedFromAnnotation,
 	} {
 		if !strings.Contains(all.String(), name) {
 			t.Errorf("no manifest has %s", name)

@@ -29,7 +29,7 @@ func (c *Client) Enforce(ctx context.Context, users []string, report Report) err
 
 // Unenforce undoes Enforce.
 func (c *Client) Unenforce(ctx context.Context, report Report) error {
-	if err := c.deleteAll(ctx, report, enforceFile); err != nil {
+	if err := c.deleteAll(ctx, report, enforceFile, values{}); err != nil {
 		return err
 	}
 	return c.awaitEnforcement(ctx, false)

@@ -105,7 +105,7 @@ func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Repor
 			"run `kubeadm init` first, or pass --kube-proxy-image")
 	}
 
-	config, err := readProxyConfig(o.KubeadmConfig)
+	config, err := readDocument(o.KubeadmConfig, proxyConfigKind)
 	if err != nil {
 		return nil, err
 	}
@@ -116,7 +116,11 @@ func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Repor
 			config = cmp.Or(config, text)
 		}
 	}
-	if config = cmp.Or(config, ours.Data[configKey], kubeadms.Data[configKey]); config == "" {
+	return renderKubeProxy(v, cmp.Or(config, ours.Data[configKey], kubeadms.Data[configKey]), cluster, report)
+}
+
+func renderKubeProxy(v values, config string, cluster clusterConfiguration, report Report) (_ []Manifest, err error) {
+	if config == "" {
 		report("found no KubeProxyConfiguration, so kube-proxy gets the defaults; --kubeadm-config FILE gives one")
 		config = emptyProxyConfig
 	}
@@ -198,7 +202,7 @@ func (c *Client) restoreKubeadmProxy(ctx context.Context, report Report) error {
 	if err := c.confineKubeadmProxy(ctx, report, false); err != nil {
 		return err
 	}
-	return c.deleteAll(ctx, report, kubeProxyFile)
+	return c.deleteAll(ctx, report, kubeProxyFile, values{})
 }
 
 func (c *Client) createKubeadmProxy(ctx context.Context, report Report, image string) error {

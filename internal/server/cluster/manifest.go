@@ -31,6 +31,8 @@ type Manifest struct {
 type values struct {
 	Names, Users                         []string
 	Config, CopiedFrom, Image, APIServer string
+	Policy                               string
+	Machines                             map[string]string
 }
 
 func render(file string, v values) ([]Manifest, error) {
@@ -88,8 +90,8 @@ func (c *Client) create(ctx context.Context, m Manifest) error {
 }
 
 // deleteAll deletes the objects of a file, the last first: a binding goes before its policy.
-func (c *Client) deleteAll(ctx context.Context, report Report, file string) error {
-	manifests, err := render(file, values{})
+func (c *Client) deleteAll(ctx context.Context, report Report, file string, v values) error {
+	manifests, err := render(file, v)
 	if err != nil {
 		return err
 	}

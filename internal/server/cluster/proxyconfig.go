@@ -17,8 +17,8 @@ const (
 	emptyProxyConfig = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: " + proxyConfigKind + "\n"
 )
 
-// readProxyConfig returns the KubeProxyConfiguration in a kubeadm file, or "".
-func readProxyConfig(path string) (string, error) {
+// readDocument returns the document of one kind in a kubeadm file, or "".
+func readDocument(path, kind string) (string, error) {
 	if path == "" {
 		return "", nil
 	}
@@ -39,7 +39,7 @@ func readProxyConfig(path string) (string, error) {
 		if err != nil {
 			return "", fmt.Errorf("%s: %w", path, err)
 		}
-		if head.Kind == proxyConfigKind {
+		if head.Kind == kind {
 			return string(document), nil
 		}
 	}

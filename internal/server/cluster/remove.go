@@ -29,12 +29,15 @@ func (c *Client) Remove(ctx context.Context, roots []identity.Digest, force bool
 	if err := c.removeRoots(ctx, roots, force, report); err != nil {
 		return errors.Join(err, fmt.Errorf("left: the SPIRE root in ConfigMap kube-system/%s, the admission policies and the RBAC", authenticationName))
 	}
-	for _, file := range []string{rbacFile, revokedFile, noCSRFile} {
-		if err := c.deleteAll(ctx, report, file); err != nil {
+	if err := c.deleteAll(ctx, report, rbacFile, values{}); err != nil {
+		return err
+	}
+	for _, policy := range denyPolicies {
+		if err := c.deleteAll(ctx, report, revokedFile, values{Policy: policy}); err != nil {
 			return err
 		}
 	}
-	return nil
+	return c.deleteAll(ctx, report, noCSRFile, values{})
 }
 
 func (c *Client) removeRoots(ctx context.Context, roots []identity.Digest, force bool, report Report) error {

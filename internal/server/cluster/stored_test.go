@@ -1,13 +1,14 @@
 package cluster
 
 import (
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"os"
-	"slices"
 	"strings"
 	"testing"
 
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
 	"github.com/spirelet/spirelet/internal/testkit/promisetest"
 )
@@ -29,13 +30,22 @@ func TestRevokedNamesOfVersion1AreReadAndOtherVersionsAreNotOverwritten(t *testi
 	if err != nil {
 		t.Fatal(err)
 	}
-	if names, _, err := c.revokedNames(t.Context()); !slices.Equal(names, []string{"rack1-07", "vm-1"}) {
-		t.Errorf("got %q, %v", names, err)
+	want := DenyList{"rack1-07": {}, "vm-1": {}}
+	if got, err := c.DenyList(t.Context()); err != nil || !maps.Equal(got, want) {
+		t.Errorf("got %v, %v", got, err)
+	}
+	const policies = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/"
+	if err := os.Rename(promisetest.Sample(t, "v1/cluster-machines").Path(machinesPolicy), sample.Path(policies+machinesPolicy)); err != nil {
+		t.Fatal(err)
+	}
+	want["vm-1"], want["old"] = identity.Machine{Kind: "aws", ID: "123456789012/eu-west-1/i-0123456789abcdef0"}, identity.Machine{}
+	if got, err := c.DenyList(t.Context()); err != nil || !maps.Equal(got, want) {
+		t.Errorf("with both policies, got %v, %v", got, err)
 	}
 
-	write("/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicies/"+revokedPolicy,
+	write(policies+revokedPolicy,
 		[]byte(`{"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy", "metadata": {"annotations": {"spirelet/v2-names": "{}"}}}`))
-	if err := c.Deny(t.Context(), "other"); err == nil || !strings.Contains(err.Error(), "newer spirelet") {
+	if err := c.Deny(t.Context(), "other", identity.Machine{}); err == nil || !strings.Contains(err.Error(), "newer spirelet") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -50,30 +50,40 @@ func (f *Fleet) Revoke(ctx context.Context, name string, force bool) error {
 	}
 	reservation := newReservation(p, state, name, machine, time.Now())
 	if spireErr == nil {
-		spireErr = f.revokeInSPIRE(ctx, state, reservation)
+		spireErr = revokeInSPIRE(ctx, f.registry, state, reservation)
 	}
 	done := "the name is reserved until " + reservation.Until.UTC().Format(time.RFC3339) + ", or for as long as it is in the policy's reservedNames"
 	if machine != (identity.Machine{}) {
 		done = "the machine can no longer attest, and " + done
 	}
 	step(done, "the machine may still attest and get certificates", spireErr)
+	if spireErr == nil {
+		step("this server's disk has a copy of the revocation", "the revocation would be lost with the datastore", registry.SaveRecords(ctx, f.root, f.registry))
+	}
 	if isInstance(machine) {
-		f.Warn("also delete the VM, or a server restored from an older backup could let it back in")
+		f.Warn("also delete the VM: once `prune` has released the name, a server restored from an older backup could let it back in")
 	} else if _, enrolled := admit.Enrolled(p, machine); enrolled {
-		f.Warn("also delete its row from the policy, or a server restored from an older backup would let it back in")
+		f.Warn("also delete its row from the policy: once `prune` has released the name, a server restored from an older backup would let it back in")
 	}
 
 	const canWrite, canRead = "its certificates can still write to the cluster", "its Node and pods remain, so it can read their Secrets"
 	if client, err := cluster.Connect(f.kubeconfig); err != nil {
 		step("", canWrite+"; "+canRead, err)
 	} else {
-		step("the cluster denies every write by "+name, canWrite, client.Deny(ctx, name))
-		step("its Node and pods are deleted", canRead, client.DeleteNode(ctx, name))
+		step("the cluster denies every write by "+name, canWrite, client.Deny(ctx, name, machine))
+		if held, err := client.FreeRestartLock(ctx, name); held || err != nil {
+			step("the API servers' restart lock, which it held, is free", "it may hold the API servers' restart lock", err)
+		}
+		found := func(c cluster.Credential) { f.Report("its pods had the %s", c) }
+		step("its Node and pods are deleted, which ends their service account tokens", canRead, client.DeleteNode(ctx, name, found, f.Warn))
 	}
 	if len(left) > 0 {
 		return hint.Wrap(errors.Join(slices.Insert(left, 0, fmt.Errorf("%s is only partly revoked", name))...),
-			"fix the cause, and run `spirelet-server revoke %s` again", name)
+			"fix the cause, and run `spirelet-server revoke %s` again before you rotate a Secret", name)
 	}
+	f.Report("restart every API server, and only then rotate the Secrets that its pods had: a watch that the machine has open would get the new values")
+	f.Report("until %s its certificates can still read what every node can; if your RBAC lets nodes read a Secret, do both after that time",
+		reservation.Until.UTC().Format(time.RFC3339))
 	return nil
 }
 
@@ -101,37 +111,41 @@ func findMachine(p *policy.Policy, state *registry.State, name string) (identity
 
 // newReservation lasts as long as any certificate with that name can.
 func newReservation(p *policy.Policy, state *registry.State, name string, machine identity.Machine, now time.Time) registry.NameReservation {
-	entries := state.Named(name)
-	if reservation, ok := state.Reservations[name]; ok && len(entries) == 0 {
+	if reservation, ok := state.Reservations[name]; ok && len(state.Named(name)) == 0 {
 		reservation.Machine = machine
 		return reservation // nothing was issued since
 	}
+	return registry.NameReservation{Node: name, Machine: machine, Until: lastExpiry(p, state, name, now)}
+}
+
+// lastExpiry is when a certificate with that name expires, if it is issued now.
+func lastExpiry(p *policy.Policy, state *registry.State, name string, now time.Time) time.Time {
 	longest := max(p.Lifetimes.Client, p.Lifetimes.Serving, state.IssuedUntil.Sub(now))
-	for _, entry := range entries {
+	for _, entry := range state.Named(name) {
 		longest = max(longest, entry.Lifetime)
 	}
-	return registry.NameReservation{Node: name, Machine: machine, Until: now.Add(longest + reservationMargin)}
+	return now.Add(longest + reservationMargin)
 }
 
 // revokeInSPIRE writes the tombstone first, so that nothing it deletes can come back.
-func (f *Fleet) revokeInSPIRE(ctx context.Context, state *registry.State, reservation registry.NameReservation) error {
+func revokeInSPIRE(ctx context.Context, r *registry.Registry, state *registry.State, reservation registry.NameReservation) error {
 	if reservation.Machine == (identity.Machine{}) {
-		return f.registry.PutReservation(ctx, reservation)
+		return r.PutReservation(ctx, reservation)
 	}
 	if !state.Revoked(reservation.Machine) {
-		if err := f.registry.PutTombstone(ctx, registry.Tombstone{Machine: reservation.Machine, Node: reservation.Node, Time: time.Now()}); err != nil {
+		if err := r.PutTombstone(ctx, registry.Tombstone{Machine: reservation.Machine, Node: reservation.Node, Time: time.Now()}); err != nil {
 			return err
 		}
 	}
-	if err := f.registry.PutReservation(ctx, reservation); err != nil {
+	if err := r.PutReservation(ctx, reservation); err != nil {
 		return err
 	}
 	// Read again: it may have attested while the operator was asked.
-	state, err := f.registry.ReadAbout(ctx, reservation.Machine, reservation.Node)
+	state, err := r.ReadAbout(ctx, reservation.Machine, reservation.Node)
 	if err != nil {
 		return err
 	}
 	return errors.Join(
-		f.registry.Evict(ctx, reservation.Machine),
-		f.registry.Delete(ctx, slices.Concat(state.Named(reservation.Node), state.EntriesOf(reservation.Machine))...))
+		r.Evict(ctx, reservation.Machine),
+		r.Delete(ctx, slices.Concat(state.Named(reservation.Node), state.EntriesOf(reservation.Machine))...))
 }

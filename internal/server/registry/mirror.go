@@ -3,14 +3,19 @@ package registry
 import (
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
+	"github.com/gofrs/flock"
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
@@ -21,16 +26,22 @@ import (
 const (
 	mirrorVersion = 1
 	markKind      = "copied"
-	// exportMark names the mark that every Export advances.
-	exportMark = "export"
+	// restoredFile is empty. It exists from a restore until ForgetRestore.
+	restoredFile = layout.ServerStateDir + "/restored"
+
+	lockTimeout = 30 * time.Second
+	lockRetry   = 20 * time.Millisecond
 )
+
+// ErrNotSaved means that the datastore is well, but the Mirror's copy on disk may be out of date.
+var ErrNotSaved = errors.New("the copy of the records was not saved")
 
 // Mirror keeps a Snapshot of the records on this server's own disk. It merges
 // them back into a datastore that was lost or restored from an older backup,
 // where a revoked machine would otherwise be admitted again.
 //
-// It detects such a datastore by marks. A mark is a record, one for each server,
-// whose time grows whenever that server saves its copy. A datastore that lacks a
+// It detects such a datastore by marks. A mark is a record. Each server has one, whose
+// time grows whenever it saves its copy, and Export adds one. A datastore that lacks a
 // mark of a snapshot, or has an earlier one, has missed writes that the snapshot saw.
 type Mirror struct {
 	root     layout.Root
@@ -41,18 +52,35 @@ type Mirror struct {
 	mark string
 	// readOnly is set if a later release wrote the copy, which must then stay as it is.
 	readOnly bool
+	// restored stands in for restoredFile on a disk that cannot be written.
+	restored bool
 }
 
 // OpenMirror reads the files. With an error it still returns a mirror, of what it could
 // read: the datastore is most likely intact, and a damaged copy must not keep nodes out.
 func OpenMirror(root layout.Root, r *Registry) (*Mirror, error) {
-	saved, savedErr := readSnapshotFile(root.Path(layout.RecordsFile))
 	staged, stagedErr := readSnapshotFile(root.Path(layout.StagedEntriesFile))
-	mark := rand.Text()
-	if saved != nil {
-		mark = saved.Mark
+	m := &Mirror{root: root, registry: r, staged: staged, mark: rand.Text()}
+	return m, errors.Join(m.load(), stagedErr)
+}
+
+// load keeps the copy that it has, if the file is absent or damaged.
+func (m *Mirror) load() error {
+	saved, err := readSnapshotFile(m.root.Path(layout.RecordsFile))
+	if m.readOnly = errors.Is(err, versioned.ErrNewer); saved != nil {
+		m.saved, m.mark = saved, saved.Mark
 	}
-	return &Mirror{root, r, saved, staged, mark, errors.Is(savedErr, versioned.ErrNewer)}, errors.Join(savedErr, stagedErr)
+	return err
+}
+
+// SaveRecords is for a command whose records must outlast the datastore. It
+// returns once this server's copy on disk has them.
+func SaveRecords(ctx context.Context, root layout.Root, r *Registry) error {
+	m := &Mirror{root: root, registry: r, mark: rand.Text()} // staged entries are for the next start
+	if _, err := m.Sync(ctx); err != nil || !m.readOnly {
+		return err
+	}
+	return m.load()
 }
 
 // Stage leaves entries for the Mirror to merge at the server's next start, unless
@@ -61,11 +89,55 @@ func Stage(root layout.Root, entries Snapshot) error {
 	return snapshotFile{mirrorVersion, "", entries}.write(root.Path(layout.StagedEntriesFile))
 }
 
-// Repair gives the datastore what it has lost. It returns the datastore's
-// records, and whether it had lost any.
-func (m *Mirror) Repair(ctx context.Context) (records Snapshot, repaired bool, err error) {
+// Sync gives the datastore what it has lost, reports whether it had lost anything,
+// and saves its records. Without the lock it still repairs, since attestations wait for that.
+func (m *Mirror) Sync(ctx context.Context) (repaired bool, err error) {
+	// The server and the commands take turns, or one could save older records over the other's.
+	lock := flock.New(m.root.Path(layout.ServerStateDir), flock.SetFlag(os.O_RDONLY))
+	defer lock.Close()
+	waiting, cancel := context.WithTimeout(ctx, lockTimeout)
+	defer cancel()
+	_, lockErr := lock.TryLockContext(waiting, lockRetry)
+	_ = m.load() // OpenMirror reports a damaged file, and save replaces it
+
+	records, repaired, err := m.repair(ctx)
+	if err != nil {
+		return repaired, err
+	}
+	if lockErr != nil {
+		return repaired, fmt.Errorf("%w: locking %s: %w", ErrNotSaved, lock.Path(), lockErr)
+	}
+	if err := m.save(ctx, records); err != nil {
+		return repaired, fmt.Errorf("%w: %w", ErrNotSaved, err)
+	}
+	return repaired, nil
+}
+
+// Restored reports whether the datastore was restored or repaired since ForgetRestore.
+// It may then lack revocations that were made after the backup or the copy.
+func (m *Mirror) Restored() bool {
+	_, err := os.Stat(m.root.Path(restoredFile))
+	return m.restored || err == nil
+}
+
+// ForgetRestore ends Restored.
+func (m *Mirror) ForgetRestore() error {
+	m.restored = false
+	return atomicfile.Remove(m.root.Path(restoredFile))
+}
+
+func (m *Mirror) noteRestore() {
+	m.restored = true
+	_ = atomicfile.Write(m.root.Path(restoredFile), nil, 0o600) // save reports a disk that fails
+}
+
+// repair returns the datastore's records, once it has all those of the files.
+func (m *Mirror) repair(ctx context.Context) (records Snapshot, repaired bool, err error) {
 	if records, err = m.registry.readRecords(ctx); err != nil {
 		return records, false, err
+	}
+	if m.staged != nil {
+		m.noteRestore()
 	}
 	// The staged entries come first. They share their marks with the saved records,
 	// so after a merge of those they would look merged too.
@@ -73,6 +145,7 @@ func (m *Mirror) Repair(ctx context.Context) (records Snapshot, repaired bool, e
 		if f == nil || !f.Entries.aheadOf(records) {
 			continue
 		}
+		m.noteRestore()
 		if err := m.registry.Merge(ctx, f.Entries); err != nil {
 			return records, repaired, err
 		}
@@ -84,15 +157,15 @@ func (m *Mirror) Repair(ctx context.Context) (records Snapshot, repaired bool, e
 	return records, repaired, nil
 }
 
-// Save saves the records that Repair returned, if they have changed.
-func (m *Mirror) Save(ctx context.Context, records Snapshot) error {
+// save saves the records that repair returned, if they have changed.
+func (m *Mirror) save(ctx context.Context, records Snapshot) error {
 	if m.staged != nil {
 		m.staged = nil
 		if err := os.Remove(m.root.Path(layout.StagedEntriesFile)); err != nil {
 			return err
 		}
 	}
-	if m.readOnly || m.saved != nil && m.saved.Entries.sameRecords(records) && !m.saved.Entries.aheadOf(records) {
+	if m.readOnly || m.saved != nil && m.saved.Entries.digest() == records.digest() && !m.saved.Entries.aheadOf(records) {
 		return nil
 	}
 	// The datastore first, or the copy would be ahead of a datastore that lost nothing.
@@ -131,16 +204,14 @@ func (s Snapshot) aheadOf(records Snapshot) bool {
 	return !slices.ContainsFunc(s.entries, isMark) || slices.ContainsFunc(s.newer(records), isMark)
 }
 
-// sameRecords ignores marks. Otherwise each server's new mark would make the others save and mark again, for ever.
-func (s Snapshot) sameRecords(other Snapshot) bool {
-	texts := func(s Snapshot) (texts []string) {
-		for _, e := range without(s.entries, isMark) {
-			texts = append(texts, e.GetId()+e.GetHint())
-		}
-		slices.Sort(texts)
-		return texts
+// digest ignores marks. Otherwise each server's new mark would make the others save and mark again, for ever.
+func (s Snapshot) digest() string {
+	var texts []string
+	for _, e := range without(s.entries, isMark) {
+		texts = append(texts, e.GetId()+e.GetHint())
 	}
-	return slices.Equal(texts(s), texts(other))
+	slices.Sort(texts)
+	return fmt.Sprintf("%.16x", sha256.Sum256([]byte(strings.Join(texts, "\n"))))
 }
 
 // snapshotFile is a stored format.
@@ -161,10 +232,21 @@ func readSnapshotFile(path string) (*snapshotFile, error) {
 	return &f, nil
 }
 
+// write gives the file to its folder's owner: a command runs as root, and a site's own SPIRE may not.
 func (f snapshotFile) write(path string) error {
 	data, err := json.Marshal(f)
-	if err == nil {
-		_, err = atomicfile.Ensure(path, append(data, '\n'), 0o600, 0o700)
+	if err != nil {
+		return err
 	}
-	return err
+	if _, err := atomicfile.Ensure(path, append(data, '\n'), 0o600, 0o700); err != nil || os.Geteuid() != 0 {
+		return err
+	}
+	folder, err := os.Stat(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	if owner := folder.Sys().(*syscall.Stat_t); owner.Uid != 0 {
+		return os.Lchown(path, int(owner.Uid), int(owner.Gid))
+	}
+	return nil
 }

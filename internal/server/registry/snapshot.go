@@ -34,8 +34,9 @@ func (r *Registry) Export(ctx context.Context) (s Snapshot, omitted []string, er
 	}
 	s.entries = slices.DeleteFunc(s.entries, func(e *types.Entry) bool { return len(e.GetFederatesWith()) > 0 || e.GetId() == probeID })
 	// The servers' own marks may be a minute behind, and an older datastore would then
-	// look up to date. If the datastore does not take this mark, s is merged in any case.
-	s, _ = r.advanceMark(ctx, s, exportMark)
+	// look up to date. This mark is named after what s holds, so that an export of an older
+	// datastore never advances it. If the datastore does not take it, s is merged in any case.
+	s, _ = r.advanceMark(ctx, s, "export-"+s.digest())
 	banned, bannedErr := r.agents.CountAgents(ctx, &agentv1.CountAgentsRequest{Filter: &agentv1.CountAgentsRequest_Filter{ByBanned: wrapperspb.Bool(true)}})
 	once, onceErr := r.agents.CountAgents(ctx, &agentv1.CountAgentsRequest{Filter: &agentv1.CountAgentsRequest_Filter{ByCanReattest: wrapperspb.Bool(false)}})
 	federated, federatedErr := bundlev1.NewBundleClient(r.conn).ListFederatedBundles(ctx, &bundlev1.ListFederatedBundlesRequest{PageSize: 1})

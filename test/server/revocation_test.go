@@ -1,0 +1,241 @@
+//go:build lab
+
+package server
+
+import (
+	"bufio"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/base64"
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
+	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/testkit/kubetest"
+	"github.com/spirelet/spirelet/internal/testkit/spiretest"
+)
+
+const (
+	restartLock = "-n kube-system configmap/" + layout.RestartLock
+	lockHolder  = "get -o jsonpath={.data.holder} " + restartLock
+)
+
+func (b *bare) giveLockTo(node string) {
+	b.Kubectl("", `patch --patch {"data":{"holder":"`+node+`"}} `+restartLock)
+}
+
+// awaitPolicies returns once the API server acts on every admission policy that was written before.
+func (b *bare) awaitPolicies() {
+	b.t.Helper()
+	name := "after-" + strings.TrimSpace(b.Kubectl("", `create configmap -o jsonpath={.metadata.uid} --dry-run=server x`))
+	b.Kubectl(fmt.Sprintf(`{"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicy", "metadata": {"name": %[1]q}, "spec": {
+		"matchConstraints": {"resourceRules": [{"apiGroups": [""], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["nodes"]}]},
+		"validations": [{"expression": "object.metadata.name != '%[1]s'"}]}}
+		{"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingAdmissionPolicyBinding", "metadata": {"name": %[1]q},
+		"spec": {"policyName": %[1]q, "validationActions": ["Deny"]}}`, name), "create -f -")
+	spiretest.Eventually(b.t, "the admission policies to be read", func() bool {
+		_, err := b.TryKubectl(nodeNamed(name), words("create --dry-run=server -f -")...)
+		return err != nil
+	})
+}
+
+// released runs a command of the last release on this server's files and cluster.
+func released(t *testing.T, server *spiretest.Server, line string) string {
+	t.Helper()
+	old := *server.Host
+	old.Binary = spiretest.ReleasedBinary(t)
+	stdout, err := old.Run(words(line)...)
+	must(t, err)
+	return stdout
+}
+
+func TestNoPrintPutsARevokedNodeBack(t *testing.T) {
+	server := spiretest.Start(t)
+	b := startBare(t, server)
+	const print = "cluster apply --print --kube-proxy=false"
+	releases, ours := released(t, server, print), server.Must(words(print)...)
+	const apply = "apply -f -"
+	b.Kubectl(ours, apply)
+	b.Kubectl("", "create clusterrolebinding revoker --clusterrole=spirelet-revoke --user="+kubetest.User)
+	enrolled(t, server, "n1", "10.0.0.1")
+	b.giveLockTo("cp1")
+	server.Must("revoke", "n1", "--yes", "--kubeconfig", server.Root.Path("revoker"))
+	server.Must("enforce", "--force", "--except", "old")
+
+	const force = "apply --server-side --force-conflicts -f -"
+	const prune = apply + " --prune --all --prune-allowlist=admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy" +
+		" --prune-allowlist=admissionregistration.k8s.io/v1/ValidatingAdmissionPolicyBinding"
+	for _, c := range []struct{ what, text, how string }{
+		{"this print", ours, apply},
+		{"this print", ours, force},
+		{"the release's print", releases, force},
+		{"the release's print", releases, apply},
+		{"this print in place of the release's", ours, prune},
+	} {
+		b.Kubectl(c.text, c.how)
+		b.awaitPolicies()
+		if got := b.as(b.kubeadmCertificate("n1"), events, event); !strings.Contains(got, "spirelet has revoked this node") {
+			t.Errorf("after kubectl %s of %s, the revoked node gets %.40s", c.how, c.what, got)
+		}
+		if holder := b.Kubectl("", lockHolder); holder != "cp1" {
+			t.Errorf("after kubectl %s of %s, %q holds the restart lock", c.how, c.what, holder)
+		}
+		contains(t, b.Kubectl("", "get validatingadmissionpolicy spirelet-enforce -o yaml"), "system:node:old")
+	}
+	if again := server.Must(words(print + " --kubeconfig /absent")...); again != ours {
+		t.Errorf("the print has changed to:\n%s", again)
+	}
+	server.Must(words("readmit n1 --yes")...)
+	contains(t, b.as(b.kubeadmCertificate("n1"), "/api/v1/nodes", nodeNamed("n1")), created)
+}
+
+const podsWithSecrets = `
+{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "a"}, "spec": {"nodeName": "n1", "serviceAccountName": "web",
+	"imagePullSecrets": [{"name": "pull"}],
+	"initContainers": [{"name": "i", "image": "i", "envFrom": [{"secretRef": {"name": "env-from"}}, {"configMapRef": {"name": "no-secret"}}]}],
+	"containers": [{"name": "c", "image": "i", "env": [{"name": "A", "valueFrom": {"secretKeyRef": {"name": "env", "key": "k"}}}]}],
+	"volumes": [{"name": "a", "secret": {"secretName": "s"}}, {"name": "b", "projected": {"sources": [{"secret": {"name": "projected"}}]}},
+		{"name": "c", "csi": {"driver": "d", "nodePublishSecretRef": {"name": "inline"}}},
+		{"name": "d", "iscsi": {"targetPortal": "p", "iqn": "iqn.2001-04.test.example:a", "lun": 0, "secretRef": {"name": "chap"}}},
+		{"name": "e", "persistentVolumeClaim": {"claimName": "data"}}, {"name": "f", "persistentVolumeClaim": {"claimName": "absent"}}]}}
+{"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": {"volumeName": "disk",
+	"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1"}}}}
+{"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "disk"}, "spec": {"accessModes": ["ReadWriteOnce"], "capacity": {"storage": "1"},
+	"csi": {"driver": "d", "volumeHandle": "h", "nodeStageSecretRef": {"namespace": "storage", "name": "stage"},
+		"controllerPublishSecretRef": {"namespace": "storage", "name": "only-the-controllers"}}}}
+{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "b", "namespace": "kube-system"}, "spec": {"nodeName": "n1", "serviceAccountName": "cni",
+	"containers": [{"name": "c", "image": "i"}], "volumes": [{"name": "a", "secret": {"secretName": "s"}}]}}
+{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "elsewhere"}, "spec": {"nodeName": "n2", "serviceAccountName": "other",
+	"containers": [{"name": "c", "image": "i"}], "volumes": [{"name": "a", "secret": {"secretName": "other"}}]}}`
+
+func (b *bare) watch(certificate tls.Certificate, path string) *bufio.Scanner {
+	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: b.ServerCA.Pool(), Certificates: []tls.Certificate{certificate}}}
+	request, err := http.NewRequestWithContext(b.t.Context(), http.MethodGet, b.URL+path, nil)
+	must(b.t, err)
+	response, err := transport.RoundTrip(request)
+	must(b.t, err)
+	b.t.Cleanup(func() { _ = response.Body.Close() })
+	return bufio.NewScanner(response.Body)
+}
+
+func TestRevokeSaysWhatToRotateAndWhenAndFreesTheRestartLock(t *testing.T) {
+	server := spiretest.Start(t)
+	b := startBare(t, server)
+	server.Must(words("cluster apply --kube-proxy=false")...)
+	b.Kubectl("", "create clusterrolebinding revoker --clusterrole=spirelet-revoke --user="+kubetest.User)
+	client := enrolled(t, server, "n1", "10.0.0.1").granted().fetch(&x509.CertificateRequest{})[identity.KubeletClient]
+	b.Kubectl("", "create secret generic s")
+	b.Kubectl(nodeNamed("n1")+podsWithSecrets, "create -f -")
+	b.await(client, "/api/v1/namespaces/default/secrets/s", "", "200 OK")
+	const watchSecret = "/api/v1/namespaces/default/secrets?watch=1&timeoutSeconds=60&fieldSelector=metadata.name=s"
+	open := b.watch(client, watchSecret)
+	b.giveLockTo("n1")
+
+	output := server.Must("revoke", "n1", "--yes", "--kubeconfig", server.Root.Path("revoker"))
+	var listed []string
+	for line := range strings.Lines(output) {
+		if item, ok := strings.CutPrefix(strings.TrimSpace(line), "its pods had the "); ok {
+			listed = append(listed, item)
+		}
+	}
+	if want := []string{
+		"Secret default/chap", "Secret default/env", "Secret default/env-from", "Secret default/inline", "Secret default/projected", "Secret default/pull",
+		"Secret default/s", "Secret kube-system/s", "Secret storage/stage", "service account default/web", "service account kube-system/cni",
+	}; !slices.Equal(listed, want) {
+		t.Errorf("revoke listed %q, want %q", listed, want)
+	}
+	if holder := b.Kubectl("", lockHolder); holder != "" {
+		t.Errorf("%q holds the restart lock", holder)
+	}
+
+	// What it says is so: the certificate reads, but not that Secret, and only an open watch gets the new value.
+	contains(t, output, "restart every API server, and only then rotate", "can still read")
+	b.await(client, "/api/v1/namespaces/default/secrets/s", "", "403 Forbidden")
+	contains(t, b.as(client, watchSecret, ""), "403 Forbidden")
+	contains(t, b.as(client, "/api/v1/services", ""), "200 OK")
+	b.Kubectl("", `patch secret s --patch {"stringData":{"k":"rotated"}}`)
+	for !strings.Contains(open.Text(), base64.StdEncoding.EncodeToString([]byte("rotated"))) {
+		if !open.Scan() {
+			t.Fatalf("the watch ended without the new value, so revoke's advice is out of date: %v", open.Err())
+		}
+	}
+}
+
+// restore starts a host from a backup, with the cluster's kubeconfig for commands.
+func (b *bare) restore(like *spiretest.Server, backup string) *spiretest.Server {
+	server := another(b.t, like, backup)
+	must(b.t, os.WriteFile(server.Root.Path("kubeconfig"), b.Kubeconfig(kubetest.Admin), 0o600))
+	return server
+}
+
+func TestAServerRestoredFromAnOlderBackupKeepsOutWhatTheClusterDenies(t *testing.T) {
+	server := spiretest.Start(t)
+	b := startBare(t, server)
+	text, err := os.ReadFile(server.Root.Path(layout.PolicyFile))
+	must(t, err)
+	must(t, os.WriteFile(server.Root.Path(layout.PolicyFile), []byte(strings.NewReplacer(spiretest.APIServer, b.URL, server.ClusterCAFile, b.ServerCAFile).Replace(string(text))), 0o600))
+	server.Must(words("cluster apply --kube-proxy=false")...)
+	machines := map[string]*machine{}
+	for i, name := range []string{"before", "after", "by-release", "bystander"} {
+		machines[name] = enrolled(t, server, name, fmt.Sprint("10.0.0.", i+1))
+		machines[name].granted()
+	}
+	server.Must(words("revoke before --yes")...)
+	backup := backUp(t, server)
+	server.Must(words("readmit before --yes")...)
+	server.Must(words("revoke after --yes")...)
+	released(t, server, "revoke by-release --yes")
+	late := enrolled(t, server, "late", "10.0.0.9")
+	server.Must(words("revoke late --yes")...)
+	server.Kill()
+	canRegister := func(name string) {
+		t.Helper()
+		contains(t, b.as(b.kubeadmCertificate(name), "/api/v1/nodes", nodeNamed(name)), created)
+	}
+
+	t.Log("the first attestations are refused, and the cluster lets no one in")
+	restored := b.restore(server, backup)
+	for _, m := range []*machine{machines["after"], machines["by-release"], late, machines["before"]} {
+		m.at(restored).refused(wire.CodeRevoked)
+	}
+	machines["bystander"].at(restored).granted()
+	if stored := state(t, restored); len(stored.Named("after")) > 0 || len(stored.Reservations) != 4 {
+		t.Errorf("SPIRE has the entries %v and the reservations %v", stored.Names(), stored.Reservations)
+	}
+	t.Log("readmit works for what SPIRE alone knows")
+	restored.Must(words("readmit before --yes")...)
+	machines["before"].at(restored).granted()
+	restored.Kill()
+
+	t.Log("with no answer from the cluster, nodes attest, and readmit works for what the cluster alone knows")
+	b.Kubectl("", "delete clusterrolebinding spirelet-read-revoked")
+	restored = b.restore(server, backup)
+	machines["bystander"].at(restored).granted()
+	restored.MustFail(words("readmit by-release"), "not confirmed")
+	restored.Must(words("readmit by-release --yes")...)
+	canRegister("by-release")
+	restored.Must("readmit", late.ek, "--yes")
+	canRegister("late")
+	restored.MustFail(words("readmit bystander --yes"), "is not revoked")
+
+	t.Log("the server asks until it has an answer, also after a restart")
+	agent := machines["after"].at(restored).granted()
+	restored.Stop()
+	restored.Start()
+	restored.Must(words("cluster apply --kube-proxy=false")...)
+	spiretest.Eventually(t, "the revocation to come back", func() bool {
+		stored := state(t, restored)
+		return len(stored.Named("after")) == 0 && len(stored.Tombstones) == 2
+	})
+	if !agent.evicted() {
+		t.Error("the revoked machine keeps its agent")
+	}
+	machines["after"].at(restored).refused(wire.CodeRevoked)
+	machines["by-release"].at(restored).granted()
+}
