@@ -2,9 +2,13 @@ package attestor
 
 import (
 	"context"
+	"errors"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/server/fleet"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
@@ -25,9 +29,10 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 	if a.registry.Await(ctx) != nil { // so that SPIRE's start does not lengthen the first pause
 		return
 	}
+	rarely := rate.Sometimes{Interval: time.Minute}
 	for opened := false; ; {
 		began := time.Now()
-		records, repaired, err := m.Repair(ctx)
+		repaired, err := m.Sync(ctx)
 		pause := min(max(mirrorPauseFactor*time.Since(began), shortestMirrorPause), longestMirrorPause)
 		if ctx.Err() != nil {
 			return
@@ -35,11 +40,19 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 		if repaired {
 			a.log.Warn("the datastore was new or out of date, and was given this server's copy of the revocations and pinned keys")
 		}
+		if errors.Is(err, registry.ErrNotSaved) {
+			a.log.Warn("the revocations and pinned keys were not copied", "reason", err.Error())
+			err = nil
+		}
 		if a.datastoreRead.Store(err == nil); err != nil {
 			a.log.Error("the datastore fails", "reason", err.Error())
 			pause = shortestMirrorPause
-		} else if err := m.Save(ctx, records); err != nil {
-			a.log.Warn("the revocations and pinned keys were not copied", "reason", err.Error())
+		} else if m.Restored() {
+			if err := a.revokeDenied(ctx, m); err != nil && ctx.Err() == nil {
+				rarely.Do(func() {
+					a.log.Warn("the restored datastore may lack revocations that the cluster has", "reason", err.Error())
+				})
+			}
 		}
 		if err == nil && !opened {
 			opened = true
@@ -49,6 +62,17 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 			return
 		}
 	}
+}
+
+// revokeDenied holds up no attestation if it fails, since the cluster may need SPIRE to start.
+func (a *attestor) revokeDenied(ctx context.Context, m *registry.Mirror) error {
+	err := fleet.RevokeDenied(ctx, a.root, a.registry, a.policy.Current(), func(name string) {
+		a.log.Warn("a node that the cluster denies is revoked again", "node", name)
+	})
+	if err != nil {
+		return err
+	}
+	return m.ForgetRestore()
 }
 
 func (a *attestor) awaitRepair(ctx context.Context) error {
