@@ -64,7 +64,7 @@ unit: setup ## Run the tests that need no root
 test: unit etcd build debs ## Run the unit tests and the main scenarios in the lab
 	$(LAB_TEST) -timeout 45m -tags lab ./test/e2e
 	$(LAB_TEST) -tags lab -run ^TestTheCluster ./test/server
-	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster ./internal/node/controlplane
+	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster ./internal/node/controlplane ./internal/server/cluster
 
 e2e: export SPIRELET_LAB_KUBERNETES ?= $(E2E_KUBERNETES)
 e2e: setup etcd build debs ## Run every scenario in the lab
@@ -73,7 +73,7 @@ e2e: setup etcd build debs ## Run every scenario in the lab
 	$(LAB_TEST) -timeout 3h -tags lab,e2e ./test/e2e
 	go test -count 1 -timeout 1h -tags e2e $(TESTFLAGS) ./pkg/attest/tpm
 	$(LAB_TEST) -parallel 4 -timeout 1h -tags lab,e2e ./test/server
-	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster ./internal/node/controlplane
+	$(LAB_TEST) -parallel 4 -tags lab ./test/cluster ./internal/node/controlplane ./internal/server/cluster
 	$(LAB_TEST) -tags lab,leaderelection -run TestControllersHeal ./test/cluster
 
 vm: setup etcd build debs ## Join a QEMU guest with Secure Boot and a TPM to the lab

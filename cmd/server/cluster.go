@@ -30,8 +30,8 @@ func clusterApplyCommand() *cobra.Command {
 Run it before the first node joins, and again after an upgrade of spirelet or
 Kubernetes. kube-proxy keeps the cluster's KubeProxyConfiguration.
 
---print is for a GitOps tool. It reads no cluster, so kube-proxy's configuration
-and image come from --kubeadm-config. It leaves out the revoked nodes.`,
+--print is for a GitOps tool. It leaves out the revoked nodes. kube-proxy's
+settings come from --kubeadm-config, or else from the cluster if there is one.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := kubeProxyFromPolicy(cmd, &o.KubeProxy); err != nil {
@@ -44,7 +44,7 @@ and image come from --kubeadm-config. It leaves out the revoked nodes.`,
 				}
 				return client.Apply(cmd.Context(), o, c.console(cmd).Report)
 			}
-			manifests, err := cluster.Manifests(o, c.console(cmd).Warn)
+			manifests, err := cluster.Manifests(cmd.Context(), o, c.kubeconfig, c.console(cmd).Warn)
 			if err != nil {
 				return err
 			}

@@ -80,7 +80,7 @@ groups:
           severity: warning
         annotations:
           summary: No server of {{ $labels.trust_domain }} has made a backup in 30 days, or since the root changed
-          description: Run `spirelet-server backup FILE` on one, and keep the file elsewhere.
+          description: Run `spirelet-server backup FILE --recipient AGE-KEY` on one, and keep the file elsewhere.
 
       - alert: SpireletAttestationsFailing
         # Anyone can cause an error, so this also needs that no node gets through.

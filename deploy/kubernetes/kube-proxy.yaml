@@ -5,8 +5,11 @@ kind: ConfigMap
 metadata:
   name: spirelet-kube-proxy
   namespace: kube-system
-{{- if .CopiedFrom}}
   annotations:
+    # A print that was made with no cluster at hand lacks these two objects.
+    argocd.argoproj.io/sync-options: Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
+{{- if .CopiedFrom}}
     spirelet/copied-from: {{json .CopiedFrom}}
 {{- end}}
 data:
@@ -19,6 +22,9 @@ metadata:
   namespace: kube-system
   labels:
     k8s-app: spirelet-kube-proxy
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   selector:
     matchLabels:

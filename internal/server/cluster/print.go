@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"regexp"
@@ -14,24 +15,28 @@ import (
 // exactVersion leaves out labels such as "stable", which kubeadm looks up on the internet.
 var exactVersion = regexp.MustCompile(`^v?(\d+\.\d+\.\d+\S*)$`)
 
-// Manifests returns the objects for a GitOps tool. They depend on the options
-// alone, and hold nothing that a command or a node changes later.
-func Manifests(o Options, warn Report) ([]Manifest, error) {
+// Manifests returns the objects for a GitOps tool. They hold nothing that a command or a node
+// changes later. It connects only for kube-proxy's settings, and only if no file gives them.
+func Manifests(ctx context.Context, o Options, kubeconfig string, warn Report) ([]Manifest, error) {
 	manifests, err := fixedManifests()
 	if err != nil || !o.KubeProxy {
 		return manifests, err
 	}
-	kubeProxy, err := kubeProxyFromFile(o, warn)
-	return append(manifests, kubeProxy...), err
+	if o.KubeadmConfig != "" {
+		kubeProxy, err := kubeProxyFromFile(o, warn)
+		return append(manifests, kubeProxy...), err
+	}
+	client, err := Connect(kubeconfig)
+	if errors.Is(err, ErrNoKubeconfig) { // defaults would replace the cluster's settings
+		warn("kube-proxy is left out, since there is no cluster to take its settings from; pass --kubeadm-config FILE")
+		return manifests, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return client.manifests(ctx, o, warn)
 }
 
-// kubeProxyFromFile fails without a file. Defaults would replace the cluster's
-// configuration, and a tool that prunes would delete a kube-proxy that is left out.
 func kubeProxyFromFile(o Options, warn Report) ([]Manifest, error) {
-	if o.KubeadmConfig == "" {
-		return nil, hint.Wrap(errors.New("--print does not read the cluster, so it lacks kube-proxy's configuration and image"),
-			"pass --kubeadm-config FILE, or --kube-proxy=false to print the rest")
-	}
 	stored, err := readDocument(o.KubeadmConfig, "ClusterConfiguration")
 	if err != nil {
 		return nil, err

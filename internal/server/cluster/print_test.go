@@ -16,17 +16,14 @@ func TestAPrintTakesKubeProxyFromTheFileOrFails(t *testing.T) {
 		{proxy, "given", "mode: nftables"},
 		{cluster + "kubernetesVersion: stable-1.37\n", "", "no exact kubernetesVersion"},
 		{"kind: Pod\n", "given", "has neither"},
-		{"", "given", "lacks kube-proxy's configuration"},
+		{cluster + "kubernetesVersion: 1.37.2\n", "", "kustomize.toolkit.fluxcd.io/prune: disabled"},
 	} {
-		o := Options{KubeProxy: true, Image: c.image}
-		if c.file != "" {
-			o.KubeadmConfig = filepath.Join(t.TempDir(), "kubeadm.yaml")
-			if err := os.WriteFile(o.KubeadmConfig, []byte(c.file), 0o600); err != nil {
-				t.Fatal(err)
-			}
+		o := Options{KubeProxy: true, Image: c.image, KubeadmConfig: filepath.Join(t.TempDir(), "kubeadm.yaml")}
+		if err := os.WriteFile(o.KubeadmConfig, []byte(c.file), 0o600); err != nil {
+			t.Fatal(err)
 		}
 		var got strings.Builder
-		manifests, err := Manifests(o, silent)
+		manifests, err := Manifests(t.Context(), o, "", silent)
 		if err != nil {
 			got.WriteString(err.Error())
 		}
@@ -38,5 +35,15 @@ func TestAPrintTakesKubeProxyFromTheFileOrFails(t *testing.T) {
 		} else if strings.Contains(text, namesAnnotation) || strings.Contains(text, copiedFromAnnotation) {
 			t.Errorf("%q gave something that changes at run time", c.file)
 		}
+	}
+}
+
+func TestAPrintWithNoClusterAndNoFileHasAllButKubeProxy(t *testing.T) {
+	t.Setenv("KUBECONFIG", filepath.Join(t.TempDir(), "none"))
+	warned := false
+	manifests, err := Manifests(t.Context(), Options{KubeProxy: true}, "", func(string, ...any) { warned = true })
+	fixed, _ := fixedManifests()
+	if err != nil || !warned || len(manifests) == 0 || len(manifests) != len(fixed) {
+		t.Errorf("got %v, %v; warned: %t", manifests, err, warned)
 	}
 }

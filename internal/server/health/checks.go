@@ -197,7 +197,7 @@ func checkRevocations(f Facts) Result {
 }
 
 func checkBackup(f Facts) Result {
-	const backUp = "keep the file off this host, after you run: spirelet-server backup /root/spirelet.backup"
+	const backUp = "keep the file off this host, after you run: spirelet-server backup /root/spirelet.backup --recipient AGE-KEY"
 	switch age := f.now.Sub(f.backup.Time); {
 	case f.settings.ExistingSPIRE:
 		return result(Skipped, "this SPIRE is your own")
