@@ -3,7 +3,6 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/doctor"
 )
@@ -22,15 +21,7 @@ nothing. The exit status is 0 unless a check failed.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			report := doctor.Run(cmd.Context(), layout.RootFromEnv())
-			if !asJSON {
-				report.Print(cmd.OutOrStdout())
-			} else if err := cli.PrintJSON(cmd.OutOrStdout(), report); err != nil {
-				return err
-			}
-			if !report.OK {
-				return cli.ErrReported
-			}
-			return nil
+			return report.Show(cmd.OutOrStdout(), asJSON)
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")

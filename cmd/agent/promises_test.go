@@ -4,7 +4,7 @@ import (
 	"reflect"
 	"testing"
 
-	"github.com/spirelet/spirelet/internal/node/doctor"
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/node/status"
 	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/internal/testkit/promisetest"
@@ -13,7 +13,7 @@ import (
 func TestPromisedCommandsFlagsAndJSONFieldsStay(t *testing.T) {
 	promisetest.Commands(t, rootCommand(), map[string]reflect.Type{
 		"status --json":           reflect.TypeFor[status.Status](),
-		"doctor --json":           reflect.TypeFor[doctor.Report](),
+		"doctor --json":           reflect.TypeFor[diagnosis.Report](),
 		"identity --json":         reflect.TypeFor[machine](),
 		"identity --json (cloud)": reflect.TypeFor[hostkey.Identity](),
 	})

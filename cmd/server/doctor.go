@@ -3,7 +3,6 @@ package main
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/health"
@@ -36,15 +35,7 @@ to do about each fault. The exit status is 0 unless a check failed.`,
 			facts := observer.Host(ctx, inForce, fileErr)
 			facts = facts.WithCluster(observer.AskCluster(ctx, facts))
 			report := observer.WithRevocations(ctx, facts, c.kubeconfig).Report()
-			if !asJSON {
-				report.Print(cmd.OutOrStdout())
-			} else if err := cli.PrintJSON(cmd.OutOrStdout(), report); err != nil {
-				return err
-			}
-			if !report.OK {
-				return cli.ErrReported
-			}
-			return nil
+			return report.Show(cmd.OutOrStdout(), asJSON)
 		},
 	}
 	c.addKubeconfig(cmd)

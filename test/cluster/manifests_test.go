@@ -12,6 +12,7 @@ import (
 	"testing"
 
 	"github.com/spirelet/spirelet/internal/base/atomicfile"
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/doctor"
 	"github.com/spirelet/spirelet/internal/testkit/kubetest"
@@ -56,7 +57,7 @@ func TestDoctorReadsKubeadmsManifests(t *testing.T) {
 	t.Setenv("SPIRELET_TPM", root.Path("/no-tpm"))
 	t.Setenv("SPIRELET_DMI", root.Path("/no-dmi"))
 	t.Setenv("SPIRELET_METADATA", "http://127.0.0.1:1")
-	found := func(verdict doctor.Verdict) (messages []string) {
+	found := func(verdict diagnosis.Verdict) (messages []string) {
 		for _, result := range doctor.Run(t.Context(), root).Checks {
 			if result.Code == "manifests" && result.Verdict == verdict {
 				messages = append(messages, result.Message)
@@ -65,10 +66,10 @@ func TestDoctorReadsKubeadmsManifests(t *testing.T) {
 		return messages
 	}
 
-	listed := strings.Join(found(doctor.OK), "")
+	listed := strings.Join(found(diagnosis.OK), "")
 	for _, name := range []string{"apiserver-etcd-client.key", "apiserver-kubelet-client.crt", "etcd/peer.crt", "etcd/ca.crt", "sa.pub", "scheduler.conf", "controller-manager.conf"} {
 		if !strings.Contains(listed, name) {
-			t.Errorf("%s is not among the files of a healthy host: %q %q", name, listed, found(doctor.Failed))
+			t.Errorf("%s is not among the files of a healthy host: %q %q", name, listed, found(diagnosis.Failed))
 		}
 	}
 
@@ -88,7 +89,7 @@ func TestDoctorReadsKubeadmsManifests(t *testing.T) {
 	if err := os.Remove(root.Path(layout.PKIDir + "/etcd/peer.key")); err != nil {
 		t.Fatal(err)
 	}
-	got, want := append(found(doctor.Failed), found(doctor.Warning)...), []string{
+	got, want := append(found(diagnosis.Failed), found(diagnosis.Warning)...), []string{
 		"etcd.yaml, --peer-key-file: /etc/kubernetes/pki/etcd/peer.key is missing",
 		"kube-apiserver.yaml, --etcd-certfile: /etc/kubernetes/pki/apiserver-etcd-client.crt is in no Secret output",
 		"kube-apiserver.yaml, --etcd-keyfile: /etc/kubernetes/pki/apiserver-etcd-client.key is in no Secret output",

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/server/health"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
@@ -26,7 +26,7 @@ func TestTheClustersGuardsAreCheckedAndDoctorsRemediesRestoreThem(t *testing.T) 
 	}
 
 	enrolled(t, server, "n1", "10.0.0.1").granted()
-	awaitCheck(t, server, "admission-policy", health.Failed)
+	awaitCheck(t, server, "admission-policy", diagnosis.Failed)
 	mustPaste(t, server, doctor(t, server, "admission-policy")["admission-policy"].Remedy)
 	awaitDoctor("ok       admission-policy")
 

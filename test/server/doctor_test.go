@@ -18,6 +18,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protowire"
 
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/health"
 	"github.com/spirelet/spirelet/internal/testkit/pgtest"
@@ -25,14 +26,14 @@ import (
 )
 
 // doctor returns each check's result, and fails unless just these checks failed.
-func doctor(t *testing.T, server *spiretest.Server, failing ...string) map[string]health.Result {
+func doctor(t *testing.T, server *spiretest.Server, failing ...string) map[string]diagnosis.Result {
 	t.Helper()
 	output, err := server.Command("doctor", "--json").Output()
-	var report health.Report
+	var report diagnosis.Report
 	must(t, json.Unmarshal(output, &report))
-	results, failed := map[string]health.Result{}, []string(nil)
+	results, failed := map[string]diagnosis.Result{}, []string(nil)
 	for _, result := range report.Checks {
-		if results[result.Code] = result; result.Verdict == health.Failed {
+		if results[result.Code] = result; result.Verdict == diagnosis.Failed {
 			failed = append(failed, result.Code)
 		}
 	}
@@ -42,7 +43,7 @@ func doctor(t *testing.T, server *spiretest.Server, failing ...string) map[strin
 	return results
 }
 
-func awaitCheck(t *testing.T, server *spiretest.Server, code string, verdict health.Verdict) {
+func awaitCheck(t *testing.T, server *spiretest.Server, code string, verdict diagnosis.Verdict) {
 	t.Helper()
 	awaitMetric(t, server, fmt.Sprintf("check{check=%q,verdict=%q} 1", code, verdict))
 }
@@ -53,7 +54,7 @@ func TestDoctorNamesOneCauseAndItsRemediesWork(t *testing.T) {
 	contains(t, doctor(t, server, "spire")["spire"].Remedy, "systemctl restart "+layout.ServerUnit)
 	server.Start()
 	results := doctor(t, server)
-	for code, want := range map[string]health.Verdict{"spire": health.OK, "datastore": health.OK, "signing-ca": health.OK, "root": health.OK, "policy": health.OK, "clock": health.Warning, "backup": health.Warning} {
+	for code, want := range map[string]diagnosis.Verdict{"spire": diagnosis.OK, "datastore": diagnosis.OK, "signing-ca": diagnosis.OK, "root": diagnosis.OK, "policy": diagnosis.OK, "clock": diagnosis.Warning, "backup": diagnosis.Warning} {
 		if results[code].Verdict != want {
 			t.Errorf("got %+v", results[code])
 		}
@@ -62,7 +63,7 @@ func TestDoctorNamesOneCauseAndItsRemediesWork(t *testing.T) {
 	contains(t, server.Must("doctor"), "ok       datastore", "hint: ")
 
 	mustPaste(t, server, strings.Replace(results["backup"].Remedy, "/root", t.TempDir(), 1))
-	if got := doctor(t, server)["backup"]; got.Verdict != health.OK || strings.Contains(metrics(t, server), "backup_timestamp_seconds 0\n") {
+	if got := doctor(t, server)["backup"]; got.Verdict != diagnosis.OK || strings.Contains(metrics(t, server), "backup_timestamp_seconds 0\n") {
 		t.Errorf("after a backup: %+v", got)
 	}
 	server.Must("root", "add", "--yes")
@@ -127,7 +128,7 @@ func TestAFullDiskShowsInTheMetricsAndFailedAttestationsAreCounted(t *testing.T)
 	server.Start()
 	m := enrolled(t, server, "n1", "10.0.0.1")
 	m.granted()
-	awaitCheck(t, server, "disk", health.Warning)
+	awaitCheck(t, server, "disk", diagnosis.Warning)
 
 	if err := os.WriteFile(dir+"/filler", make([]byte, size), 0o600); !errors.Is(err, syscall.ENOSPC) {
 		t.Fatalf("the disk did not fill: %v", err)
@@ -135,7 +136,7 @@ func TestAFullDiskShowsInTheMetricsAndFailedAttestationsAreCounted(t *testing.T)
 	expectCountedError(t, m) // at once, and not only after the next checks
 	contains(t, doctor(t, server, "disk")["datastore"].Message, "fix disk first")
 	awaitMetric(t, server, "datastore_up 0")
-	awaitCheck(t, server, "disk", health.Failed)
+	awaitCheck(t, server, "disk", diagnosis.Failed)
 
 	must(t, os.Remove(dir+"/filler"))
 	m.granted()
@@ -219,7 +220,7 @@ func TestASigningCAThatIsDatedAheadIsReportedAndReplaced(t *testing.T) {
 			nodes, err := server.Command("nodes").CombinedOutput()
 			must(t, err)
 			contains(t, string(nodes), "warning: no node can join or renew", "spirelet-server ca renew")
-			awaitCheck(t, server, "signing-ca", health.Failed)
+			awaitCheck(t, server, "signing-ca", diagnosis.Failed)
 			systemd.expectFed(4) // a restart would not help yet
 			if strings.Contains(server.Log(), "replaced a signing CA") {
 				t.Fatal("it trusted a clock that is not synchronised")
@@ -231,7 +232,7 @@ func TestASigningCAThatIsDatedAheadIsReportedAndReplaced(t *testing.T) {
 			server.Kill()
 			server.Start()
 			m.granted().fetch(&x509.CertificateRequest{})
-			awaitCheck(t, server, "signing-ca", health.OK)
+			awaitCheck(t, server, "signing-ca", diagnosis.OK)
 			doctor(t, server)
 			systemd.expectFed(2)
 		})

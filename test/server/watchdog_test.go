@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/spirelet/spirelet/internal/server/health"
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/testkit/pgtest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
@@ -114,8 +114,8 @@ func TestADatabaseThatHangsOrIsDownRestartsNothing(t *testing.T) {
 	server := spiretest.Init(t, append(db.InitFlags(), "--ttl", "80s", "--serving-ttl", "80s")...)
 	systemd := watch(t, server)
 	server.Start()
-	awaitCheck(t, server, "datastore", health.OK) // or its write could deadlock with these locks
-	const longerThanItsPatience = 9               // seconds, for these lifetimes
+	awaitCheck(t, server, "datastore", diagnosis.OK) // or its write could deadlock with these locks
+	const longerThanItsPatience = 9                  // seconds, for these lifetimes
 	systemd.skip()
 	release := db.Hold("LOCK registered_entries, bundles, attested_node_entries, ca_journals IN ACCESS EXCLUSIVE MODE")
 	systemd.expectFed(longerThanItsPatience)

@@ -5,41 +5,13 @@ package doctor
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"slices"
 	"sync"
 
-	"github.com/spirelet/spirelet/internal/base/cli"
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
-
-// Verdict is the outcome of one check.
-type Verdict string
-
-// The verdicts. Skipped means that the check could not be made, or does not apply.
-const (
-	OK      Verdict = "ok"
-	Warning Verdict = "warning"
-	Failed  Verdict = "failed"
-	Skipped Verdict = "skipped"
-)
-
-// Result is what one check found.
-type Result struct {
-	Code    string  `json:"code"`
-	Verdict Verdict `json:"verdict"`
-	Message string  `json:"message"`
-	Remedy  string  `json:"remedy"`
-}
-
-// Report is the output of `spirelet doctor --json`.
-type Report struct {
-	// OK is set if no check failed.
-	OK     bool     `json:"ok"`
-	Checks []Result `json:"checks"`
-}
 
 // A check returns what it saw, or an error. Its remedy serves for errors with no hint.
 type check struct {
@@ -71,13 +43,13 @@ var checks = []check{
 // withVerdict is an error that counts as a warning or a skipped check, not as a failure.
 type withVerdict struct {
 	error
-	verdict Verdict
+	verdict diagnosis.Verdict
 }
 
 func (w withVerdict) Unwrap() error { return w.error }
 
-func warning(err error) error { return withVerdict{err, Warning} }
-func skipped(err error) error { return withVerdict{err, Skipped} }
+func warning(err error) error { return withVerdict{err, diagnosis.Warning} }
+func skipped(err error) error { return withVerdict{err, diagnosis.Skipped} }
 
 // findings are the faults of one check. Each gets a Result of its own.
 type findings []error
@@ -92,22 +64,18 @@ func (f findings) orNil() error {
 }
 
 // Run makes every check.
-func Run(ctx context.Context, root layout.Root) Report {
+func Run(ctx context.Context, root layout.Root) diagnosis.Report {
 	n := newNode(ctx, root)
-	byCheck := make([][]Result, len(checks))
+	byCheck := make([][]diagnosis.Result, len(checks))
 	var running sync.WaitGroup
 	for i, c := range checks {
 		running.Go(func() { byCheck[i] = c.results(c.run(ctx, n)) })
 	}
 	running.Wait()
-	results := slices.Concat(byCheck...)
-	return Report{
-		OK:     !slices.ContainsFunc(results, func(r Result) bool { return r.Verdict == Failed }),
-		Checks: results,
-	}
+	return diagnosis.NewReport(slices.Concat(byCheck...))
 }
 
-func (c check) results(seen string, err error) (results []Result) {
+func (c check) results(seen string, err error) (results []diagnosis.Result) {
 	faults, several := errors.AsType[findings](err)
 	if !several {
 		faults = findings{err}
@@ -118,28 +86,18 @@ func (c check) results(seen string, err error) (results []Result) {
 	return results
 }
 
-func (c check) result(seen string, err error) Result {
+func (c check) result(seen string, err error) diagnosis.Result {
 	if err == nil {
-		return Result{Code: c.code, Verdict: OK, Message: seen}
+		return diagnosis.Result{Code: c.code, Verdict: diagnosis.OK, Message: seen}
 	}
-	result := Result{c.code, Failed, err.Error(), hint.Of(err)}
+	result := diagnosis.Result{Code: c.code, Verdict: diagnosis.Failed, Message: err.Error(), Remedy: hint.Of(err)}
 	if lesser, ok := errors.AsType[withVerdict](err); ok {
 		result.Verdict = lesser.verdict
 	}
-	if result.Verdict == Skipped {
+	if result.Verdict == diagnosis.Skipped {
 		result.Remedy = ""
 	} else if result.Remedy == "" {
 		result.Remedy = c.remedy
 	}
 	return result
-}
-
-// Print writes the report for a person.
-func (r Report) Print(w io.Writer) {
-	for _, result := range r.Checks {
-		fmt.Fprintf(w, "%-8s %-17s %s\n", result.Verdict, result.Code, cli.Printable(result.Message))
-		if result.Remedy != "" {
-			fmt.Fprintf(w, "%26s hint: %s\n", "", cli.Printable(result.Remedy))
-		}
-	}
 }

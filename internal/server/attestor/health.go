@@ -13,6 +13,7 @@ import (
 	identityv1 "github.com/spiffe/spire-plugin-sdk/proto/spire/hostservice/server/identityprovider/v1"
 
 	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/server/health"
 	"github.com/spirelet/spirelet/internal/server/host"
@@ -31,11 +32,11 @@ var errPolicyFile = errors.New("the file is broken")
 
 // healthState is what the last checks found.
 type healthState struct {
-	report                                  atomic.Pointer[health.Report]
+	report                                  atomic.Pointer[diagnosis.Report]
 	datastoreDown, writesFail, needsRestart atomic.Bool
 }
 
-func (h *healthState) current() health.Report {
+func (h *healthState) current() diagnosis.Report {
 	if report := h.report.Load(); report != nil {
 		return *report
 	}
@@ -128,12 +129,12 @@ func (a *attestor) renewCA(ctx context.Context) {
 }
 
 // publish logs each check that begins or ceases to fail, and returns the report's OK.
-func (a *attestor) publish(report health.Report) bool {
+func (a *attestor) publish(report diagnosis.Report) bool {
 	for i, before := range a.health.current().Checks {
 		switch now := report.Checks[i]; {
-		case now.Verdict == health.Failed && before.Verdict != health.Failed:
+		case now.Verdict == diagnosis.Failed && before.Verdict != diagnosis.Failed:
 			a.log.Error("a check fails", "check", now.Code, "reason", now.Message, "hint", now.Remedy)
-		case now.Verdict != health.Failed && before.Verdict == health.Failed:
+		case now.Verdict != diagnosis.Failed && before.Verdict == diagnosis.Failed:
 			a.log.Info("a check no longer fails", "check", now.Code)
 		}
 	}
@@ -157,7 +158,7 @@ var checkDesc = prometheus.NewDesc(metricsPrefix+"check", "1 for the present ver
 
 func (a *attestor) checkMetrics(out chan<- prometheus.Metric) {
 	for _, result := range a.health.current().Checks {
-		for _, verdict := range health.Verdicts() {
+		for _, verdict := range diagnosis.Verdicts() {
 			out <- prometheus.MustNewConstMetric(checkDesc, prometheus.GaugeValue, oneIf(verdict == result.Verdict), result.Code, string(verdict))
 		}
 	}

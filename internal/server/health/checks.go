@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
@@ -28,193 +29,193 @@ const (
 	syncClock = "synchronise this host's clock with NTP; `timedatectl` shows whether it is"
 )
 
-func checkDisk(f Facts) Result {
+func checkDisk(f Facts) diagnosis.Result {
 	const makeRoom = "free some space there; SPIRE then goes on by itself"
 	switch d := f.disk; {
 	case d.err != nil:
-		return result(Skipped, "%v", d.err)
+		return result(diagnosis.Skipped, "%v", d.err)
 	case d.readOnly:
-		return result(Failed, "the filesystem of %s is read-only", layout.ServerStateDir).remedy("look for I/O errors in `journalctl -k`, and repair the filesystem")
+		return result(diagnosis.Failed, "the filesystem of %s is read-only", layout.ServerStateDir).WithRemedy("look for I/O errors in `journalctl -k`, and repair the filesystem")
 	case d.full():
-		return result(Failed, "the filesystem of %s is full", layout.ServerStateDir).remedy(makeRoom)
+		return result(diagnosis.Failed, "the filesystem of %s is full", layout.ServerStateDir).WithRemedy(makeRoom)
 	case d.free < lowDisk:
-		return result(Warning, "the filesystem of %s has only %d MiB free", layout.ServerStateDir, d.free>>20).remedy("free some space there")
+		return result(diagnosis.Warning, "the filesystem of %s has only %d MiB free", layout.ServerStateDir, d.free>>20).WithRemedy("free some space there")
 	}
-	return result(OK, "%d MiB are free", f.disk.free>>20)
+	return result(diagnosis.OK, "%d MiB are free", f.disk.free>>20)
 }
 
-func checkClock(f Facts) Result {
+func checkClock(f Facts) diagnosis.Result {
 	skewed := f.cluster.skew.Abs() > maxSkew
 	switch {
 	case f.synchronised && skewed:
-		return result(Warning, "this host's clock is synchronised, and the API server's is %v off", f.cluster.skew.Abs()).remedy("synchronise the control plane's clocks with NTP")
+		return result(diagnosis.Warning, "this host's clock is synchronised, and the API server's is %v off", f.cluster.skew.Abs()).WithRemedy("synchronise the control plane's clocks with NTP")
 	case f.synchronised:
-		return result(OK, "the kernel says that it is synchronised")
+		return result(diagnosis.OK, "the kernel says that it is synchronised")
 	case skewed:
-		return result(Failed, "this host's clock is not synchronised, and is %v off the API server's", f.cluster.skew.Abs()).remedy(syncClock)
+		return result(diagnosis.Failed, "this host's clock is not synchronised, and is %v off the API server's", f.cluster.skew.Abs()).WithRemedy(syncClock)
 	case f.rootErr == nil && f.datedAhead(f.roots.Active):
-		return result(Failed, "this host's clock says %s, which is before its root was made", stamp(f.now)).remedy(syncClock)
+		return result(diagnosis.Failed, "this host's clock says %s, which is before its root was made", stamp(f.now)).WithRemedy(syncClock)
 	case f.clockErr != nil:
-		return result(Skipped, "the kernel does not say whether it is synchronised: %v", f.clockErr)
+		return result(diagnosis.Skipped, "the kernel does not say whether it is synchronised: %v", f.clockErr)
 	}
-	return result(Warning, "the kernel says that this host's clock is not synchronised").remedy(syncClock)
+	return result(diagnosis.Warning, "the kernel says that this host's clock is not synchronised").WithRemedy(syncClock)
 }
 
-func checkRoot(f Facts) Result {
+func checkRoot(f Facts) diagnosis.Result {
 	if f.rootErr != nil {
-		return result(Failed, "%v", f.rootErr).remedy("restore this server from a backup: see docs/how-to/backup.md")
+		return result(diagnosis.Failed, "%v", f.rootErr).WithRemedy("restore this server from a backup: see docs/how-to/backup.md")
 	}
 	const replace = "check this host's clock; if it is right, nodes cannot learn another root from this server, so set it up anew with `spirelet-server init`, and join them again"
 	root := f.roots.Active
 	left := root.NotAfter.Sub(f.now)
 	switch {
-	case (left < rootWarning || f.datedAhead(root)) && checkClock(f).failed():
+	case (left < rootWarning || f.datedAhead(root)) && checkClock(f).Failed():
 		return after("clock")
 	case f.datedAhead(root):
-		return result(Failed, "the root is not valid until %s", stamp(root.NotBefore)).remedy(replace)
+		return result(diagnosis.Failed, "the root is not valid until %s", stamp(root.NotBefore)).WithRemedy(replace)
 	case left <= 0:
-		return result(Failed, "the root expired at %s", stamp(root.NotAfter)).remedy(replace)
+		return result(diagnosis.Failed, "the root expired at %s", stamp(root.NotAfter)).WithRemedy(replace)
 	case left >= rootWarning:
-		return result(OK, "it lasts until %s", root.NotAfter.Format(time.DateOnly))
+		return result(diagnosis.OK, "it lasts until %s", root.NotAfter.Format(time.DateOnly))
 	}
-	expiring := result(Warning, "the root expires in %d days, and every certificate with it", left/day)
+	expiring := result(diagnosis.Warning, "the root expires in %d days, and every certificate with it", left/day)
 	switch {
 	case f.settings.ExistingSPIRE:
-		return expiring.remedy("replace your UpstreamAuthority's root: see docs/how-to/existing-spire.md")
+		return expiring.WithRemedy("replace your UpstreamAuthority's root: see docs/how-to/existing-spire.md")
 	case f.roots.Next != nil || f.roots.Old != nil:
-		return expiring.remedy("for the next step of its replacement, run: spirelet-server ca status")
+		return expiring.WithRemedy("for the next step of its replacement, run: spirelet-server ca status")
 	}
-	return expiring.remedy("to begin its replacement, run: spirelet-server root add")
+	return expiring.WithRemedy("to begin its replacement, run: spirelet-server root add")
 }
 
-func checkPolicy(f Facts) Result {
+func checkPolicy(f Facts) diagnosis.Result {
 	fix := "fix " + layout.PolicyFile + ", then run: spirelet-server policy check"
 	switch {
 	case f.policy == nil:
-		return result(Failed, "%v", f.policyErr).remedy("%s", fix)
+		return result(diagnosis.Failed, "%v", f.policyErr).WithRemedy("%s", fix)
 	case f.policyErr != nil:
-		return result(Failed, "the last good policy is in force: %v", f.policyErr).remedy("%s", fix)
+		return result(diagnosis.Failed, "the last good policy is in force: %v", f.policyErr).WithRemedy("%s", fix)
 	case f.clusterCAErr != nil:
-		return result(Failed, "no node can attest without the cluster CA: %v", f.clusterCAErr).
-			remedy("copy a control plane's %s to %s, without its key", layout.ClusterCAFile, f.policy.Cluster.CAFile)
+		return result(diagnosis.Failed, "no node can attest without the cluster CA: %v", f.clusterCAErr).
+			WithRemedy("copy a control plane's %s to %s, without its key", layout.ClusterCAFile, f.policy.Cluster.CAFile)
 	case f.agentTTLWarning != "":
-		return result(Warning, "SPIRE's configuration does not suit the policy's lifetimes").remedy("%s", f.agentTTLWarning)
+		return result(diagnosis.Warning, "SPIRE's configuration does not suit the policy's lifetimes").WithRemedy("%s", f.agentTTLWarning)
 	}
-	return result(OK, "it has %d nodes and %d pools", len(f.policy.Nodes), len(f.policy.Pools))
+	return result(diagnosis.OK, "it has %d nodes and %d pools", len(f.policy.Nodes), len(f.policy.Pools))
 }
 
-func checkSPIRE(f Facts) Result {
+func checkSPIRE(f Facts) diagnosis.Result {
 	switch {
 	case f.spireErr == nil:
-		return result(OK, "it answers")
+		return result(diagnosis.OK, "it answers")
 	// SPIRE cannot start with any of these.
-	case checkDisk(f).failed():
+	case checkDisk(f).Failed():
 		return after("disk")
-	case checkRoot(f).failed():
+	case checkRoot(f).Failed():
 		return after("root")
 	case f.policy == nil:
 		return after("policy")
 	case f.datastoreErr != nil:
 		return after("datastore")
 	case f.settings.ExistingSPIRE:
-		return result(Failed, "%v", f.spireErr).remedy("start your SPIRE server, and check that %s leads to its admin socket", layout.AdminSocket)
+		return result(diagnosis.Failed, "%v", f.spireErr).WithRemedy("start your SPIRE server, and check that %s leads to its admin socket", layout.AdminSocket)
 	}
-	return result(Failed, "%v", f.spireErr).remedy("`journalctl -u %s` says why; then run: systemctl restart %[1]s", layout.ServerUnit)
+	return result(diagnosis.Failed, "%v", f.spireErr).WithRemedy("`journalctl -u %s` says why; then run: systemctl restart %[1]s", layout.ServerUnit)
 }
 
-func checkDatastore(f Facts) Result {
+func checkDatastore(f Facts) diagnosis.Result {
 	onDisk := f.settings.Database == ""
 	switch {
 	case f.datastoreErr == nil && f.spireErr != nil:
-		return result(Skipped, "SPIRE does not answer")
+		return result(diagnosis.Skipped, "SPIRE does not answer")
 	case f.datastoreErr == nil:
-		return result(OK, "it takes writes")
-	case onDisk && checkDisk(f).failed():
+		return result(diagnosis.OK, "it takes writes")
+	case onDisk && checkDisk(f).Failed():
 		return after("disk")
 	case onDisk:
-		return result(Failed, "it takes no writes: %v", f.datastoreErr).remedy("see SPIRE's errors in %s", f.journal())
+		return result(diagnosis.Failed, "it takes no writes: %v", f.datastoreErr).WithRemedy("see SPIRE's errors in %s", f.journal())
 	}
-	return result(Failed, "it takes no writes: %v", f.datastoreErr).
-		remedy("%s", cmp.Or(hint.Of(f.datastoreErr), "check that PostgreSQL runs, is the primary and has disk space; SPIRE then goes on by itself"))
+	return result(diagnosis.Failed, "it takes no writes: %v", f.datastoreErr).
+		WithRemedy("%s", cmp.Or(hint.Of(f.datastoreErr), "check that PostgreSQL runs, is the primary and has disk space; SPIRE then goes on by itself"))
 }
 
-func checkSigningCA(f Facts) Result {
+func checkSigningCA(f Facts) diagnosis.Result {
 	switch {
 	case f.spireErr != nil:
-		return result(Skipped, "SPIRE does not answer")
+		return result(diagnosis.Skipped, "SPIRE does not answer")
 	case f.signErr == nil && !f.datedAhead(f.signing) && !f.datedAhead(f.serving...):
-		return result(OK, "it is valid now, and until %s", f.signing.NotAfter.Format(time.DateOnly))
-	case checkClock(f).failed():
+		return result(diagnosis.OK, "it is valid now, and until %s", f.signing.NotAfter.Format(time.DateOnly))
+	case checkClock(f).Failed():
 		return after("clock")
-	case checkRoot(f).failed():
+	case checkRoot(f).Failed():
 		return after("root")
-	case f.signErr != nil && checkDisk(f).failed():
+	case f.signErr != nil && checkDisk(f).Failed():
 		return after("disk")
 	case f.signErr != nil:
-		return result(Failed, "SPIRE signs nothing: %v", f.signErr).remedy("see SPIRE's errors in %s", f.journal())
+		return result(diagnosis.Failed, "SPIRE signs nothing: %v", f.signErr).WithRemedy("see SPIRE's errors in %s", f.journal())
 	case f.NeedsRestart():
-		return result(Failed, "no node can connect, because SPIRE's own certificate is not valid yet: this host's clock was ahead when it was made").
-			remedy("systemd restarts SPIRE within half a minute; without systemd, restart it yourself")
+		return result(diagnosis.Failed, "no node can connect, because SPIRE's own certificate is not valid yet: this host's clock was ahead when it was made").
+			WithRemedy("systemd restarts SPIRE within half a minute; without systemd, restart it yourself")
 	}
-	ahead := result(Failed, "no node can join or renew, because the signing CA is not valid until %s: this host's clock was ahead when it was made, or is behind now", stamp(f.signing.NotBefore))
-	return ahead.remedy("if the time is %s now, run: spirelet-server ca renew", f.now.UTC().Format("2006-01-02 15:04 MST"))
+	ahead := result(diagnosis.Failed, "no node can join or renew, because the signing CA is not valid until %s: this host's clock was ahead when it was made, or is behind now", stamp(f.signing.NotBefore))
+	return ahead.WithRemedy("if the time is %s now, run: spirelet-server ca renew", f.now.UTC().Format("2006-01-02 15:04 MST"))
 }
 
-func checkAdmission(f Facts) Result {
+func checkAdmission(f Facts) diagnosis.Result {
 	// Only the text of a denial names the admission policy.
 	const ourDenial = "ValidatingAdmissionPolicy '" + layout.NoCSRPolicy + "'"
 	const apply = "run: spirelet-server cluster apply"
 	switch answer := f.cluster.answer; {
 	case !f.cluster.asked:
-		return result(Skipped, "the API server has not been asked")
+		return result(diagnosis.Skipped, "the API server has not been asked")
 	case answer == nil:
-		return result(Failed, "the cluster takes CSRs from nodes, so a node's certificate can be traded for one that lasts a year").remedy(apply)
+		return result(diagnosis.Failed, "the cluster takes CSRs from nodes, so a node's certificate can be traded for one that lasts a year").WithRemedy(apply)
 	case strings.Contains(answer.Error(), ourDenial):
-		return result(OK, "the cluster refuses CSRs from nodes")
+		return result(diagnosis.OK, "the cluster refuses CSRs from nodes")
 	case kubeapi.Code(answer) == http.StatusForbidden:
-		return result(Warning, "CSRs from nodes are refused, but not by our policy: %v", answer).remedy(apply)
+		return result(diagnosis.Warning, "CSRs from nodes are refused, but not by our policy: %v", answer).WithRemedy(apply)
 	case f.cluster.skew.Abs() > maxSkew:
 		return after("clock")
 	case kubeapi.Code(answer) == http.StatusUnauthorized:
-		return result(Warning, "the API server does not accept certificates under the root").remedy("make it trust the root: see docs/start/adopt.md")
+		return result(diagnosis.Warning, "the API server does not accept certificates under the root").WithRemedy("make it trust the root: see docs/start/adopt.md")
 	default:
-		return result(Skipped, "%v", answer)
+		return result(diagnosis.Skipped, "%v", answer)
 	}
 }
 
-func checkRevocations(f Facts) Result {
+func checkRevocations(f Facts) diagnosis.Result {
 	switch r := f.revocations; {
 	case r == nil:
-		return result(Skipped, "this needs SPIRE's datastore and a kubeconfig")
+		return result(diagnosis.Skipped, "this needs SPIRE's datastore and a kubeconfig")
 	case r.err != nil:
-		return result(Skipped, "%v", r.err)
+		return result(diagnosis.Skipped, "%v", r.err)
 	case len(r.undenied) > 0:
 		commands := "spirelet-server revoke " + strings.Join(r.undenied, "; spirelet-server revoke ")
-		return result(Failed, "the cluster takes writes from revoked nodes: %s", strings.Join(r.undenied, ", ")).remedy("run: %s", commands)
+		return result(diagnosis.Failed, "the cluster takes writes from revoked nodes: %s", strings.Join(r.undenied, ", ")).WithRemedy("run: %s", commands)
 	default:
-		return result(OK, "the cluster denies all %d revoked names", r.reserved)
+		return result(diagnosis.OK, "the cluster denies all %d revoked names", r.reserved)
 	}
 }
 
-func checkBackup(f Facts) Result {
+func checkBackup(f Facts) diagnosis.Result {
 	const backUp = "keep the file off this host, after you run: spirelet-server backup /root/spirelet.backup --recipient AGE-KEY"
 	switch age := f.now.Sub(f.backup.Time); {
 	case f.settings.ExistingSPIRE:
-		return result(Skipped, "this SPIRE is your own")
+		return result(diagnosis.Skipped, "this SPIRE is your own")
 	case errors.Is(f.backupErr, fs.ErrNotExist):
-		return result(Warning, "this server has no record of a backup").remedy(backUp)
+		return result(diagnosis.Warning, "this server has no record of a backup").WithRemedy(backUp)
 	case f.backupErr != nil:
-		return result(Warning, "%v", f.backupErr).remedy("%s", cmp.Or(hint.Of(f.backupErr), backUp))
+		return result(diagnosis.Warning, "%v", f.backupErr).WithRemedy("%s", cmp.Or(hint.Of(f.backupErr), backUp))
 	case f.rootErr == nil && !f.backup.Has(identity.CertDigest(cmp.Or(f.roots.Next, f.roots.Active))):
-		return result(Warning, "the last backup lacks the newest root").remedy(backUp)
-	case (age < -maxSkew || age > backupMaxAge) && checkClock(f).failed():
+		return result(diagnosis.Warning, "the last backup lacks the newest root").WithRemedy(backUp)
+	case (age < -maxSkew || age > backupMaxAge) && checkClock(f).Failed():
 		return after("clock")
 	case age < -maxSkew:
-		return result(Warning, "the last backup is dated %s, so its age is not known", stamp(f.backup.Time)).remedy(backUp)
+		return result(diagnosis.Warning, "the last backup is dated %s, so its age is not known", stamp(f.backup.Time)).WithRemedy(backUp)
 	case age > backupMaxAge:
-		return result(Warning, "the last backup is %d days old", age/day).remedy(backUp)
+		return result(diagnosis.Warning, "the last backup is %d days old", age/day).WithRemedy(backUp)
 	}
-	return result(OK, "the last one was made at %s", stamp(f.backup.Time))
+	return result(diagnosis.OK, "the last one was made at %s", stamp(f.backup.Time))
 }
 
 func (f Facts) journal() string {

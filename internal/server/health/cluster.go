@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/server/cluster"
@@ -69,7 +70,7 @@ func (f Facts) WithCluster(c Cluster) Facts {
 
 // ClusterIsWell reports whether the API server's answers showed no fault.
 func (f Facts) ClusterIsWell() bool {
-	return checkAdmission(f).Verdict == OK && f.cluster.skew.Abs() <= maxSkew
+	return checkAdmission(f).Verdict == diagnosis.OK && f.cluster.skew.Abs() <= maxSkew
 }
 
 // revocations compares SPIRE's name reservations with the names that the cluster denies.

@@ -120,7 +120,7 @@ func (f Facts) CAIsAhead() bool { return f.signing != nil && f.datedAhead(f.sign
 // makes a good CA look the same, so the kernel must vouch for it. And a CA that the datastore
 // cannot save would be lost in the restart that follows.
 func (f Facts) MayRenewCA() bool {
-	return f.CAIsAhead() && f.synchronised && f.DatastoreUp() && !checkRoot(f).failed() && !f.settings.ExistingSPIRE
+	return f.CAIsAhead() && f.synchronised && f.DatastoreUp() && !checkRoot(f).Failed() && !f.settings.ExistingSPIRE
 }
 
 // NeedsRestart reports whether SPIRE shows nodes a chain that is not valid yet, and would make a good one.

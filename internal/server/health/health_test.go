@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/certset"
+	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/kubeapi"
 	"github.com/spirelet/spirelet/internal/server/host"
@@ -86,7 +87,7 @@ func TestEachFaultIsReportedByOneCheckAndOnlySomeAreRepaired(t *testing.T) {
 		c.fault(&f)
 		var got []string
 		for _, r := range f.Report().Checks {
-			if fault := r.Verdict == Failed || r.Verdict == Warning; fault != (r.Remedy != "") {
+			if fault := r.Verdict == diagnosis.Failed || r.Verdict == diagnosis.Warning; fault != (r.Remedy != "") {
 				t.Errorf("%s: %+v", name, r)
 			} else if fault {
 				got = append(got, r.Code+" "+string(r.Verdict))
@@ -117,7 +118,7 @@ func TestTheCodesStay(t *testing.T) {
 	for _, r := range Unchecked().Checks {
 		codes = append(codes, r.Code)
 	}
-	if got := fmt.Sprint(codes, Verdicts()); got != "[disk clock root policy spire datastore signing-ca admission-policy revocations backup] [ok warning failed skipped]" {
+	if got := fmt.Sprint(codes, diagnosis.Verdicts()); got != "[disk clock root policy spire datastore signing-ca admission-policy revocations backup] [ok warning failed skipped]" {
 		t.Error(got)
 	}
 }
