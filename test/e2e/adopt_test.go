@@ -148,6 +148,7 @@ func testEnforce(t *testing.T, adopted, excepted lab.Host) {
 	sh(t, cp, "spirelet-server enforce --undo")
 }
 
+// testBackOut begins with the emergency procedure, since the certificates have expired.
 func testBackOut(t *testing.T, l *lab.Lab, adopted, fresh lab.Host) {
 	cp2 := lab.SecondControlPlane
 	// This certificate outlasts the scenario, and authenticates while the root is trusted.
@@ -170,14 +171,16 @@ func testBackOut(t *testing.T, l *lab.Lab, adopted, fresh lab.Host) {
 		})
 	}
 
-	must(t, holds(reconfigure(t, l, "--verify-kubelets=false", cp, cp2), "To back out"))
 	sh(t, cp, "spirelet-server cluster remove --keep-guards --yes")
 	sh(t, adopted, "echo "+sh(t, cp, "kubeadm token create")+" | spirelet leave --to-kubeadm --token-file - --yes")
 	must(t, fresh.WriteFile(t.Context(), "/root/admin.conf", sh(t, cp, "cat /etc/kubernetes/admin.conf"), 0o600))
 	signalAt(t, fresh, "spirelet leave --to-kubeadm --kubeconfig admin.conf --yes", "KILL", "ready", "")
 	sh(t, fresh, "spirelet leave --to-kubeadm --yes")
+	sh(t, cp, "kubectl wait --for=condition=Ready=Unknown --timeout=2m node/cp")
+	shFails(t, cp, "spirelet-server kubeadm-config --running --verify-kubelets=false", "cp: its kubelet has stopped", "spirelet leave --to-kubeadm")
 	sh(t, cp, "rm "+layout.KubeletKubeconfig+"; spirelet leave --to-kubeadm --yes; test -s "+layout.PolicyFile)
 	sh(t, cp2, "spirelet leave --to-kubeadm --yes")
+	must(t, holds(reconfigure(t, l, "--verify-kubelets=false", cp, cp2), "To back out"))
 	shFails(t, cp, "spirelet-server cluster remove --yes", "still trusted")
 	for _, h := range []lab.Host{cp, cp2} {
 		sh(t, h, "spirelet control-plane unprepare --yes")

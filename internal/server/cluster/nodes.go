@@ -46,8 +46,11 @@ func (c *Client) nodeMetadata(ctx context.Context, labelSelector string) ([]meta
 
 // Node is the part of a Node that says where its kubelet is, and whether it runs.
 type Node struct {
-	Metadata struct{ Name string }
-	Status   struct {
+	Metadata struct {
+		Name   string
+		Labels map[string]string
+	}
+	Status struct {
 		Addresses       []struct{ Type, Address string }
 		Conditions      []struct{ Type, Status string }
 		DaemonEndpoints struct{ KubeletEndpoint struct{ Port int } }
@@ -57,6 +60,17 @@ type Node struct {
 // Ready reports whether the Node's Ready condition is true.
 func (n Node) Ready() bool {
 	return slices.Contains(n.Status.Conditions, struct{ Type, Status string }{"Ready", "True"})
+}
+
+// Silent reports whether the kubelet has stopped posting the Node's status.
+func (n Node) Silent() bool {
+	return slices.Contains(n.Status.Conditions, struct{ Type, Status string }{"Ready", "Unknown"})
+}
+
+// IsControlPlane goes by the label that kubeadm sets.
+func (n Node) IsControlPlane() bool {
+	_, labelled := n.Metadata.Labels["node-role.kubernetes.io/control-plane"]
+	return labelled
 }
 
 // NodeStatuses returns every Node. It reads them in pages, because whole Nodes are large.

@@ -34,22 +34,24 @@ func ReadRunning(ctx context.Context, client *cluster.Client) (*Running, error) 
 
 // Check refuses options that would harm the cluster's nodes, apart from those in except.
 func (r *Running) Check(ctx context.Context, o Options, except []string) error {
+	nodes, err := r.client.NodeStatuses(ctx)
+	if err != nil {
+		return err
+	}
+	nodes = slices.DeleteFunc(nodes, func(node cluster.Node) bool { return slices.Contains(except, node.Metadata.Name) })
+	if err := checkControlPlaneReports(nodes); err != nil {
+		return err
+	}
 	startsVerifying := o.VerifyKubelets && !r.Config.verifiesKubelets()
 	startsShowingSVID := slices.Contains(o.Identities, KubeletClient) && !r.Config.uses(kubeletClient)
 	// The stored configuration may be ahead of the API servers, so an undo is checked whatever it says.
 	if !o.Undo && !startsVerifying && !startsShowingSVID {
 		return nil
 	}
-	nodes, err := r.client.NodeStatuses(ctx)
-	if err != nil {
-		return err
-	}
 	var kubelets []kubelet
 	for _, node := range nodes {
-		if name := node.Metadata.Name; !slices.Contains(except, name) {
-			host := preferredAddress(node, r.Config.addressTypes())
-			kubelets = append(kubelets, kubelet{node: name, ready: node.Ready(), host: host, port: node.Status.DaemonEndpoints.KubeletEndpoint.Port})
-		}
+		host := preferredAddress(node, r.Config.addressTypes())
+		kubelets = append(kubelets, kubelet{node: node.Metadata.Name, ready: node.Ready(), host: host, port: node.Status.DaemonEndpoints.KubeletEndpoint.Port})
 	}
 	probe(ctx, kubelets)
 	if err := ctx.Err(); err != nil {
@@ -72,6 +74,22 @@ func (r *Running) Check(ctx context.Context, o Options, except []string) error {
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM([]byte(trusted))
 	return checkVerification(kubelets, roots)
+}
+
+// checkControlPlaneReports guards the printed steps. kubeadm learns of a restarted static pod
+// from the kubelet's mirror pod, and without that waits five minutes and rolls back.
+func checkControlPlaneReports(nodes []cluster.Node) error {
+	var silent []string
+	for _, node := range nodes {
+		if node.IsControlPlane() && node.Silent() {
+			silent = append(silent, node.Metadata.Name+": its kubelet has stopped posting its status")
+		}
+	}
+	if len(silent) == 0 {
+		return nil
+	}
+	return hint.Wrap(fmt.Errorf("kubeadm cannot apply a change on a control-plane host whose kubelet does not reach the cluster:\n%s", strings.Join(silent, "\n")),
+		"see `spirelet status` there. If its certificates have expired and SPIRE will not be back, first run `spirelet leave --to-kubeadm` there; --except NAME goes ahead without a host")
 }
 
 func checkVerification(kubelets []kubelet, roots *x509.CertPool) error {

@@ -170,3 +170,18 @@ func TestTheAPIServerShowsKubeletsAnSVIDOnlyOnceAllAreAdopted(t *testing.T) {
 		t.Errorf("for another client, got %q", got)
 	}
 }
+
+func TestNoStepsAreGivenThatKubeadmWouldWaitOnAndRollBack(t *testing.T) {
+	c := halfAdopted(t)
+	// False is a Node without a network plugin, whose kubelet works.
+	for _, ready := range []string{"True", "False", "Unknown"} {
+		c.nodes = append(c.nodes, fmt.Sprintf(`{"metadata": {"name": "cp-%s", "labels": {"node-role.kubernetes.io/control-plane": ""}},
+			"status": {"conditions": [{"type": "Ready", "status": %[1]q}]}}`, ready))
+	}
+	if got := c.named(t, unverified); got != "[cp-Unknown]" {
+		t.Errorf("got %q", got)
+	}
+	if got := c.named(t, unverified, "cp-Unknown"); got != "" {
+		t.Errorf("with an exception, got %q", got)
+	}
+}
