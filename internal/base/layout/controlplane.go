@@ -23,3 +23,6 @@ const (
 func EtcdClientNames() []string {
 	return []string{"etcd/healthcheck-client.crt", "apiserver-etcd-client.crt"}
 }
+
+// ControlPlaneLabel is what kubeadm puts on the Node of a control-plane host.
+const ControlPlaneLabel = "node-role.kubernetes.io/control-plane"

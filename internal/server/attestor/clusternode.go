@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/cloud"
 	"github.com/spirelet/spirelet/internal/server/host"
@@ -19,8 +20,7 @@ import (
 )
 
 const (
-	controlPlaneLabel = "node-role.kubernetes.io/control-plane"
-	maxNodeSize       = 4 << 20
+	maxNodeSize = 4 << 20
 )
 
 // nodeFor returns the Node of that name. If there is none, it looks for a Node of
@@ -95,7 +95,7 @@ func getNode(ctx context.Context, url string, config *tls.Config) (*admit.Cluste
 		return nil, fmt.Errorf("GET %s: %w", url, err)
 	}
 	node := &admit.ClusterNode{Exists: true, ProviderID: object.Spec.ProviderID}
-	_, node.ControlPlane = object.Metadata.Labels[controlPlaneLabel]
+	_, node.ControlPlane = object.Metadata.Labels[layout.ControlPlaneLabel]
 	var status struct {
 		Addresses []struct {
 			Address string `json:"address"`

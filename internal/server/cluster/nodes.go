@@ -69,7 +69,7 @@ func (n Node) Silent() bool {
 
 // IsControlPlane goes by the label that kubeadm sets.
 func (n Node) IsControlPlane() bool {
-	_, labelled := n.Metadata.Labels["node-role.kubernetes.io/control-plane"]
+	_, labelled := n.Metadata.Labels[layout.ControlPlaneLabel]
 	return labelled
 }
 
