@@ -38,6 +38,11 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 	first.Stop()
 	first.Start()
 	last.Must(words("root activate --yes --wait 1m")...)
+	// SPIRE caches its bundle for a second.
+	spiretest.Eventually(t, "the other server to see the taint", func() bool {
+		old, err := first.Registry.RootStatus(t.Context(), roots.Active)
+		return err == nil && old.Tainted
+	})
 	next := certset.Set{roots.Next}
 	cluster.TrustClients(next.PEM())
 	cluster.report(next, roots.Next)

@@ -34,6 +34,8 @@ const (
 	reasonNamedSVID Reason = "new SVID of a named identity"
 )
 
+const reasonEarlySVID Reason = "an SVID is not valid yet"
+
 // Observation is what a round sees of the node.
 type Observation struct {
 	Now time.Time
@@ -87,7 +89,7 @@ func checkDue(seen Observation, past history) Reason {
 	case diagnose && seen.RenewalOverdue:
 		return "a renewal is overdue"
 	case seen.EarlySVID && !seen.Now.Before(past.clockCheckAt):
-		return "an SVID is not valid yet"
+		return reasonEarlySVID
 	case diagnose && seen.AddressNotGranted:
 		return "the Node's address is not granted"
 	case seen.NewNamedSVID:
@@ -130,7 +132,9 @@ func (s *Schedule) CheckFailed() { s.checked, s.lastFailed = true, true }
 func (s *Schedule) CheckPassed(now time.Time, reason Reason, grant attest.Grant, timeLeft time.Duration) {
 	s.checked, s.lastFailed = true, false
 	s.planRecheck(now, grant)
-	s.clockCheckAt = now.Add(max(min(timeLeft/10, relaxedRetry/2), urgentRetry))
+	if reason == reasonEarlySVID {
+		s.clockCheckAt = now.Add(max(min(timeLeft/10, relaxedRetry/2), urgentRetry))
+	}
 	if reason != reasonSVID && reason != reasonNamedSVID {
 		s.quietUntil = now.Add(max(min(timeLeft/10, slowestCheck), urgentRetry))
 	}

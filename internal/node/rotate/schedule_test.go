@@ -59,3 +59,16 @@ func TestRetriesBackOffToATenthOfTheTimeLeftWithinBounds(t *testing.T) {
 		}
 	}
 }
+
+func TestAnSVIDThatIsNotValidYetIsCheckedAtOnceAndThenPaced(t *testing.T) {
+	now := time.Now()
+	s, seen := NewSchedule(now, attest.Grant{}), Observation{Now: now, EarlySVID: true}
+	s.CheckPassed(now, reasonSVID, attest.Grant{}, time.Hour)
+	if reason := s.CheckDue(seen); reason != reasonEarlySVID {
+		t.Fatalf("after a rotation: %q", reason)
+	}
+	s.CheckPassed(now, reasonEarlySVID, attest.Grant{}, time.Hour)
+	if reason := s.CheckDue(seen); reason != "" {
+		t.Errorf("after its own check: %q", reason)
+	}
+}

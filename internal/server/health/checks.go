@@ -198,7 +198,7 @@ func checkRevocations(f Facts) diagnosis.Result {
 }
 
 func checkBackup(f Facts) diagnosis.Result {
-	const backUp = "keep the file off this host, after you run: spirelet-server backup /root/spirelet.backup --recipient AGE-KEY"
+	const backUp = "--recipient encrypts the file, which belongs off this host; run: spirelet-server backup /root/spirelet.backup"
 	switch age := f.now.Sub(f.backup.Time); {
 	case f.settings.ExistingSPIRE:
 		return result(diagnosis.Skipped, "this SPIRE is your own")
