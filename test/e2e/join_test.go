@@ -146,12 +146,12 @@ func testOddMachine(t *testing.T, node lab.Host, line string) {
 		link=$(ip -o route get %s | awk '{print $3}')
 		ip address add %s/24 dev $link; ip address add %s/64 dev $link nodad
 		mkdir patches; echo 'maxPods: 42' >patches/kubeletconfiguration.yaml`, cp.Address(), second, v6))
-	must(t, node.WriteFile(t.Context(), "/root/join.yaml", `apiVersion: kubeadm.k8s.io/v1beta3
+	must(t, node.WriteFile(t.Context(), "/root/join.yaml", `apiVersion: kubeadm.k8s.io/v1beta4
 kind: JoinConfiguration
 discovery:
   bootstrapToken: {token: abcdef.0123456789abcdef, apiServerEndpoint: "cp:6443", unsafeSkipCAVerification: true}
 nodeRegistration:
-  kubeletExtraArgs: {node-labels: from=file}
+  kubeletExtraArgs: [{name: node-labels, value: from=file}]
 `, 0o644))
 	sh(t, node, line+` --wait --config join.yaml --patches patches --label from-flag=1 --taint odd=true:PreferNoSchedule \
 		--cri-socket unix:///run/containerd/containerd.sock --ignore-preflight-errors Swap >join.log 2>&1 &`)
