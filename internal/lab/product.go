@@ -37,6 +37,8 @@ type Cluster struct {
 	NoJoin bool
 	// Install, if set, puts spirelet on the hosts in place of [Lab.InstallProduct].
 	Install func(context.Context, ...Host) error
+	// Create, if set, takes the place of [Lab.CreateCluster].
+	Create func(context.Context) error
 }
 
 // Up builds a cluster on spirelet with the commands that a user would run. Its
@@ -44,6 +46,9 @@ type Cluster struct {
 func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	if cluster.Install == nil {
 		cluster.Install = l.InstallProduct
+	}
+	if cluster.Create == nil {
+		cluster.Create = l.CreateCluster
 	}
 	var nodes []Host
 	for n := 1; n <= cluster.Nodes; n++ {
@@ -64,7 +69,7 @@ func (l *Lab) Up(ctx context.Context, cluster Cluster) error {
 	if err := l.InitServer(ctx, cluster.TTL, cluster.ServingTTL, flags...); err != nil {
 		return err
 	}
-	if err := l.CreateCluster(ctx); err != nil {
+	if err := cluster.Create(ctx); err != nil {
 		return err
 	}
 	if len(controlPlanes) > 1 {

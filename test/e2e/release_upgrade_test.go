@@ -27,6 +27,19 @@ const (
 		awk -v RS= '!/spirelet.copied/' | grep -E '^(Entry ID|SPIFFE ID|Parent ID|Selector|DNS name|Hint) ' | tr -s ' ' | sort`
 )
 
+// createAsReleased follows that release's manual. The steps that it prints are not commands.
+func createAsReleased(ctx context.Context) error {
+	_, err := cp.Shell(ctx, `spirelet-server kubeadm-config kubeadm.yaml >cluster.yaml
+		kubeadm init phase certs ca --config cluster.yaml
+		$(spirelet-server join-command --control-plane)
+		kubeadm init --config cluster.yaml
+		spirelet-server cluster apply --kubeadm-config cluster.yaml`)
+	if err != nil {
+		return err
+	}
+	return lab.AfterKubeadmInit(ctx)
+}
+
 // TestUpgradeFromTheLastRelease builds a cluster with the last release's debs,
 // and upgrades it in the order of docs/how-to/upgrade.md.
 func TestUpgradeFromTheLastRelease(t *testing.T) {
@@ -41,7 +54,7 @@ func TestUpgradeFromTheLastRelease(t *testing.T) {
 	}
 
 	ctx, l := t.Context(), newLab(t)
-	must(t, l.Up(ctx, lab.Cluster{Nodes: 2, TTL: lifetime, ServingTTL: time.Hour, NoJoin: true, Install: installReleased}))
+	must(t, l.Up(ctx, lab.Cluster{Nodes: 2, TTL: lifetime, ServingTTL: time.Hour, NoJoin: true, Install: installReleased, Create: createAsReleased}))
 	must(t, l.OpenClouds(ctx, cloud.GCP))
 	must(t, l.Launch(ctx, cloud.GCP, 0, vm))
 	must(t, installReleased(ctx, vm))
