@@ -84,7 +84,7 @@ func TestPromisedCodesStay(t *testing.T) {
 		"refusal":        {codeConstant, "internal/protocol/wire/*.go"},
 		"status problem": {codeConstant, "internal/node/status/*.go"},
 		"doctor check":   {doctorCheck, "internal/node/doctor/*.go"},
-		"doctor verdict": {`Verdict = "([^"]+)"`, "internal/node/doctor/*.go"},
+		"doctor verdict": {`Verdict = "([^"]+)"`, "internal/base/diagnosis/*.go"},
 		"node state":     {`State = "([^"]+)"`, "internal/server/fleet/*.go"},
 		"CA step":        {`Step = "([^"]+)"`, "internal/server/rollover/*.go"},
 		"Secure Boot":    {`SecureBootState = "([^"]+)"`, "internal/server/verify/*.go"},

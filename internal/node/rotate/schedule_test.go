@@ -71,4 +71,10 @@ func TestAnSVIDThatIsNotValidYetIsCheckedAtOnceAndThenPaced(t *testing.T) {
 	if reason := s.CheckDue(seen); reason != "" {
 		t.Errorf("after its own check: %q", reason)
 	}
+	for range 20 {
+		s.EndRound(now, true, time.Hour)
+	}
+	if !s.RoundDue(now.Add(relaxedRetry / 2)) {
+		t.Error("the backoff puts the next check off")
+	}
 }
