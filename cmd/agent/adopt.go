@@ -13,7 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/join"
 )
 
-// runJoin runs the join line. On a control-plane host that begins with the API server.
+// runJoin runs the join line. On a control-plane host it first prepares the API server.
 func runJoin(cmd *cobra.Command, root layout.Root, options join.Options) error {
 	ctx, out := cmd.Context(), cmd.OutOrStdout()
 	host := hostprep.Host{Root: root, Out: out, DryRun: options.DryRun, WriteFiles: func(ctx context.Context, clusterCAFile string) error {
@@ -21,7 +21,7 @@ func runJoin(cmd *cobra.Command, root layout.Root, options join.Options) error {
 		for _, pin := range options.Pins {
 			args = append(args, "--ca-hash", pin.String())
 		}
-		// Its report would tell the operator to do what comes next here.
+		// The output is dropped: it lists next steps that the join takes by itself.
 		return runOwn(ctx, cmd.InOrStdin(), io.Discard, cmd.ErrOrStderr(), args...)
 	}}
 	if err := host.Recover(ctx); err != nil {
@@ -37,7 +37,7 @@ func runJoin(cmd *cobra.Command, root layout.Root, options join.Options) error {
 		case !options.Wait:
 			return host.AwaitInBackground(ctx, waiting, os.Args[1:])
 		}
-		// Not within the join, whose lock would keep the operator from running the line, or leave.
+		// Wait outside Join, whose lock would keep the operator from running join or leave meanwhile.
 		if needed, err := host.Await(ctx, waiting); err != nil || !needed {
 			return err
 		}

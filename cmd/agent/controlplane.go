@@ -73,7 +73,7 @@ They are read from its manifest, and are Node and RBAC on a host that has none y
 					return err
 				}
 			}
-			// These go first: a daemon takes the CA file as the sign to make them from the manifest.
+			// Write the authorization files first. Once the CA file exists, a daemon would make them from the manifest.
 			site, err := authorizer.Prepare(root, options)
 			if err != nil {
 				return err

@@ -48,7 +48,7 @@ spirelet.service, so from a shell this gets no certificate.`,
 			}
 			// The live heap is small and the work rare, so collecting early costs nothing.
 			debug.SetGCPercent(25)
-			// Each further processor would get its own caches and a collector's worker.
+			// Each further processor costs memory, for its own caches and garbage collection worker.
 			runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 2))
 			return daemon.Run(ctx, daemon.Options{Root: root, Config: cfg, Log: newLogger(cmd.ErrOrStderr(), cfg.Log), Once: once})
 		},

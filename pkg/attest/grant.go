@@ -45,7 +45,7 @@ type Grant struct {
 	// DenyList is the server's signed list of denied callers, if the request asked for it.
 	// It is empty if the server has none that it can send.
 	DenyList string `json:"denyList,omitempty"`
-	// KeyVoucher is the server's signed word that this attestation covered Request.TransferKey.
+	// KeyVoucher is the server's signed statement that this attestation covered Request.TransferKey.
 	KeyVoucher string `json:"keyVoucher,omitempty"`
 }
 

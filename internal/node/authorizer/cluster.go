@@ -13,7 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
 )
 
-// requestTimeout leaves time for a second way to the list, within the ten seconds that a denial may take.
+// requestTimeout leaves time to ask this host's own API server too, within the ten seconds that a denial may take.
 const requestTimeout = 3 * time.Second
 
 // fetch reads the signed list through the cluster's endpoint, or else from this host's API server.

@@ -22,7 +22,7 @@ const expressionText = `!(request.user.startsWith(KUBELET) || OURS)
   (OURS ? request.groups.map(g, g.startsWith(NODE), g.substring(NODE_LENGTH)) : [NAME]).exists(n, n in NAMES)
 `
 
-// filePrefix precedes a hash in the probe group by which a daemon asks whether one very file is in force.
+// filePrefix precedes a hash in the probe group by which a daemon asks whether one particular file is in force.
 const filePrefix = "spirelet:authorization-file:"
 
 // expression selects the denied callers, and the probes of this serial and this file's group.

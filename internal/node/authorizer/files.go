@@ -1,6 +1,6 @@
 // Package authorizer keeps the authorization file of this host's API server. The file has one webhook
 // that selects the callers on the deny list and that nothing answers, and then the site's own authorizers.
-// An API server does not start without the file, so nothing here deletes it or writes one that is not whole.
+// An API server does not start without the file, so nothing here deletes it or writes it in part.
 package authorizer
 
 import (
@@ -35,11 +35,11 @@ type Options struct {
 	List *denylist.List
 }
 
-// Prepare writes the files, and ends what Stop began. It returns the site's authorizers, for a person.
+// Prepare writes the files, and undoes Stop. It returns the names of the site's authorizers, for display.
 func Prepare(root layout.Root, options Options) (string, error) {
 	h, err := update(root, func(h *host) error {
 		if h.Stopped {
-			// This is also the way out for a host whose list is ahead of a server that started anew.
+			// Dropping the list also recovers a host whose serial is ahead of a server that was set up again.
 			h.Stopped, h.List, h.Written = false, denylist.List{}, mark{}
 		}
 		h.take(options.List)
@@ -81,7 +81,7 @@ func Resume(root layout.Root) error {
 	return err
 }
 
-// Repair makes the files of a prepared host whole, from the last good list and authorizers.
+// Repair restores a prepared host's files, from the last good list and authorizers.
 func Repair(root layout.Root) error {
 	if !Prepared(root) {
 		return nil
@@ -99,21 +99,22 @@ type host struct {
 	root layout.Root
 	// inUse is set if an API server here names our file.
 	inUse bool
-	// site is what follows our authorizer: the record's, except during a trial.
+	// site holds the authorizers that follow ours. They come from the record, except while an edit is on trial.
 	site chain
-	// edit is what the site's file holds, if that passes our checks and differs from the record's.
+	// edit is the content of the site's file, if it is valid and differs from the record.
 	edit chain
 	// siteErr is why the site's file or flags cannot be used.
 	siteErr error
 
-	// The rest is the result of write.
+	// write sets the remaining fields.
 	leftOut denylist.LeftOut
 	// fileGroup is the probe group of the file, or "" if it lacks our authorizer.
 	fileGroup string
 	changed   []string
 }
 
-// update lets change edit the record, and writes the files. The daemon and the commands take turns at it.
+// update lets change edit the record, and writes the files. A lock on their folder keeps the daemon and the commands
+// apart.
 func update(root layout.Root, change func(*host) error) (*host, error) {
 	h := &host{root: root}
 	unlock, err := lockFolder(filepath.Dir(root.Path(layout.AuthorizationFile)))
@@ -122,7 +123,8 @@ func update(root layout.Root, change func(*host) error) (*host, error) {
 	}
 	defer unlock()
 	h.inUse = controlplane.UsesAuthorizationFile(root)
-	// The spare outlives `kubeadm reset` too, and must not bring a former cluster's list into the next.
+	// The spare record outlives `kubeadm reset`, so read it only while an API server uses our file. Otherwise it would bring
+	// a former cluster's list into the next.
 	if h.record, err = loadRecord(root, h.inUse); err != nil {
 		return h, err
 	}
@@ -158,7 +160,8 @@ func (h *host) take(list *denylist.List) {
 	}
 }
 
-// write saves the record first, so that a crash cannot take a list back. A failure of that does not hold back a denial.
+// write saves the record first, so that a crash cannot bring an older list back. It writes the files even if that save
+// fails, because a denial must not wait.
 func (h *host) write() error {
 	if h.site == nil {
 		return h.siteErr

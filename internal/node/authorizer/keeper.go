@@ -29,7 +29,7 @@ const (
 	trialTime = 10 * time.Second
 )
 
-// Keeper follows the deny list and the site's authorizers, and keeps this host's files whole.
+// Keeper follows the deny list and the site's authorizers, and keeps this host's files up to date.
 // Offer, Revocation, List and Warnings may be called while Run runs.
 type Keeper struct {
 	Root layout.Root
@@ -61,7 +61,8 @@ type Keeper struct {
 	trial, refused chain
 }
 
-// Offer hands over the signed list of a grant. It is the way to a host whose certificates no API server takes.
+// Offer passes on the signed list from a grant. That is how the list reaches a host whose certificates no API server
+// accepts.
 func (k *Keeper) Offer(text string) {
 	if text != "" {
 		k.granted.Store(&text)
@@ -168,7 +169,7 @@ func (k *Keeper) stampFiles() string {
 		stamps = append(stamps, int64(stat.Ino), stat.Size, stat.Ctim.Nano())
 	}
 	if _, err := os.Stat(k.Root.Path(layout.APIServerManifest)); err != nil {
-		stamps = append(stamps, time.Now().Truncate(10*time.Second).Unix()) // no file shows a change of a unit's flags
+		stamps = append(stamps, time.Now().Truncate(10*time.Second).Unix()) // an API server in a unit has no manifest to watch, so look at its flags every 10 s
 	}
 	return fmt.Sprint(stamps)
 }
@@ -210,7 +211,8 @@ func (k *Keeper) endTrial() {
 	k.keep(func(*host) {})
 }
 
-// Revocation is for the restart that closes connections.
+// Revocation returns the latest revocation in the file. The API server is restarted for it, to close the revoked
+// machine's connections.
 func (k *Keeper) Revocation() controlplane.Revocation {
 	v := k.view()
 	if v.written.CloseFrom == 0 {
@@ -223,7 +225,7 @@ func (k *Keeper) Revocation() controlplane.Revocation {
 	return controlplane.Revocation{CloseFrom: v.written.CloseFrom, Written: at, Loaded: v.loaded}
 }
 
-// lasting is a fault, and since when there has been one.
+// lasting is an error, and the time since which there has been one without a break.
 type lasting struct {
 	err   error
 	since time.Time

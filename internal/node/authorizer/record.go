@@ -29,7 +29,7 @@ type record struct {
 	Flags []string `json:"flags,omitempty"`
 }
 
-// loadRecord returns the zero record if no copy is whole.
+// loadRecord returns the zero record if no copy is intact.
 func loadRecord(root layout.Root, trySpare bool) (record, error) {
 	paths := []string{layout.AuthorizerRecordFile}
 	if trySpare {
@@ -56,7 +56,7 @@ func (r record) save(root layout.Root) error {
 	return err
 }
 
-// mark is a moment by the kernel's uptime, which no step of the clock moves.
+// mark is when a revocation was written. It uses the kernel's uptime, which a step of the clock does not move.
 type mark struct {
 	CloseFrom uint64        `json:"closeFrom"`
 	Boot      string        `json:"boot"`
@@ -77,7 +77,8 @@ func markNow(root layout.Root, closeFrom uint64) (mark, error) {
 	return mark{closeFrom, strings.TrimSpace(string(boot)), uptime}, nil
 }
 
-// at returns the moment by today's clock, erring on the late side. It is the zero time for an earlier boot.
+// at converts the mark to the wall clock, erring on the late side. It returns the zero time for a mark from an earlier
+// boot.
 func (m mark) at(root layout.Root) (time.Time, error) {
 	now, err := markNow(root, 0)
 	if err != nil || now.Boot != m.Boot || now.Uptime < m.Uptime {

@@ -21,8 +21,8 @@ func kubeadmChain() chain { return chain{builtIn("Node"), builtIn("RBAC")} }
 
 func (c chain) equal(other chain) bool { return bytes.Equal(c.encode(), other.encode()) }
 
-// followSite sets site, edit and siteErr. While no API server depends on our file, the site's file counts
-// as it is. After that a change is only an edit, which the API server must be seen to load: we cannot check its CEL.
+// followSite sets site, edit and siteErr. While no API server uses our file, the site's file is accepted as it is.
+// Afterwards a change stays a pending edit until the API server has loaded it, because we cannot check its CEL.
 func (h *host) followSite() {
 	var source chain
 	if h.siteErr = h.keepSiteFile(); h.siteErr == nil {
@@ -42,7 +42,8 @@ func (h *host) followSite() {
 
 func (h *host) accept(site chain) { h.site, h.Site, h.edit = site, string(site.encode()), nil }
 
-// siteInForce is for a host that has lost its record. It goes by the authorization file, if that is left.
+// siteInForce recovers the site's authorizers on a host that has lost its record. It reads them from the authorization
+// file, if that is left.
 func (h *host) siteInForce(fallback chain) chain {
 	text, _ := plainfile.Read(h.root.Path(layout.AuthorizationFile))
 	if site, err := parseSite(text); err == nil {
@@ -83,8 +84,9 @@ func (h *host) keepSiteFile() error {
 	return err
 }
 
-// writeChain makes no file for kubeadm's own authorizers. Where a site has others, its manifest mounts the
-// file, and the lack of it must keep the API server from starting on a host that was prepared without them.
+// writeChain writes the site's file, but creates none for kubeadm's default authorizers. A site with other authorizers
+// mounts the file in its manifest. On a host prepared without them, the missing file then keeps the API server from
+// starting with the wrong ones.
 func (h *host) writeChain(site chain) error {
 	path := h.root.Path(layout.SiteAuthorizersFile)
 	if _, err := os.Lstat(path); err != nil && site.equal(kubeadmChain()) {
@@ -93,7 +95,8 @@ func (h *host) writeChain(site chain) error {
 	return atomicfile.Write(path, site.encode(), 0o644)
 }
 
-// flagsInForce returns nil if our file has taken their place, or there is no API server yet.
+// flagsInForce returns the API server's authorization flags. It returns nil if our file has replaced them, or there is
+// no API server yet.
 func (h *host) flagsInForce() []string {
 	if h.inUse {
 		return nil
@@ -138,7 +141,8 @@ func (h *host) readSiteFile() (chain, error) {
 	return site, nil
 }
 
-// replaceSite copies text. A link would let whoever can write the original grant every right.
+// replaceSite copies text into the site's file. A symbolic link would let whoever can write the original grant every
+// right.
 func (h *host) replaceSite(text []byte) error {
 	site, err := h.usable(text)
 	if err != nil {

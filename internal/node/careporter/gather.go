@@ -26,7 +26,7 @@ const (
 // kubeadm's own clients of the API server.
 var kubeconfigs = []string{"/etc/kubernetes/admin.conf", "/etc/kubernetes/super-admin.conf", controllerManagerConf, schedulerConf}
 
-// components names each one's client certificate. The time of ca.crt alone is not
+// components lists the control plane's programs, each with its client certificate. The time of ca.crt alone is not
 // enough: a copy may keep an old time, and the certificates are renewed after it.
 var components = []struct{ program, certFile string }{
 	{"kube-apiserver", "/etc/kubernetes/pki/apiserver-kubelet-client.crt"},
@@ -45,7 +45,8 @@ type gathering struct {
 // gather reads the node's files. The caller adds which components have yet to load them.
 func gather(root layout.Root, granted state.State) *gathering {
 	g := &gathering{Report: careport.Report{Version: careport.Version}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest, layout.JournalFile}}
-	// A new node says so too. It may have been reset and joined again, and copies of its former certificate must end as well.
+	// A node that joined afresh also reports Adopted. It may have been reset and joined again, and copies of its former
+	// kubeadm certificate must be denied too.
 	g.Adopted, g.Release = joinFinished(root), version.Version
 	if client, err := sink.Read(root, identity.KubeletClient); err == nil {
 		g.Expires = client.Leaf().NotAfter.UTC()

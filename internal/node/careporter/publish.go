@@ -34,7 +34,7 @@ type Publisher struct {
 	Connect func() (*kubeapi.Client, string, error)
 	// Components are asked whether they have loaded the files.
 	Components []*restart.Watcher
-	// Closed returns what the report says of this host's API server. It may be nil.
+	// Closed returns the value of careport.ControlPlane.Closed. It may be nil.
 	Closed func() uint64
 }
 

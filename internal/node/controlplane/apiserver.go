@@ -20,7 +20,7 @@ const drainTime = 10 * time.Second
 // APIServer restarts this host's API server, under the restart lock, when the CAs with
 // which it verifies kubelets have changed, or it has lost their folder, or a machine has been revoked.
 type APIServer struct {
-	// Revocation returns the latest one in this host's authorization file.
+	// Revocation returns the latest revocation in this host's authorization file.
 	Revocation func() Revocation
 
 	lock    *RestartLock
@@ -31,7 +31,7 @@ type APIServer struct {
 	toClose bool
 }
 
-// NewAPIServer takes the host's one lock.
+// NewAPIServer takes the host's restart lock, which it shares with the etcd Member.
 func NewAPIServer(lock *RestartLock) *APIServer {
 	return &APIServer{
 		Revocation: func() Revocation { return Revocation{} },
@@ -41,7 +41,8 @@ func NewAPIServer(lock *RestartLock) *APIServer {
 	}
 }
 
-// Probe is for a restart.Watcher. It also releases the restart lock, whichever restart it was taken for.
+// Probe reports whether the API server needs a restart. It also releases the restart lock, whichever restart it was
+// taken for.
 func (a *APIServer) Probe(ctx context.Context) restart.Need {
 	a.lock.mu.Lock()
 	defer a.lock.mu.Unlock()
@@ -70,7 +71,7 @@ func (a *APIServer) filesNeed(ctx context.Context) restart.Need {
 	})
 }
 
-// Restart is for a restart.Watcher.
+// Restart takes the restart lock, and restarts the API server.
 func (a *APIServer) Restart(ctx context.Context) error {
 	a.lock.mu.Lock()
 	defer a.lock.mu.Unlock()

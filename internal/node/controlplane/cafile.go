@@ -24,7 +24,7 @@ type Trust struct {
 	Prepared bool
 }
 
-// Read returns the cluster CA, and the other roots that the host trusts now.
+// ReadTrust returns the cluster CA, and the other roots that the host trusts now.
 func Read(root layout.Root, clusterCAFile string) (Trust, error) {
 	clusterCA, err := certset.Read(root.Path(clusterCAFile))
 	if err != nil {

@@ -23,7 +23,7 @@ const (
 	kubeletForgets = 10*time.Minute + 30*time.Second
 )
 
-// Revocation is the latest one in this host's authorization file.
+// Revocation is the latest revocation in this host's authorization file.
 type Revocation struct {
 	// CloseFrom is the deny list's, or 0 if there is none.
 	CloseFrom uint64
@@ -33,16 +33,17 @@ type Revocation struct {
 	Loaded bool
 }
 
-// closing tells when the API server must restart to end a revoked machine's watches, which are authorized only once.
-// That follows from when it started, so a restart by anyone counts, and a new daemon comes to the same answer.
+// closing decides when the API server must restart to end a revoked machine's watches, which are authorized only once.
+// It goes by the API server's start time, so a restart by anyone counts, and a new daemon reaches the same answer.
 type closing struct {
+	// closed is the highest CloseFrom that the API server had when it started.
 	closed atomic.Uint64
-	// written is that of the revocation that closed is for. It moves if the host has stopped denying and begun again.
+	// written is when the revocation in closed was written. It changes if the host stops denying and starts again.
 	written time.Time
-	// owed is the CloseFrom that waits for a restart. Its revocations came between first and last.
+	// pending is the CloseFrom that waits for a restart. Its revocations came between first and last.
 	owed        uint64
 	first, last time.Time
-	// inRow counts the restarts that the kubelet remembers.
+	// recentRestarts counts the restarts that the kubelet still remembers.
 	inRow int
 }
 
@@ -50,7 +51,7 @@ type closing struct {
 // One that is shutting down counts: it serves its watches until it exits.
 func (c *closing) stale(root layout.Root, latest Revocation) process.Process {
 	if latest.CloseFrom == c.closed.Load() && latest.Written.Sub(c.written).Abs() < time.Second {
-		return process.Process{} // spares the search
+		return process.Process{} // nothing has changed, so skip the search of /proc
 	}
 	if latest.CloseFrom <= c.closed.Load() {
 		c.closed.Store(0)

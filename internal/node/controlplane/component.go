@@ -71,7 +71,7 @@ func (c Component) URLs(flag string) []string {
 // HostPath returns where the file or folder that a flag names lies on the host, or "".
 func (c Component) HostPath(flag string) string { return c.hostPath(c.Flag(flag)) }
 
-// OnHost returns where on the host a file of the pod lies. One in no volume is taken to have the same path.
+// OnHost returns the host's path of a file in the pod. A file in no volume is taken to have the same path.
 func (c Component) OnHost(path string) string { return cmp.Or(c.hostPath(path), path) }
 
 func (c Component) hostPath(path string) string {

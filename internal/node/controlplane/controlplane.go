@@ -42,7 +42,7 @@ func ManifestUsesCAFile(root layout.Root) bool {
 	return err == nil && bytes.Contains(manifest, []byte("--"+clientCAFlag+"="+layout.APIServerCAFile))
 }
 
-// ManifestLacksCAFile reports whether there is such a manifest, and it does not use our file.
+// ManifestLacksCAFile reports whether the API server has a manifest that does not use our file.
 func ManifestLacksCAFile(root layout.Root) bool {
 	return root.Has(layout.APIServerManifest) && !ManifestUsesCAFile(root)
 }

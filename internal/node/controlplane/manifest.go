@@ -12,7 +12,7 @@ import (
 
 const authorizationFlag = "authorization-config"
 
-// ReadManifest returns the API server's, which has no arguments if there is none or it cannot be read.
+// ReadManifest returns the API server's manifest. The result has no arguments if the file is missing or unreadable.
 func ReadManifest(root layout.Root) Component {
 	apiServer, _ := ReadComponent(root, layout.APIServerManifest)
 	return apiServer
@@ -24,7 +24,7 @@ func RunningAPIServer(root layout.Root) (process.Process, error) {
 	return restart.Oldest(found), err
 }
 
-// AtAPIServer returns a client that calls this very API server, and no load balancer.
+// AtAPIServer returns a client that calls this API server directly, and not through a load balancer.
 func AtAPIServer(api *kubeapi.Client, p process.Process) *kubeapi.Client {
 	return api.At(localAddress(p.Args))
 }

@@ -26,7 +26,7 @@ const (
 // ManifestChange is an edit of the API server's manifest. Unlike kubeadm, which writes the
 // manifest anew, it leaves all else as it is: flags added by hand, volumes, patches and the image.
 type ManifestChange struct {
-	// Lines show it: "- --flag=old" and "+ --flag=new". Without any there is nothing to do.
+	// Lines describe the edit, as "- --flag=old" and "+ --flag=new". If there are none, there is nothing to do.
 	Lines         []string
 	before, after []byte
 }
@@ -140,7 +140,7 @@ func (m *podManifest) set(flag, value string) {
 
 // setCAs replaces only the cluster CA, which our file holds too.
 func (m *podManifest) setCAs(want StoredFlags) error {
-	// One that verifies kubelets against the cluster CA alone would refuse the adopted ones.
+	// An API server that verifies kubelets against the cluster CA alone would refuse the adopted ones.
 	for _, flag := range []string{clientCAFlag, kubeletCAFlag} {
 		old := m.get(flag)
 		if flag == kubeletCAFlag && old == "" && !want.VerifyKubelets {
@@ -215,7 +215,7 @@ func (m *podManifest) mountOurFolder(text []byte) error {
 	return nil
 }
 
-// commandOf returns the words of a manifest that a process must have, to be that manifest's.
+// commandOf returns the arguments that a process started from this manifest must have.
 func commandOf(text []byte) []string {
 	_, m, err := parseManifest(text)
 	if err != nil {

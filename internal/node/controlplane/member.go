@@ -17,12 +17,12 @@ import (
 )
 
 const (
-	// The API servers may be down because etcd lacks the new CAs. So after lockPatience
-	// without any, the members take turns by the clock. After quorumPatience a quorum
-	// that serves no API server is not worth keeping either.
+	// The API servers may be down because etcd lacks the new CAs, and then nobody can take the restart lock. So once none
+	// has answered for lockPatience, each member restarts in its own time slot. After quorumPatience it does so even if that
+	// breaks the quorum.
 	lockPatience   = time.Minute
 	quorumPatience = 10 * time.Minute
-	// No restart begins in the last turnGap of a turn, which allows for clocks that differ.
+	// No restart begins in the last slotGap of a time slot, which allows for clocks that differ.
 	turnLength = 40 * time.Second
 	turnGap    = 10 * time.Second
 	endPoll    = 100 * time.Millisecond
@@ -58,7 +58,7 @@ func (m *Member) Reload(ctx context.Context, output config.Output, run Action) (
 	var readers []process.Process
 	if action.Process != "" {
 		if readers = process.Readers(m.lock.root, etcdProgram, output.Folder, output.Paths()); len(readers) == 0 {
-			return nil // run could meet a member that starts just now
+			return nil // run could signal a member that starts just now
 		}
 	}
 	members, err := process.Find(m.lock.root, etcdProgram)
@@ -93,7 +93,7 @@ func (m *Member) restart(ctx context.Context, p process.Process, output config.O
 	if err := run(ctx, output); err != nil {
 		return err
 	}
-	// Until it has ended, it could pass for ready again.
+	// Wait for the old process to end. Until then it could pass for a restarted member that is ready.
 	ctx, cancel := context.WithTimeout(ctx, output.Reload.Timeout)
 	defer cancel()
 	for p.Alive() {

@@ -35,7 +35,7 @@ type member struct {
 
 // quorum is how etcd's cluster looks from this host's member.
 type quorum struct {
-	// rank is the member's place among all members, on which every host agrees.
+	// rank is the member's index in the order of IDs, on which every host agrees.
 	rank, members int
 	// voters is 0 if the member is a learner. down names the other voters that do not answer.
 	voters int

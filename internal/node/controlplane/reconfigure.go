@@ -30,7 +30,7 @@ const (
 
 	// readyTimeout is kubeadm's own. It includes the minute that an API server may take to stop.
 	readyTimeout = 4 * time.Minute
-	// absentTimeout ends the wait early for one that exits at each start.
+	// absentTimeout ends the wait early for an API server that exits at each start.
 	absentTimeout = time.Minute
 	// steadyTime outlasts an API server that starts and then exits.
 	steadyTime = 5 * time.Second
@@ -52,8 +52,8 @@ type changeRecord struct {
 type Reconfigurer struct {
 	Lock   *RestartLock
 	Report func(format string, args ...any)
-	// Uninterruptible sees a change through once the manifest is written, even if the context ends.
-	// A command needs that. The daemon does not, since it calls Recover when it starts again.
+	// Uninterruptible finishes a change once the manifest is written, even if the context ends. A command needs that. The
+	// daemon does not, since it calls Recover when it starts again.
 	Uninterruptible bool
 
 	// pace divides every wait. Only tests set it.
@@ -71,7 +71,8 @@ func (r Reconfigurer) Apply(ctx context.Context, change ManifestChange) error {
 	if root.Has(changeFile) {
 		return hint.Wrap(errors.New("an earlier change of the API server is unfinished"), "run the same command again")
 	}
-	// Otherwise its failure would say nothing about the change, and there would be nothing to go back to.
+	// The API server must be ready before the change. Otherwise a failure would say nothing about the change, and there
+	// would be no working manifest to go back to.
 	if err := r.await(ctx, change.before, absentTimeout, 0); err != nil {
 		return hint.Wrap(fmt.Errorf("this host's API server is not ready, so it was left alone: %w", err), "fix that first")
 	}
@@ -183,7 +184,7 @@ func (r Reconfigurer) finish(ctx context.Context, record changeRecord) error {
 		return err
 	}
 	var failure error
-	// A manifest that is neither is newer than the record, as after an upgrade.
+	// A manifest that equals neither Before nor After is newer than the record, as after an upgrade, and is left alone.
 	if bytes.Equal(now, record.After) {
 		if failure = r.await(ctx, record.After, readyTimeout, steadyTime); ctx.Err() != nil {
 			return context.Cause(ctx)
@@ -227,7 +228,7 @@ func (r Reconfigurer) await(ctx context.Context, manifest []byte, timeout, stead
 		i := slices.IndexFunc(all, func(p process.Process) bool {
 			return !slices.ContainsFunc(command, func(word string) bool { return !slices.Contains(p.Args, word) })
 		})
-		// The former one counts too, since the kubelet starts none while that is stopping.
+		// An old API server that is still stopping counts as present, since the kubelet starts the new one only afterwards.
 		if err != nil || slices.ContainsFunc(all, func(p process.Process) bool { return time.Since(p.Started) > 2*steadyTime }) {
 			present = time.Now()
 		}

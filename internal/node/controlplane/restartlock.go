@@ -29,7 +29,7 @@ type lockObject struct {
 	} `json:"data"`
 }
 
-// lockTimeout is for each way to the lock. An API server without etcd lets a request hang.
+// lockTimeout bounds each attempt to reach the lock. An API server without etcd lets a request hang.
 const lockTimeout = 5 * time.Second
 
 var errNoAPIServer = errors.New("no API server answers for the restart lock")
@@ -59,7 +59,7 @@ func NewRestartLock(root layout.Root, host restart.Host, settle time.Duration, c
 	return &RestartLock{root: root, host: host, settle: settle, connect: connect}
 }
 
-// take takes the lock, or without claim only sees whether it can be reached.
+// take takes the lock. If claim is false, it only checks that the lock can be read.
 func (l *RestartLock) take(ctx context.Context, now time.Time, claim bool) error {
 	api, node, err := l.connect()
 	if err != nil {

@@ -32,7 +32,7 @@ type StoredFlags struct {
 	request string
 }
 
-// ReadStoredFlags reads the kubeadm-config ConfigMap, which every node may.
+// ReadStoredFlags reads the kubeadm-config ConfigMap. Every node has the right to.
 func ReadStoredFlags(ctx context.Context, api *kubeapi.Client) (StoredFlags, error) {
 	var object struct {
 		Metadata struct{ Annotations map[string]string }

@@ -53,7 +53,7 @@ func ClaimForTPM(root layout.Root, ek string) error {
 	return Record{EK: ek, Board: board(root)}.save(root)
 }
 
-// SameBoard reports whether the firmware says what it said to ClaimForTPM, which may be nothing.
+// SameBoard reports whether the firmware's UUID is the one that ClaimForTPM recorded. Both may be empty.
 func (r Record) SameBoard(root layout.Root) bool { return r.Board == board(root) }
 
 func board(root layout.Root) string {

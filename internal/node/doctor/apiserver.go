@@ -15,10 +15,10 @@ import (
 	"github.com/spirelet/spirelet/internal/node/process"
 )
 
-// shortestTokenCap is the least that Kubernetes takes.
+// shortestTokenCap is the lowest --service-account-max-token-expiration that Kubernetes accepts.
 const shortestTokenCap = time.Hour
 
-// checkAPIServerFlags goes by what runs, and by the manifest only while nothing does.
+// checkAPIServerFlags checks the running API server's flags, or the manifest's if none runs.
 func checkAPIServerFlags(_ context.Context, n *node) (string, error) {
 	running, _ := controlplane.RunningAPIServer(n.root)
 	args := running.Args

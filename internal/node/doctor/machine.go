@@ -131,7 +131,7 @@ func (n *node) unlessUnattested(fault error) error {
 	return fault
 }
 
-// runningPID is an error for a unit that does not run.
+// runningPID returns a unit's main process, or an error if the unit does not run.
 func runningPID(ctx context.Context, unit string) (int, error) {
 	pid, err := systemd.MainPID(ctx, unit)
 	if err == nil && pid == 0 {

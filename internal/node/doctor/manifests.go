@@ -32,7 +32,7 @@ func checkManifests(_ context.Context, n *node) (string, error) {
 	} else if len(files) == 0 {
 		return "", skipped(errors.New("no static pod names a credential file"))
 	}
-	settings, _ := n.settings() // another check reports that
+	settings, _ := n.settings() // checkConfig reports a bad file
 	set := newCredentialSet(settings.Outputs, files)
 	var others []string
 	for _, file := range files {

@@ -33,8 +33,8 @@ const (
 	maxMembers  = 64
 )
 
-// Client calls etcd as kubeadm does. etcd's own client would cost every node's daemon its memory, and the
-// JSON gateway is off where etcd trusts SPIRE. Each of the requests has the wire form of a well-known type.
+// Client calls etcd's gRPC API. etcd's own client would cost memory in every node's daemon, and the JSON gateway is off
+// where etcd trusts SPIRE. Each request is encoded as a well-known protobuf type with the same wire form.
 type Client struct {
 	transport credentials.TransportCredentials
 	// endpoints are client URLs. Any one that answers is enough.

@@ -36,7 +36,7 @@ type Node struct {
 	Address netip.Addr
 	// Silent is set if the control plane has stopped hearing from the kubelet.
 	Silent bool
-	// Condition is ours, or zero.
+	// Condition is the SpireletReady condition, or zero.
 	Condition Condition
 }
 
@@ -79,7 +79,7 @@ func (a API) Node(ctx context.Context) (node Node, err error) {
 			Addresses  []struct{ Type, Address string }
 		}
 	}
-	// The API server's cache answers this, and etcd is spared.
+	// With resourceVersion=0 the API server answers from its cache, and not from etcd.
 	err = a.get(ctx, func(node string) string { return "/api/v1/nodes/" + node + "?resourceVersion=0" }, &object)
 	if kubeapi.Code(err) == http.StatusNotFound {
 		return Node{}, ErrNoNode

@@ -17,7 +17,7 @@ const maxMessage = 1000
 
 // publisher is the state of Publish.
 type publisher struct {
-	// lastReason is that of the previous call.
+	// lastReason is the reason that the previous call wanted to write.
 	lastReason string
 	// Nothing is written before notBefore. The waits grow while writes fail, or follow each other closely.
 	notBefore time.Time
@@ -38,7 +38,7 @@ func (m *Monitor) Publish(ctx context.Context, current status.Status) {
 		return
 	case slices.ContainsFunc(current.Problems, func(p status.Problem) bool { return p.Code == status.CodeAttestationPending }):
 		return
-	case current.Ready && len(*m.faults.Load()) > 0: // after a restart of the daemon, an old fault looks young
+	case current.Ready && len(*m.faults.Load()) > 0: // after a restart of the daemon, an old fault is in its grace period again
 		return
 	}
 	want.Heartbeat = now.UTC().Truncate(time.Second)
@@ -49,7 +49,7 @@ func (m *Monitor) Publish(ctx context.Context, current status.Status) {
 		m.waits.Reset()
 	}
 	m.notBefore = now.Add(m.waits.NextBackOff())
-	// A healthy node's first condition is no news.
+	// A healthy node's first condition gets no Event.
 	if err := m.cfg.Cluster.SetCondition(ctx, want, have.Status != "" || !current.Ready); err != nil {
 		m.cfg.Log.Debug("the Node's condition is not up to date", "error", err)
 		return

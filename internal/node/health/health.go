@@ -29,7 +29,7 @@ const (
 type Config struct {
 	Root layout.Root
 	Log  *slog.Logger
-	// Report returns the rotation loop's.
+	// Report returns the rotation loop's latest report.
 	Report func() status.Report
 	// Served returns the chain that the kubelet serves.
 	Served func(context.Context) ([]*x509.Certificate, error)
@@ -41,9 +41,9 @@ type Config struct {
 // Monitor holds what has been observed. Look and Publish belong to one goroutine.
 type Monitor struct {
 	cfg Config
-	// faults holds those of the last look, in the order of checks.
+	// faults holds the faults that the last Look found, in the order of checks.
 	faults atomic.Pointer[[]fault]
-	// address is the Node's, at the last look.
+	// address is the Node's address at the last Look.
 	address atomic.Pointer[netip.Addr]
 	// Since steadySince the kubelet has run, the API server has answered, and the addresses have been steadyAddresses.
 	steadySince     time.Time
@@ -57,7 +57,7 @@ type fault struct {
 	status.Problem
 	check string
 	since time.Time
-	// lasting is set once it has outlasted its grace. Only then is it a problem.
+	// lasting is set once the fault has outlasted its grace period. Only then is it reported as a problem.
 	lasting bool
 }
 
@@ -123,7 +123,7 @@ func (m *Monitor) Has(code string) bool {
 	return slices.ContainsFunc(*m.faults.Load(), func(f fault) bool { return f.lasting && f.Code == code })
 }
 
-// Suspects reports whether the last look found a fault with this code, however young.
+// Suspects reports whether the last Look found a fault with this code, even one still in its grace period.
 func (m *Monitor) Suspects(code string) bool {
 	return slices.ContainsFunc(*m.faults.Load(), func(f fault) bool { return f.Code == code })
 }

@@ -34,7 +34,7 @@ func AskKubeProxy(ctx context.Context, url string, addresses []netip.Addr) error
 	if errors.Is(err, context.DeadlineExceeded) {
 		return fmt.Errorf("kube-proxy has not answered in %s", kubeProxyTimeout)
 	} else if err != nil {
-		return nil //nolint:nilerr // see above
+		return nil //nolint:nilerr // it may listen on another port
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusServiceUnavailable {

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// A healthy node sends one request in each calmPoll, and one with a fault in each faultPoll.
+	// How often the API server is asked: by a healthy node, and by one with a fault.
 	calmPoll  = time.Minute
 	faultPoll = 10 * time.Second
 )
@@ -41,12 +41,13 @@ type cluster struct {
 	// askedWith is the certificate that apiErr is about.
 	askedWith *x509.Certificate
 	apiErr    error
-	// node is from the last answer that had it, and nodeKnown is set from the first.
+	// node is the Node as last read. nodeKnown is set once it has been read.
 	node      Node
 	nodeKnown bool
 	// proxyScheduled is set if the node has a pod of our kube-proxy. The API server is asked only while none runs.
 	proxyScheduled bool
-	// podsKnown is cleared while kube-proxy runs. podsAreNext makes a node without one take turns between its two questions.
+	// podsKnown is cleared while kube-proxy runs. A node without kube-proxy alternates between reading its Node and listing
+	// its pods, and podsAreNext says which is due.
 	podsKnown, podsAreNext bool
 }
 
@@ -80,7 +81,7 @@ func (m *Monitor) valid(role identity.Role) *x509.Certificate {
 func (m *Monitor) ask(ctx context.Context, report status.Report, noProxy bool) {
 	client := m.valid(identity.KubeletClient)
 	if client == nil {
-		m.cluster = cluster{} // status.Assess reports that, and all else follows from it
+		m.cluster = cluster{} // status.Assess reports the missing certificate, which is the cause of any other fault
 		return
 	}
 	if !noProxy {

@@ -48,7 +48,8 @@ func (h Host) Recover(ctx context.Context) error {
 	return err
 }
 
-// Prepare is for join.Options.PrepareHost. If the kubelet must wait for other hosts, it returns a *Waiting.
+// Prepare gives this host's API server the stored settings, as join.Options.PrepareHost. If the kubelet must wait for
+// other hosts, it returns a *Waiting.
 func (h Host) Prepare(ctx context.Context, grant attest.Grant) error {
 	if !h.Root.Has(layout.APIServerManifest) {
 		return nil

@@ -88,7 +88,8 @@ func (h Host) unprepared(ctx context.Context, node string, stored controlplane.S
 			hosts = append(hosts, pod.Spec.NodeName)
 		}
 	}
-	// Last, since a host takes the lock before it changes and keeps it until the change stands.
+	// Read the restart lock last. A host takes it before it changes its manifest, and keeps it until the change can no
+	// longer be rolled back.
 	holder, err := lockHolder(ctx, api)
 	hosts = slices.DeleteFunc(append(hosts, holder), func(name string) bool { return name == node || name == "" })
 	slices.Sort(hosts)
@@ -151,8 +152,8 @@ func (h Host) Await(ctx context.Context, waiting *Waiting) (needed bool, err err
 	return needed, err
 }
 
-// AwaitInBackground leaves the rest to a unit that runs this command line with --wait.
-// So the line is run once on each host, in any order, and one after the other too.
+// AwaitInBackground leaves the rest to a unit that runs this command line with --wait. So the operator runs the line
+// once on each host, in any order, and need not run them at the same time.
 func (h Host) AwaitInBackground(ctx context.Context, waiting *Waiting, args []string) error {
 	self, err := os.Executable()
 	if err != nil {

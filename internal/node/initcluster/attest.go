@@ -32,7 +32,8 @@ func (m *maker) enrollArgs() []string {
 	return append(args, "--control-plane")
 }
 
-// enroll only marks a machine that the policy has, which keeps its other settings.
+// enroll adds this machine to the policy. If the policy has it already, it is only marked as a control-plane host, and
+// keeps its other settings.
 func (m *maker) enroll(ctx context.Context) error {
 	if m.here.own.ControlPlane { // a policy that is kept in Git cannot be edited here
 		return nil
@@ -45,7 +46,7 @@ func (m *maker) enroll(ctx context.Context) error {
 	return err
 }
 
-// attest makes sure that the join will be granted, before there is a cluster that would be left without it.
+// attest checks that the server will admit this machine, before kubeadm makes a cluster that it could then not join.
 func (m *maker) attest(ctx context.Context) error {
 	var granted state.State
 	start, shown := time.Now(), ""

@@ -30,7 +30,7 @@ const (
 	systemdDir = "/run/systemd/system"
 )
 
-// check settles every setting, and finds what would make init fail or harm. It writes only to workDir.
+// check works out every setting, and finds what would make init fail or do harm. It writes only to workDir.
 func (m *maker) check(ctx context.Context) error {
 	checks := []func(context.Context) error{m.checkHostIsFree, m.checkPrograms, m.resolve, m.identify, m.chooseServer, m.checkSettings, m.writeConfig}
 	switch m.journal.Stage {
@@ -146,7 +146,7 @@ func (m *maker) fixed() fixed {
 	}
 }
 
-// checkFiles spares the operator the four minutes in which kubeadm waits for a pod that cannot start.
+// checkFiles checks that the extra volumes exist. Otherwise kubeadm would wait four minutes for a pod that cannot start.
 func (m *maker) checkFiles(context.Context) error {
 	for _, component := range []initconfig.Component{m.resolved.APIServer, m.resolved.ControllerManager, m.resolved.Scheduler} {
 		for _, volume := range component.Volumes {

@@ -15,7 +15,7 @@ import (
 const enforceTries = 30
 
 func (m *maker) prepare(ctx context.Context) error {
-	// These carry the authorizers of the operator's configuration.
+	// These arguments pass the authorizers in the operator's configuration on to `control-plane prepare`.
 	printed, err := m.capture(ctx, m.serverPath, "kubeadm-config", m.draftFile(), "--offline", "--prepare-args")
 	if err != nil {
 		return err

@@ -29,7 +29,8 @@ const lockFile = layout.RunDir + "/init.lock"
 type Options struct {
 	File  initconfig.File
 	Flags initconfig.Flags
-	// Server is what the operator said of the SPIRE server. With pins it runs elsewhere, and is complete.
+	// Server is the SPIRE server, as far as the operator named it. If it has pins, it runs on another host and every field
+	// is set.
 	Server Server
 	// Evidence overrides the configuration's, unless it is empty.
 	Evidence string
@@ -61,7 +62,8 @@ type maker struct {
 	kubeProxy bool
 	// lifetime is that of the granted client certificate, which caps tokens.
 	lifetime time.Duration
-	// elsewhere is set for a server on another host. Otherwise here is what this host has of one.
+	// elsewhere is set if the SPIRE server is on another host. Otherwise local describes the one on this host, if there is
+	// one yet.
 	elsewhere bool
 	here      localServer
 	// resolved is kubeadm's reading of the configuration.
@@ -133,8 +135,8 @@ func acquire(root layout.Root) (*flock.Flock, error) {
 	return lock, err
 }
 
-// plan returns the steps that are left. Whatever the server can refuse comes before the cluster's
-// certificates, and the guard against CSRs before the first SVID.
+// plan returns the steps that are left. Steps that the server can refuse come before the cluster's certificates are
+// made. The admission policy against CSRs comes before the first SVID.
 func (m *maker) plan() []step {
 	steps := []step{
 		{"images", "Pulling the control plane's images", preparing, m.pullImages},

@@ -28,11 +28,11 @@ const (
 type stage string
 
 const (
-	// preparing has made only files, so any setting may still change.
+	// While preparing, only files have been made, so any setting may still change.
 	preparing stage = ""
-	// starting has begun to run `kubeadm init`, and etcd may have data.
+	// From starting on, `kubeadm init` has begun, and etcd may have data.
 	starting stage = "starting"
-	// running has a control plane, which kubeadm must not write again.
+	// From running on, there is a control plane, which kubeadm must not write again.
 	running  stage = "running"
 	finished stage = "finished"
 )
@@ -50,7 +50,7 @@ type journal struct {
 	Cluster fixed `json:"cluster,omitzero"`
 }
 
-// fixed are the settings that a cluster's certificates and its etcd member hold.
+// fixed holds the settings that cannot change, because the cluster's certificates and its etcd member contain them.
 type fixed struct {
 	CA            identity.Digest `json:"ca,omitzero"`
 	CAFile        string          `json:"caFile"`

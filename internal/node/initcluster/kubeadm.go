@@ -128,7 +128,8 @@ func (m *maker) makeCA(ctx context.Context) error {
 	return m.saveJournal()
 }
 
-// makeCertificates fixes the cluster's settings. It runs the phases whose files kubeadm never writes twice.
+// makeCertificates runs the phases whose files kubeadm never writes twice. After it, the cluster's settings cannot
+// change.
 func (m *maker) makeCertificates(ctx context.Context) error {
 	files := m.pairs("apiserver", "apiserver-kubelet-client", "apiserver-etcd-client", "front-proxy-ca", "front-proxy-client",
 		"etcd/ca", "etcd/server", "etcd/peer", "etcd/healthcheck-client")
@@ -161,7 +162,7 @@ func (m *maker) makeCertificates(ctx context.Context) error {
 }
 
 func (m *maker) runKubeadm(ctx context.Context) error {
-	// preflight has run, and fails on the ports and files of a second try. kubelet-finalize rewrites
+	// preflight has run already, and would fail on the ports and files of an earlier try. kubelet-finalize would rewrite
 	// kubelet.conf in place, for a certificate that the join deletes.
 	skipped := append([]string{"preflight", "kubelet-finalize", "show-join-command"}, m.resolved.SkipPhases...)
 	err := m.show(ctx, kubeadmProgram, "init", "--config", m.configFile(), "--skip-token-print", "--skip-phases", strings.Join(skipped, ","))

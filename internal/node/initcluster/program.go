@@ -64,8 +64,8 @@ func (m *maker) show(ctx context.Context, program string, args ...string) error 
 	return m.run(ctx, out, out, program, args...)
 }
 
-// capture runs a program, and returns its standard output. Of the rest it shows only
-// warnings, each once, since that is advice for those who run the steps themselves.
+// capture runs a program, and returns its standard output. Of its standard error it shows only the warnings, each once:
+// the rest is advice for an operator who runs the steps by hand.
 func (m *maker) capture(ctx context.Context, program string, args ...string) ([]byte, error) {
 	var stdout, stderr bytes.Buffer
 	err := m.run(ctx, &stdout, &stderr, program, args...)

@@ -48,7 +48,7 @@ func (s Server) line() string {
 	return "spirelet join " + strings.Join(args, " ")
 }
 
-// localServer is the little that init reads of the files of a server on this host. It is zero if there is none.
+// localServer is what init reads from the files of a SPIRE server on this host. It is zero if there is none.
 type localServer struct {
 	settings struct {
 		TrustDomain   spiffeid.TrustDomain `json:"trustDomain"`
@@ -169,7 +169,7 @@ func sameServer(a, b string) bool {
 	return strings.EqualFold(bare(a), bare(b))
 }
 
-// findRow takes the name under which this machine is enrolled, and never takes a name from another.
+// findRow takes the name under which this machine is enrolled. It refuses a name that another machine has.
 func (m *maker) findRow() error {
 	for _, row := range m.here.policy.Nodes {
 		if ek, err := identity.ParseDigest(row.EK); err == nil && ek == m.ek {

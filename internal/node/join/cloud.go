@@ -126,8 +126,8 @@ func (j *joining) chooseCloudProvider(ctx context.Context, c *cluster) error {
 	return nil
 }
 
-// awaitInitialised gives the controller manager time to report the Node's addresses. Its
-// outage is no fault of this VM's, whose user data would power it off for a failed join.
+// awaitInitialised gives the cloud's controller manager time to report the Node's addresses. It only warns if that does
+// not happen, because the VM's user data would power it off for a failed join.
 func (j *joining) awaitInitialised(ctx context.Context, c *cluster, n node) node {
 	if !n.awaitsCloud() {
 		return n

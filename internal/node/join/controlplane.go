@@ -70,7 +70,8 @@ func (j *joining) showControlPlane(local []netip.Addr) {
 	}
 }
 
-// resumeEtcd starts a member that an earlier run added. If that is one of two, the cluster is down without it.
+// resumeEtcd starts an etcd member that an earlier run added. If etcd has only one other member, the cluster is down
+// until this one runs.
 func (j *joining) resumeEtcd(ctx context.Context, c *cluster) error {
 	if j.Kubeadm.ControlPlane == nil || !j.root.Has(controlplane.EtcdManifest) {
 		return nil
@@ -263,7 +264,7 @@ func (j *joining) prepareEtcd(ctx context.Context, c *cluster, n *cphost.Newcome
 	if err != nil || !votes {
 		return nil, err
 	}
-	// Later versions pass over a member that has been promoted.
+	// kubeadm 1.32 must skip the etcd phase for a member that already votes. Later versions do so by themselves.
 	version, err := runKubeadm(ctx, nil, "version", "--output=short")
 	if strings.HasPrefix(version, "v1.32.") {
 		args = []string{j.Kubeadm.SkipFlag("control-plane-join/etcd")}

@@ -44,7 +44,7 @@ type Options struct {
 	DryRun bool
 	// Kubeadm is what kubeadm is run with on a new node.
 	Kubeadm *joinconfig.Config
-	// ShellEnvironment is the process's before it took on the kubelet's proxy variables.
+	// ShellEnvironment is the process's environment before it took on the kubelet's proxy variables.
 	ShellEnvironment []string
 	// APIServers are HOST:PORTs that an adoption checks, besides those that the cluster lists.
 	APIServers []string
@@ -64,7 +64,7 @@ type joining struct {
 	found    situation
 	unit     kubelet.Unit
 	dropIn   []byte
-	// hadProxy says that a kube-proxy ran on the node that is adopted, so ours must come to.
+	// hadProxy is set if a kube-proxy ran on the node before the adoption. The adoption then waits for ours.
 	hadProxy bool
 	// patience is how long a step retries temporary faults without Wait.
 	patience time.Duration

@@ -139,7 +139,7 @@ func (l *departing) stop(ctx context.Context) error {
 		if err != nil {
 			l.warn("The Node was not deleted: %v. Run `kubectl delete node %s`", err, l.grant.Node)
 		}
-		if err == nil && l.root.Has(layout.APIServerManifest) { // without one, it may have been a worker since
+		if err == nil && l.root.Has(layout.APIServerManifest) { // without a manifest, the host may have joined as a worker since
 			return nil
 		}
 	}
@@ -150,7 +150,8 @@ func (l *departing) stop(ctx context.Context) error {
 }
 
 func (l *departing) reset(ctx context.Context, criSocket string) error {
-	// With no manifest to go by, that phase empties /var/lib/etcd, which may be an external etcd's, on a worker too.
+	// Without an etcd manifest, remove-etcd-member empties /var/lib/etcd, even on a worker. That folder may belong to an
+	// external etcd.
 	args := []string{"reset", "--force", "--skip-phases=remove-etcd-member"}
 	if criSocket != "" {
 		args = append(args, "--cri-socket="+criSocket)

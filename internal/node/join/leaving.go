@@ -17,7 +17,7 @@ import (
 )
 
 const (
-	// leavingTimeout bounds an attestation that an emergency does without.
+	// leavingTimeout bounds the attestation, which is optional: in an emergency the server may be down.
 	leavingTimeout = 20 * time.Second
 	// denialLiftTime is for the list to reach the API servers, and for them to load it.
 	denialLiftTime = 30 * time.Second
@@ -42,7 +42,7 @@ func (r *reverting) liftDenial(ctx context.Context) (err error) {
 	return nil
 }
 
-// resumeDenial is for a run that leaves the host on spirelet.
+// resumeDenial puts the deny list back, after a failed run that leaves the host on spirelet.
 func (r *reverting) resumeDenial() error {
 	if !r.stoppedDenying || r.found.owner != spirelet {
 		return nil
@@ -69,7 +69,7 @@ func (r *reverting) attestLeaving(ctx context.Context) error {
 	return err
 }
 
-// whoAmI waits out a denial that liftDenial has begun to end.
+// whoAmI asks the API server for our user. After liftDenial it waits for the denial to end.
 func (r *reverting) whoAmI(ctx context.Context, api *kubeapi.Client) (user string, err error) {
 	patience := time.Duration(0)
 	if r.toldServer || r.stoppedDenying {

@@ -62,7 +62,7 @@ func (j *joining) preflightAdoption(ctx context.Context) error {
 		return nil
 	}
 	j.step("preflight", "Checking the Node and its pods")
-	// Otherwise these two wait for the new certificate, which gives a surer answer.
+	// Outside a dry run these two checks usually wait for the new certificate, which gives a surer answer.
 	if j.DryRun && !bringsTrust {
 		listsRoot := func(api *kubeapi.Client) error { return api.CheckListsRoot(ctx, j.server.Bundle.X509Authorities()) }
 		if err := j.atEveryAPIServer(ctx, c, listsRoot); err != nil {
@@ -165,7 +165,7 @@ func (j *joining) checkAdoptable(ctx context.Context, c *cluster) error {
 	return checkDialled(n, j.grant.Addresses)
 }
 
-// checkProxyMoves keeps a node from losing its kube-proxy. One that runs none needs none of ours.
+// checkProxyMoves keeps a node from losing its kube-proxy. A node that runs no kube-proxy does not need ours.
 func (j *joining) checkProxyMoves(ctx context.Context, c *cluster, n node) error {
 	if !j.kubeProxy() {
 		return nil

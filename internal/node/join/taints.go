@@ -44,8 +44,8 @@ func (j *joining) grantTaints() error {
 	return nil
 }
 
-// keepConfiguredTaints adds the taints of the kubelet's configuration, which the flag for the
-// granted ones would replace. That is the cluster's, then the patches, then --config-dir.
+// keepConfiguredTaints adds the taints of the kubelet's configuration, which --register-with-taints would otherwise
+// replace. It reads the cluster's configuration, then the patches, then --config-dir.
 func (j *joining) keepConfiguredTaints(ctx context.Context, c *cluster) error {
 	if len(j.grant.Taints) == 0 && j.Kubeadm.ControlPlane == nil {
 		return nil

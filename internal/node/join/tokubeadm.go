@@ -82,7 +82,8 @@ func ToKubeadm(ctx context.Context, root layout.Root, out io.Writer, bootstrap B
 	}
 	r.restoreProxy(ctx, n)
 	if r.toldServer {
-		// Until now the daemon could attest, and the Node said that it is adopted. This must be the last word.
+		// Tell the server again. Until now the daemon could attest, and the Node's report said that it is adopted, either of
+		// which undoes the first message.
 		if err := r.attestLeaving(ctx); err != nil {
 			r.warn("The server did not answer again: %v. If the API servers deny this node, run `spirelet-server readmit --name-only %s`, and in an enforced cluster add the name to `enforce --except`", err, r.cluster.node)
 		}

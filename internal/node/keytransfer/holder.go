@@ -51,7 +51,8 @@ type Holder struct {
 	// DenyList returns the newest list that this host has.
 	DenyList func() denylist.List
 
-	// spent has the transfers that any holder has answered, and quiet the nodes that were refused, each until a time.
+	// spent has the transfers that any holder has answered, until their vouchers expire. quiet has the nodes whose refusals
+	// are not logged again, until the given time.
 	spent, quiet map[string]time.Time
 }
 
@@ -102,7 +103,8 @@ func (h *Holder) watch(ctx context.Context) error {
 	return kubeapi.Watch(ctx, api, leases, url.Values{"labelSelector": {requestLabel}}, func(l lease) error { return h.consider(ctx, api, l) })
 }
 
-// holderCertificate outlasts one watch.
+// holderCertificate signs a client certificate in holderGroup with the cluster CA. It is valid for a little longer than
+// one watch.
 func holderCertificate(dir, node string) (*tls.Certificate, error) {
 	ca, err := tls.LoadX509KeyPair(filepath.Join(dir, "ca.crt"), filepath.Join(dir, "ca.key"))
 	if err != nil {

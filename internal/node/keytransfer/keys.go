@@ -61,8 +61,8 @@ type ExternalEtcd struct {
 	KeyFile  string `yaml:"keyFile"`
 }
 
-// HostPlaces returns the places of a host that runs this API server. They come from the host's own
-// manifests, so that nothing in the cluster can choose which files a holder reads.
+// HostPaths returns where a host with this API server keeps the keys. The paths come from the host's own manifests, so
+// that nothing in the cluster can choose which files a holder reads.
 func HostPlaces(root layout.Root, apiServer controlplane.Component) Places {
 	p := Places{Dir: apiServer.CertificatesDir()}
 	if !root.Has(controlplane.EtcdManifest) {
@@ -75,7 +75,7 @@ type file struct {
 	path    string
 	content *[]byte
 	mode    fs.FileMode
-	// own marks a file that a host may lack, or have a version of its own of.
+	// own marks a file that a host may lack, or may provide itself.
 	own bool
 }
 
@@ -123,7 +123,7 @@ func (k *Keys) check(clusterCA certset.Set) error {
 	return identity.CheckName(k.Holder)
 }
 
-// Plan returns the files that Write would write, and an error if the keys lack one that these places need.
+// Plan returns the files that Write would write, and an error if the keys lack one that these paths need.
 func (k *Keys) Plan(root layout.Root, p Places) (paths []string, err error) {
 	var lacking []string
 	for _, f := range k.files(p) {

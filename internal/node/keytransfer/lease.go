@@ -31,7 +31,7 @@ type lease struct {
 	} `json:"spec"`
 }
 
-// marks are a transfer's label and annotations. In a merge patch, nil removes one.
+// leaseMetadata has a transfer's label and annotations. In a merge patch, nil removes one.
 type marks struct {
 	Name        string             `json:"name"`
 	Labels      map[string]*string `json:"labels"`

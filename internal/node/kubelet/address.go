@@ -14,9 +14,9 @@ import (
 	"github.com/spirelet/spirelet/internal/node/state"
 )
 
-// AddressToHold returns the --node-ip for a kubelet that runs with args, and whose Node has
-// the address reported, which is not granted. It returns none if the machine has no granted address of that family, if
-// the operator or a cloud's controller chooses the address, or if the drop-in cannot pass one.
+// AddressToHold returns the --node-ip for a kubelet whose Node reports an address that is not granted. args is the
+// kubelet's command line. It returns false if the machine has no granted address of that family, if the operator or a
+// cloud's controller chooses the address, or if the drop-in cannot pass one.
 func AddressToHold(root layout.Root, args []string, granted state.State, reported netip.Addr, local []netip.Addr) (netip.Addr, bool) {
 	dropIn, _ := os.ReadFile(root.Path(layout.KubeletDropIn))
 	held, _ := os.ReadFile(root.Path(layout.KubeletAddressFile))

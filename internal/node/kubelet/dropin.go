@@ -49,7 +49,8 @@ func ourArgs(kubeProxy bool) string {
 	return strings.Join(args, " ")
 }
 
-// appendedVariable holds our flags for a unit on which argsVariable would lose some of its own, or not win.
+// appendedVariable passes our flags at the end of the command line. It is for a unit in which setting argsVariable would
+// drop the operator's flags, or be overridden.
 const appendedVariable = "SPIRELET_KUBELET_ARGS"
 
 const dropInTemplate = `# Written by "spirelet join", and removed by "spirelet leave".

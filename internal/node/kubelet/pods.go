@@ -90,9 +90,9 @@ func Pods(ctx context.Context, api *kubeapi.Client, node, namespace string) (pod
 	}
 }
 
-// PodsOnCredentials returns a fault for each of a node's pods that authenticates with the kubelet's files,
-// and cannot with ours: they name other paths of the host, and their holder may send no CSR.
-// Many pods mount a folder above those files, so that alone counts for nothing.
+// PodsOnCredentials returns a fault for each of a node's pods that authenticates with the kubelet's files, and would
+// fail with spirelet's. Our kubelet.conf names other paths on the host, and our certificate may not send a CSR. Many
+// pods mount a folder above those files, so such a mount alone is no fault.
 func PodsOnCredentials(ctx context.Context, api *kubeapi.Client, node string) (faults []error, err error) {
 	pods, err := Pods(ctx, api, node, "")
 	for _, pod := range pods {

@@ -14,7 +14,7 @@ import (
 
 const kubeletProgram = "kubelet"
 
-// MainPID asks the systemd of a root for a service's main process. Made-up hosts have no systemd, so processtest replaces it.
+// MainPID asks the systemd of a root for a service's main process. A test's root has no systemd, so processtest replaces it.
 var MainPID = func(_ layout.Root, unit string) (int, error) {
 	return systemd.MainPID(context.Background(), unit)
 }
@@ -64,7 +64,8 @@ func Find(root layout.Root, program string) (found []Process, err error) {
 	return nil, fmt.Errorf("cannot tell whether %s runs: %w", program, err)
 }
 
-// isMain also accepts the child of a script that a unit runs. No container is that: its parent is a shim, which has left its own.
+// isMain reports whether p is a unit's main process, or the child of a script that is. A container cannot pass for such
+// a child: its parent is a shim, which detaches from the process that started it.
 func (p Process) isMain(main int) bool {
 	if main == 0 || !p.ofRoot {
 		return false
@@ -72,8 +73,8 @@ func (p Process) isMain(main int) bool {
 	return p.PID == main || p.parent == main && !hasName(p.root, main, p.name)
 }
 
-// Mounting returns the containers of a program, root's and on the host's network, that have
-// the host's folder mounted, and those that have lost it. Their arguments are their own choice.
+// Mounting returns the containers of a program that have the host's folder mounted, and those that have lost it. It
+// counts only containers that run as root on the host's network. Their arguments must not be trusted.
 func Mounting(root layout.Root, program, folder string) (current, lost []Process) {
 	for _, p := range candidates(root, program) {
 		switch {
@@ -87,8 +88,8 @@ func Mounting(root layout.Root, program, folder string) (current, lost []Process
 	return current, lost
 }
 
-// Readers returns the processes of a program, of any user and in any pod, that name one of the files
-// of a host's folder, and have that folder or have lost it. Their arguments are their own choice.
+// Readers returns the processes of a program, of any user and in any pod, whose arguments name one of the files. Each
+// must see the host's folder, or have lost it. Their arguments must not be trusted.
 func Readers(root layout.Root, program, folder string, files []string) (found []Process) {
 	for _, p := range list(root) {
 		if p.Args, _ = readArgs(p.dir); p.runs(program) && p.describe() && p.names(files) && (p.sees(folder) || p.Lost(folder)) {
@@ -98,10 +99,10 @@ func Readers(root layout.Root, program, folder string, files []string) (found []
 	return found
 }
 
-// Namesakes returns whatever calls itself as p does. That proves nothing about them.
+// WithSameName returns the processes that have p's program name. Any process can choose its name.
 func (p Process) Namesakes() []Process { return candidates(p.root, filepath.Base(p.Args[0])) }
 
-// candidates returns whatever calls itself program.
+// candidates returns the processes whose name is program.
 func candidates(root layout.Root, program string) (found []Process) {
 	for _, p := range list(root) {
 		// The kernel's short name goes first: a process that hangs can block a read of its arguments.

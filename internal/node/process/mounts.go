@@ -81,8 +81,8 @@ func within(folder, path string) bool {
 	return ok
 }
 
-// sees reports whether the process has the host's folder, or a part of it, among its mounts. Every
-// process of the host has, and a pod only through a hostPath volume.
+// sees reports whether the process has the host's folder, or a part of it, among its mounts. That is true of every
+// process of the host, and of a pod only through a hostPath volume.
 func (p Process) sees(folder string) bool {
 	f := newHostFolder(p.root, folder)
 	return slices.ContainsFunc(readMounts(p.dir), func(m mount) bool {

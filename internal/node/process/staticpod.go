@@ -41,7 +41,8 @@ type staticPods struct {
 	manifests []manifest
 }
 
-// readStaticPods goes by kubeadm's paths while the kubelet is down, since its pods run on. It then also returns an error.
+// readStaticPods reads the kubelet's manifests. While the kubelet is down its pods run on, so it then uses kubeadm's
+// default paths, and also returns an error.
 func readStaticPods(root layout.Root) (pods staticPods, err error) {
 	kubelet, err := Kubelet(root)
 	if kubelet.PID == 0 {
@@ -104,7 +105,7 @@ func (s staticPods) argsOf(p Process) (args []string, ok bool) {
 }
 
 // containerOf returns the pod whose files the kubelet has mounted for p, and the container's name if that shows.
-// A pod that has mounted another's files too is none.
+// It returns no pod for a process that has mounted the files of two.
 func (s staticPods) containerOf(p Process) (uid, name string) {
 	for _, m := range readMounts(p.dir) {
 		for _, source := range s.folder.sources(m) {

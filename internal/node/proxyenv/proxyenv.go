@@ -18,7 +18,7 @@ import (
 // variables are those by which Go chooses a proxy for HTTPS.
 var variables = []string{"HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"}
 
-// Direct returns an environment without them.
+// Direct returns the environment without the proxy variables.
 func Direct(environment []string) []string {
 	return slices.DeleteFunc(slices.Clone(environment), func(assignment string) bool {
 		name, _, _ := strings.Cut(assignment, "=")
@@ -32,7 +32,7 @@ func FollowKubelet(root layout.Root) error { return follow(root, os.Environ()) }
 
 // FollowKubeletFromShell is FollowKubelet for a command. If systemd does not answer, the shell's variables stay.
 func FollowKubeletFromShell(ctx context.Context, root layout.Root) error {
-	if root == "" { // a made-up host has no systemd
+	if root == "" { // a test's root has no systemd
 		if defaults, err := systemd.DefaultEnvironment(ctx); err == nil {
 			return follow(root, defaults)
 		}

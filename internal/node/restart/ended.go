@@ -30,7 +30,7 @@ type ended struct {
 	at time.Time
 }
 
-// Add comes before the container is ended.
+// Add records a container. Call it before ending the container.
 func (e *Ended) Add(p process.Process) {
 	if e == nil || !p.Contained {
 		return
@@ -40,7 +40,7 @@ func (e *Ended) Add(p process.Process) {
 	e.containers = append(slices.DeleteFunc(e.containers, ended.over), ended{p, time.Now()})
 }
 
-// AwaitStarts returns when each container runs again, or has had its time.
+// AwaitStarts returns once each container runs again, or startPatience has passed for it.
 func (e *Ended) AwaitStarts(ctx context.Context) {
 	for e.waiting() {
 		if !retry.Sleep(ctx, startPoll) {

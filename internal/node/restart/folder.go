@@ -19,7 +19,8 @@ type Folder struct {
 	checked time.Time
 }
 
-// Need is urgent if lost reports that a container has lost the folder. That is called only after a change.
+// Need returns an urgent need if lost reports that a container has lost the folder. It calls lost only after the folder
+// has changed.
 func (f *Folder) Need(lost func() (bool, error)) Need {
 	f.mu.Lock()
 	defer f.mu.Unlock()

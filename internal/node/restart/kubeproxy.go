@@ -20,7 +20,7 @@ type KubeProxy struct {
 	folder Folder
 }
 
-// NewKubeProxy takes outgrown as Inputs does.
+// NewKubeProxy passes caStoppedWorking on as Inputs.CAStoppedWorking.
 func NewKubeProxy(root layout.Root, host Host, outgrown func(context.Context, []byte) bool) *KubeProxy {
 	return &KubeProxy{host: host, folder: Folder{Root: root, Path: layout.KubeProxyDir}, inputs: Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, CAStoppedWorking: outgrown}}
 }
@@ -36,7 +36,7 @@ func (k *KubeProxy) find() (current process.Process, lost []process.Process) {
 	return Oldest(all), lost
 }
 
-// Probe is for a Watcher.
+// Probe reports whether kube-proxy needs a restart.
 func (k *KubeProxy) Probe(ctx context.Context) Need {
 	if need := k.folder.Need(func() (bool, error) {
 		_, lost := k.find()
@@ -50,7 +50,7 @@ func (k *KubeProxy) Probe(ctx context.Context) Need {
 	})
 }
 
-// Restart is for a Watcher.
+// Restart restarts each kube-proxy that needs it.
 func (k *KubeProxy) Restart(ctx context.Context) (err error) {
 	current, due := k.find()
 	if len(due) == 0 && current.PID != 0 && k.Probe(ctx).Reason != "" {

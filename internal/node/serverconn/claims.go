@@ -28,7 +28,7 @@ func NewRequest(trustDomain string, purpose attest.Purpose) (attest.Request, err
 		TrustDomain: trustDomain,
 		Purpose:     purpose,
 		Hostname:    hostname,
-		// Package rotate accepts it.
+		// The daemon accepts certificates that have a machine group.
 		MachineGroup: true,
 		// Interfaces are listed oldest first, so the limit drops those of pods first.
 		Addresses: addresses[:min(len(addresses), wire.MaxAddresses)],

@@ -99,8 +99,8 @@ var remedies = map[string]string{
 // Remedy returns what to do about a code.
 func Remedy(code string) string { return remedies[code] }
 
-// IsDownstream reports whether a code is about what uses the certificates: the
-// kubelet, kube-proxy or the cluster. A join waits for the certificates before those can work.
+// IsDownstream reports whether a code is about a user of the certificates: the kubelet, kube-proxy or the cluster. A
+// join ignores these codes while it waits for the certificates.
 func IsDownstream(code string) bool {
 	return slices.Contains([]string{
 		CodeReset, CodeKubeletDown, CodeKubeletStale, CodeKubeProxyDown, CodeCredentialRefused, CodeClusterUnreachable, CodeNodeMissing, CodeAddressNotGranted,

@@ -16,7 +16,7 @@ const Version = 1
 
 const maxText = 32 << 10
 
-// Report is one node's. CAs are named by their keys. Its JSON is stable.
+// Report is one node's report. CAs are named by the digests of their keys. Its JSON is stable.
 type Report struct {
 	Version int `json:"version"`
 	// Trusts has an item for each CA file.

@@ -12,8 +12,8 @@ import (
 // IsDenial reports whether an API server's error message says that the list denies the caller.
 func IsDenial(message string) bool { return strings.Contains(message, layout.DenyWebhookURL) }
 
-// Loaded reads the status of a SubjectAccessReview of ProbeUser. The review itself succeeds.
-// status.denied alone proves nothing, since a site's own webhook may deny users that it does not know.
+// Loaded reports whether a SubjectAccessReview of ProbeUser was denied by our authorizer. status.denied alone proves
+// nothing, since a site's own webhook may deny users that it does not know.
 func Loaded(denied bool, evaluationError string) bool { return denied && IsDenial(evaluationError) }
 
 const (
@@ -29,7 +29,8 @@ const (
 type Rules struct {
 	// Enrolments are denied by machine group, and Names if the certificate has no such group.
 	Enrolments, Names []string
-	// With Enforce, kubeadm's certificates are denied unless the name is in Excepted. Without, if it is in Adopted.
+	// With Enforce, a kubeadm certificate is denied unless its node is in Excepted. Otherwise it is denied if its node is in
+	// Adopted.
 	Enforce           bool
 	Excepted, Adopted []string
 	// LeftOut is what the API servers do not deny, for lack of room.

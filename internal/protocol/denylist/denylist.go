@@ -26,7 +26,7 @@ const (
 	Gone Reason = "gone"
 )
 
-// List is the server's whole word at one moment.
+// List is the complete deny list at one moment.
 type List struct {
 	// Serial rises with every change. A daemon takes no list with a lower one than it has.
 	Serial uint64 `json:"serial"`
@@ -60,7 +60,8 @@ type Entry struct {
 	Enrolment string `json:"enrolment,omitempty"`
 	// ByName also denies every node certificate with the name Node that has no machine group.
 	ByName bool `json:"byName,omitempty"`
-	// Until is when its last certificate expires. It is for people: an entry counts while it is listed.
+	// Until is when the entry's last certificate expires. It is informational: an entry is denied for as long as it is
+	// listed.
 	Until time.Time `json:"until,omitzero"`
 }
 

@@ -89,7 +89,8 @@ func Verify[T Statement](text string, roots *x509bundle.Bundle, now time.Time) (
 	return statement, signer.NotAfter, err
 }
 
-// VerifyPast is Verify at the last moment of the signature. It shows that the server once said so.
+// VerifyPast is Verify, but also accepts a signature that has expired. It shows only that the server once signed the
+// statement.
 func VerifyPast[T Statement](text string, roots *x509bundle.Bundle) (statement T, expiry time.Time, err error) {
 	var header struct {
 		Chain [][]byte `json:"x5c"`

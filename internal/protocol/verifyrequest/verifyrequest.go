@@ -18,7 +18,7 @@ type Answer struct {
 	Error string `json:"error,omitempty"`
 }
 
-// ParseAnswer returns the zero Answer for anything that is none.
+// ParseAnswer returns the zero Answer if text is not a valid one.
 func ParseAnswer(text string) (answer Answer) {
 	if json.Unmarshal([]byte(text), &answer) != nil {
 		return Answer{}

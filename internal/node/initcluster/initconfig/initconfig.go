@@ -22,8 +22,8 @@ const (
 	clusterKind = "ClusterConfiguration"
 )
 
-// Flags are those of `kubeadm init`, and two of the kubelet's. They go before the file's
-// settings; lists are added to the file's.
+// Flags are those of `kubeadm init`, and two of the kubelet's. They override the file's settings; lists are added to the
+// file's.
 type Flags struct {
 	AdvertiseAddress, ControlPlaneEndpoint  string
 	BindPort                                uint16
@@ -121,8 +121,8 @@ type editor struct {
 	err           error
 }
 
-// dropSecrets leaves one token that has expired when it is made. kubeadm cannot do without a token: the phase
-// that makes it also makes cluster-info and the RBAC that the way back to kubeadm needs.
+// dropSecrets removes the certificate key, and replaces the tokens by one that expires at once. kubeadm needs a token,
+// because the phase that makes it also makes cluster-info and the RBAC for the way back to kubeadm.
 func (e *editor) dropSecrets() (had bool) {
 	had = e.init.Get("bootstrapTokens").Len() > 0 || e.init.Get("certificateKey").String() != ""
 	e.init.Delete("certificateKey")

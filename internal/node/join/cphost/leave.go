@@ -27,7 +27,7 @@ import (
 
 const destroyHint = "to keep the control plane without spirelet, run `spirelet leave --to-kubeadm`; to destroy it, run `kubeadm reset` yourself, then `spirelet leave`"
 
-// View is the cluster as the node's own certificate shows it.
+// ConnectFunc returns a client with the node's own certificate, and the HOST:PORT of each API server.
 type View func(context.Context) (api *kubeapi.Client, apiServers []string, err error)
 
 // Departure takes a control-plane host out of a cluster that goes on without it. Its steps are in
@@ -133,7 +133,7 @@ func (d *Departure) planEtcd(ctx context.Context, apiServers []string) (err erro
 	if own, found := d.ownMember(members); found {
 		return members.CheckRemoval(own)
 	}
-	// The Node is that host's too.
+	// If another host has taken over the member's name, it owns the Node too, and leave must not delete that.
 	if other, found := members.Named(d.node); found && started {
 		return hint.Wrap(fmt.Errorf("the etcd member %s is at %s, which this host's manifest does not name: another host has taken its place", other, other.PeerURLs),
 			"to wipe this one, run `kubeadm reset --skip-phases=remove-etcd-member`, delete its etcd data, and then run `spirelet leave`")
@@ -155,7 +155,7 @@ func (d *Departure) ownMember(members etcdmember.Members) (etcdmember.Member, bo
 	return etcdmember.Member{}, false
 }
 
-// LeaveEtcd removes the host's member. It must still run: of two, neither has a quorum alone.
+// LeaveEtcd removes the host's member. The member must still run, because if etcd has two, neither has a quorum alone.
 func (d *Departure) LeaveEtcd(ctx context.Context, removing func(etcdmember.Member)) error {
 	if d.etcd == nil {
 		return nil
@@ -211,8 +211,8 @@ func (d *Departure) EraseData() error {
 	return os.RemoveAll(d.root.Path(filepath.Join(d.dataDir, "member")))
 }
 
-// Erase deletes the data, and the keys. `kubeadm reset` deletes the manifests before the keys, so after
-// an interruption nothing would say where those are. Without admin.conf, it also asks the cluster for nothing.
+// Erase deletes the etcd data and the keys. It runs before `kubeadm reset`, which deletes the manifests first: after an
+// interruption, nothing would say where the keys are. Deleting admin.conf also keeps the reset from calling the cluster.
 func (d *Departure) Erase() error {
 	if err := d.EraseData(); err != nil {
 		return err

@@ -94,9 +94,11 @@ func (n Newcomer) Store(keys *keytransfer.Keys) error {
 	return keys.Write(n.Root, n.Places)
 }
 
-// Trust writes whom the API server denies and accepts, once its manifest is there. It returns the CAs that the holder's trusts besides.
+// Trust writes the API server's authorization and CA files, once its manifest is there. It returns the further CAs that
+// the holder's API server trusts.
 func (n Newcomer) Trust(roots certset.Set, list denylist.List, keys *keytransfer.Keys) (others certset.Set, err error) {
-	// Unless they are given, authorizers that cannot be used give way to Node and RBAC, so that a running host starts.
+	// Pass the site's authorizers explicitly, so that unusable ones are an error. Otherwise Prepare would fall back to Node
+	// and RBAC, as it does to keep a running host up.
 	site, err := plainfile.Read(n.Root.Path(layout.SiteAuthorizersFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err

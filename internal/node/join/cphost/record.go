@@ -16,7 +16,7 @@ type record struct {
 	CertificatesDir string   `json:"certificatesDir"`
 	// PeerURL is that of the host's etcd member, unless etcd is external.
 	PeerURL string `json:"peerURL,omitempty"`
-	// Ended says that a journal, if there is one, is that of a later join, such as a repair.
+	// Ended is set once this join is over. Any journal then belongs to a later join, such as a repair.
 	Ended bool `json:"ended,omitempty"`
 }
 
@@ -24,7 +24,8 @@ func readRecord(root layout.Root) (record, error) {
 	return versioned.ReadOrZero[record](root.Path(layout.ControlPlaneRecordFile), recordVersion)
 }
 
-// NoteEnded must precede the writing of a journal, or the join that made this host would seem unfinished again.
+// NoteEnded records that the join as a control-plane host is over. Call it before writing a new journal, or that join
+// would seem unfinished again.
 func NoteEnded(root layout.Root) error {
 	r, _ := readRecord(root) // one that cannot be read does not count as unfinished
 	if r.CertificatesDir == "" || root.Has(layout.JournalFile) {

@@ -22,8 +22,7 @@ const (
 	TaintsFlag = "register-with-taints"
 )
 
-// Flags are the settings from the command line. They go before the file's;
-// lists are added to the file's.
+// Flags are the settings from the command line. They override the file's; lists are added to the file's.
 type Flags struct {
 	NodeIP                string
 	CRISocket             string
@@ -259,7 +258,8 @@ func (c *Config) Render(node, nodeIP string) ([]byte, error) {
 		discovery.Delete(key)
 	}
 	discovery.Ensure("file").Set("kubeConfigPath", yamlfile.String(layout.KubeletKubeconfig))
-	// Such a list is for a `kubeadm join` that runs after ours and must do nothing, as Cluster API's.
+	// A file that skips kubelet-start is meant for a later `kubeadm join` that must do nothing, such as Cluster API's. Ours
+	// must run every phase.
 	if c.skipsKubelet {
 		c.doc.Delete("skipPhases")
 	}
