@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -17,10 +18,7 @@ import (
 func runJoin(cmd *cobra.Command, root layout.Root, options join.Options) error {
 	ctx, out := cmd.Context(), cmd.OutOrStdout()
 	host := hostprep.Host{Root: root, Out: out, DryRun: options.DryRun, WriteFiles: func(ctx context.Context, clusterCAFile string) error {
-		args := []string{"control-plane", "prepare", options.Address, "--trust-domain", options.TrustDomain.Name(), "--cluster-ca", clusterCAFile}
-		for _, pin := range options.Pins {
-			args = append(args, "--ca-hash", pin.String())
-		}
+		args := slices.Concat([]string{"control-plane", "prepare"}, options.Args(), []string{"--cluster-ca", clusterCAFile})
 		// The output is dropped: it lists next steps that the join takes by itself.
 		return runOwn(ctx, cmd.InOrStdin(), io.Discard, cmd.ErrOrStderr(), args...)
 	}}

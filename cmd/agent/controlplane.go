@@ -54,7 +54,7 @@ They are read from its manifest, and are Node and RBAC on a host that has none y
 				return err
 			}
 			root := layout.RootFromEnv()
-			current, err := controlplane.Read(root, clusterCA)
+			current, err := controlplane.ReadTrust(root, clusterCA)
 			if err != nil {
 				return err
 			}
@@ -169,7 +169,7 @@ authorizers, because an API server that still names them cannot start without th
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			root, out := layout.RootFromEnv(), cmd.OutOrStdout()
-			current, err := controlplane.Read(root, clusterCA)
+			current, err := controlplane.ReadTrust(root, clusterCA)
 			if err != nil {
 				return err
 			}

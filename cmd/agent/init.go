@@ -14,6 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/initcluster"
 	"github.com/spirelet/spirelet/internal/node/initcluster/initconfig"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
 )
 
 func initCommand() *cobra.Command {
@@ -100,10 +101,9 @@ func addKubeadmInitFlags(cmd *cobra.Command, f *initconfig.Flags) {
 }
 
 // parseServer returns the whole of a join line, or else what the flags say of a server on this host.
-func parseServer(line serverLine, address string, args []string) (server initcluster.Server, err error) {
+func parseServer(line serverLine, address string, args []string) (server serverconn.Target, err error) {
 	if len(args) > 0 {
-		target, err := line.parse(args[0])
-		return initcluster.Server{Address: target.Address, TrustDomain: target.TrustDomain, Pins: target.Pins}, err
+		return line.parse(args[0])
 	}
 	if address != "" {
 		if server.Address, err = config.ParseServer(address); err != nil {
@@ -114,15 +114,4 @@ func parseServer(line serverLine, address string, args []string) (server initclu
 		server.TrustDomain, err = config.ParseTrustDomain(line.trustDomain)
 	}
 	return server, hint.Wrap(err, "--trust-domain takes a name that no other cluster uses, such as prod.example")
-}
-
-// runOwn runs another of this program's commands, as a step of the present one.
-func runOwn(ctx context.Context, in io.Reader, out, errOut io.Writer, args ...string) error {
-	root := rootCommand()
-	root.SilenceErrors, root.SilenceUsage = true, true
-	root.SetArgs(args)
-	root.SetIn(in)
-	root.SetOut(out)
-	root.SetErr(errOut)
-	return root.ExecuteContext(ctx)
 }

@@ -2,6 +2,8 @@
 package main
 
 import (
+	"context"
+	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -40,4 +42,15 @@ and proves itself again for every new one.`,
 		pluginCommand(),
 	)
 	return root
+}
+
+// runOwn runs another of this program's commands, as a step of the present one.
+func runOwn(ctx context.Context, in io.Reader, out, errOut io.Writer, args ...string) error {
+	root := rootCommand()
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.SetArgs(args)
+	root.SetIn(in)
+	root.SetOut(out)
+	root.SetErr(errOut)
+	return root.ExecuteContext(ctx)
 }

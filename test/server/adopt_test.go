@@ -131,7 +131,7 @@ func (c *tokenCluster) roots() certset.Set {
 // line is what the join line does on cp1 before it touches the kubelet.
 func (c *tokenCluster) line(dryRun bool) (hostprep.Host, error) {
 	h := hostprep.Host{Root: c.cp1, Out: c.t.Output(), DryRun: dryRun, WriteFiles: func(_ context.Context, clusterCAFile string) error {
-		trust, err := controlplane.Read(c.cp1, clusterCAFile)
+		trust, err := controlplane.ReadTrust(c.cp1, clusterCAFile)
 		must(c.t, err)
 		trust.Roots = c.roots()
 		_, err = trust.Write(c.cp1)

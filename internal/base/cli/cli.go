@@ -129,3 +129,8 @@ func Confirm(cmd *cobra.Command, yes bool, question string) error {
 	}
 	return hint.Wrap(errors.New("not confirmed; nothing was changed"), "pass --yes to go ahead without the question")
 }
+
+// Step announces a piece of work on a line of its own. Its name may be matched by scripts.
+func Step(w io.Writer, name, format string, args ...any) {
+	fmt.Fprintf(w, "[%s] %s\n", name, Printable(fmt.Sprintf(format, args...)))
+}

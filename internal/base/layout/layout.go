@@ -112,6 +112,8 @@ const (
 
 // Files of kubeadm and the kubelet, and ours among them.
 const (
+	KubernetesDir     = "/etc/kubernetes"
+	AdminKubeconfig   = "/etc/kubernetes/admin.conf"
 	KubeletKubeconfig = "/etc/kubernetes/kubelet.conf"
 	KubeletConfigFile = "/var/lib/kubelet/config.yaml"
 	ClusterCAFile     = "/etc/kubernetes/pki/ca.crt"

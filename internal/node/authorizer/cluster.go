@@ -39,7 +39,7 @@ func readList(ctx context.Context, api *kubeapi.Client) (string, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	var object struct{ Data map[string]string }
-	err := api.Get(ctx, "/api/v1/namespaces/kube-system/configmaps/"+denylist.ConfigMap, &object)
+	err := api.Get(ctx, denylist.APIPath, &object)
 	return object.Data[denylist.Key], err
 }
 

@@ -35,9 +35,9 @@ type configuration struct {
 }
 
 // chain is the authorizers, in the order in which they are asked.
-type chain []link
+type chain []entry
 
-type link struct {
+type entry struct {
 	Type    string   `yaml:"type"`
 	Name    string   `yaml:"name"`
 	Webhook *webhook `yaml:"webhook,omitempty"`
@@ -65,7 +65,7 @@ type condition struct {
 	Expression string `yaml:"expression"`
 }
 
-func builtIn(mode string) link { return link{Type: mode, Name: strings.ToLower(mode)} }
+func builtIn(mode string) entry { return entry{Type: mode, Name: strings.ToLower(mode)} }
 
 func kubeconfigAt(path string) connection { return connection{"KubeConfigFile", path} }
 
@@ -104,7 +104,7 @@ func parseSite(text []byte) (chain, error) {
 	if file.Kind != kind || !slices.Contains([]string{apiGroup + "v1", apiGroup + "v1beta1", apiGroup + "v1alpha1"}, file.APIVersion) {
 		return nil, fmt.Errorf("it is not an %s of %sv1", kind, apiGroup)
 	}
-	site := slices.DeleteFunc(file.Authorizers, func(l link) bool { return l.Name == layout.DenyAuthorizer })
+	site := slices.DeleteFunc(file.Authorizers, func(l entry) bool { return l.Name == layout.DenyAuthorizer })
 	return site, site.check()
 }
 
@@ -116,7 +116,7 @@ func (c chain) check() error {
 	}
 	for i, l := range c {
 		err := l.check()
-		if slices.ContainsFunc(c[:i], func(earlier link) bool { return earlier.Name == l.Name }) {
+		if slices.ContainsFunc(c[:i], func(earlier entry) bool { return earlier.Name == l.Name }) {
 			err = errors.New("it is there twice")
 		}
 		if err != nil {
@@ -126,7 +126,7 @@ func (c chain) check() error {
 	return nil
 }
 
-func (l link) check() error {
+func (l entry) check() error {
 	switch l.Type {
 	case "Node", "RBAC", "ABAC", "AlwaysAllow", "AlwaysDeny":
 		if want := builtIn(l.Type); l != want {

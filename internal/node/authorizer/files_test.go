@@ -128,7 +128,7 @@ func TestAnUpgradedDaemonWritesTheFilesAndFollowsTheFlagsUntilOursReplacesThem(t
 	m := newMachine(t, "--authorization-mode=Node,RBAC")
 	m.wantSite("Node, RBAC")
 	m.wantWarnings(status.CodeAuthorizerUnused)
-	if !isWhole([]byte(m.read(layout.DenyKubeconfig))) || m.root.Has(layout.SiteAuthorizersFile) {
+	if !isIntact([]byte(m.read(layout.DenyKubeconfig))) || m.root.Has(layout.SiteAuthorizersFile) {
 		t.Error("want a kubeconfig, and no file for kubeadm's own authorizers")
 	}
 	m.manifest(webhookFlags...)
@@ -190,7 +190,7 @@ func TestEveryLostOrDamagedFileIsRepairedWithoutAnyServer(t *testing.T) {
 				good := m.read(layout.AuthorizationFile)
 				fault(m)
 				repair(m)
-				if m.read(layout.AuthorizationFile) != good || !m.denies() || !isWhole([]byte(m.read(layout.DenyKubeconfig))) {
+				if m.read(layout.AuthorizationFile) != good || !m.denies() || !isIntact([]byte(m.read(layout.DenyKubeconfig))) {
 					t.Errorf("the file is\n%s", m.read(layout.AuthorizationFile))
 				}
 			})
@@ -299,7 +299,7 @@ func TestALaterReleasesRecordIsLeftAlone(t *testing.T) {
 func TestVersion1OfTheRecordOpensWhole(t *testing.T) {
 	got, err := loadRecord(promisetest.Sample(t, "v1/authorizer"), false)
 	want := record{
-		Version: 1, List: revocation, Written: mark{5, "1", 100 * time.Second}, Stopped: true,
+		Version: 1, List: revocation, Written: uptimeMark{5, "1", 100 * time.Second}, Stopped: true,
 		Site: string(chain{builtIn("RBAC")}.encode()), Link: "/etc/site/own.yaml", Flags: []string{"--authorization-config=/mnt/own.yaml"},
 	}
 	if err != nil || !reflect.DeepEqual(got, want) {

@@ -54,7 +54,7 @@ type Keeper struct {
 		expiry time.Time
 	}
 	// stale is why the cluster's list is not followed, and notLoaded how long the API server has had another file.
-	stale, notLoaded lasting
+	stale, notLoaded timedError
 	// loaded is the probe group of the last file that the API server was seen to have.
 	loaded string
 	// trial is an edit that is in the file but not in the record, so that a crash undoes it. refused is one that failed.
@@ -87,7 +87,7 @@ func (k *Keeper) Run(ctx context.Context) {
 func (k *Keeper) Round(ctx context.Context, now time.Time) {
 	defer k.show(now)
 	if k.keep(); k.host == nil || k.host.Stopped {
-		k.stale, k.notLoaded, k.trial = lasting{}, lasting{}, nil
+		k.stale, k.notLoaded, k.trial = timedError{}, timedError{}, nil
 		return
 	}
 	if text := k.granted.Swap(nil); text != nil {
@@ -179,7 +179,7 @@ func (k *Keeper) confirm(ctx context.Context, now time.Time) {
 	h := k.host
 	untried := h.edit != nil && !h.edit.equal(k.refused)
 	if !h.inUse || h.fileGroup == "" || k.loaded == h.fileGroup && !untried && k.trial == nil {
-		k.notLoaded = lasting{}
+		k.notLoaded = timedError{}
 		return
 	}
 	loaded, err := k.probe(ctx, h.fileGroup)
@@ -187,7 +187,7 @@ func (k *Keeper) confirm(ctx context.Context, now time.Time) {
 		k.loaded = h.fileGroup
 	}
 	if loaded || err != nil { // package health reports an API server that does not answer
-		k.notLoaded = lasting{}
+		k.notLoaded = timedError{}
 	} else {
 		k.notLoaded.set(errors.New("this host's API server has not loaded "+layout.AuthorizationFile), now)
 	}
@@ -207,7 +207,7 @@ func (k *Keeper) confirm(ctx context.Context, now time.Time) {
 }
 
 func (k *Keeper) endTrial() {
-	k.trial, k.notLoaded = nil, lasting{}
+	k.trial, k.notLoaded = nil, timedError{}
 	k.keep(func(*host) {})
 }
 
@@ -225,19 +225,19 @@ func (k *Keeper) Revocation() controlplane.Revocation {
 	return controlplane.Revocation{CloseFrom: v.written.CloseFrom, Written: at, Loaded: v.loaded}
 }
 
-// lasting is an error, and the time since which there has been one without a break.
-type lasting struct {
+// timedError is an error, and the time since which there has been one without a break.
+type timedError struct {
 	err   error
 	since time.Time
 }
 
-func (l *lasting) set(err error, now time.Time) {
+func (l *timedError) set(err error, now time.Time) {
 	if l.err == nil {
 		l.since = now
 	}
 	l.err = err
 }
 
-func (l lasting) over(d time.Duration, now time.Time) bool {
+func (l timedError) over(d time.Duration, now time.Time) bool {
 	return l.err != nil && now.Sub(l.since) >= d
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/versioned"
+	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
 )
 
@@ -19,7 +20,7 @@ type record struct {
 	Version int           `json:"version"`
 	List    denylist.List `json:"list"`
 	// Written is when the file first held the latest revocation.
-	Written mark `json:"written,omitzero"`
+	Written uptimeMark `json:"written,omitzero"`
 	// Stopped is set from Stop until Prepare.
 	Stopped bool `json:"stopped,omitempty"`
 	// Site is the last good content of the site's file, and Link where that file led, if it is a link.
@@ -56,8 +57,8 @@ func (r record) save(root layout.Root) error {
 	return err
 }
 
-// mark is when a revocation was written. It uses the kernel's uptime, which a step of the clock does not move.
-type mark struct {
+// uptimeMark is when a revocation was written. It uses the kernel's uptime, which a step of the clock does not move.
+type uptimeMark struct {
 	CloseFrom uint64        `json:"closeFrom"`
 	Boot      string        `json:"boot"`
 	Uptime    time.Duration `json:"uptime"`
@@ -66,20 +67,18 @@ type mark struct {
 // uptimeError is more than /proc/uptime rounds off.
 const uptimeError = 20 * time.Millisecond
 
-func markNow(root layout.Root, closeFrom uint64) (mark, error) {
+func markNow(root layout.Root, closeFrom uint64) (uptimeMark, error) {
 	boot, bootErr := os.ReadFile(root.Path("/proc/sys/kernel/random/boot_id"))
-	text, readErr := os.ReadFile(root.Path("/proc/uptime"))
-	seconds, _, _ := strings.Cut(string(text), " ")
-	uptime, err := time.ParseDuration(seconds + "s")
-	if err := errors.Join(bootErr, readErr, err); err != nil {
-		return mark{}, fmt.Errorf("reading the uptime: %w", err)
+	uptime, err := process.Uptime(root)
+	if err := errors.Join(bootErr, err); err != nil {
+		return uptimeMark{}, fmt.Errorf("reading the uptime: %w", err)
 	}
-	return mark{closeFrom, strings.TrimSpace(string(boot)), uptime}, nil
+	return uptimeMark{closeFrom, strings.TrimSpace(string(boot)), uptime}, nil
 }
 
 // at converts the mark to the wall clock, erring on the late side. It returns the zero time for a mark from an earlier
 // boot.
-func (m mark) at(root layout.Root) (time.Time, error) {
+func (m uptimeMark) at(root layout.Root) (time.Time, error) {
 	now, err := markNow(root, 0)
 	if err != nil || now.Boot != m.Boot || now.Uptime < m.Uptime {
 		return time.Time{}, err

@@ -23,7 +23,7 @@ const (
 type view struct {
 	prepared, loaded bool
 	list             denylist.List
-	written          mark
+	written          uptimeMark
 	warnings         []status.Problem
 }
 

@@ -9,8 +9,8 @@ import (
 )
 
 func TestFlagsTranslateAsTheAPIServerReadsThem(t *testing.T) {
-	hook := func(version, authorized, unauthorized string) link {
-		return link{webhookType, "default", &webhook{
+	hook := func(version, authorized, unauthorized string) entry {
+		return entry{webhookType, "default", &webhook{
 			Timeout: "30s", AuthorizedTTL: authorized, UnauthorizedTTL: unauthorized, ReviewVersion: version, FailurePolicy: "NoOpinion", Connection: kubeconfigAt("/w.conf"),
 		}}
 	}

@@ -17,10 +17,10 @@ import (
 	"github.com/spirelet/spirelet/internal/base/plainfile"
 )
 
-// denyLink is our authorizer. The API server neither retries a refused connection nor caches a failure,
+// denyAuthorizer is our authorizer. The API server neither retries a refused connection nor caches a failure,
 // so a caller is denied at once, and let in as soon as the list allows. The timeout is for a firewall that drops the call.
-func denyLink(root layout.Root, expression string) link {
-	return link{Type: webhookType, Name: layout.DenyAuthorizer, Webhook: &webhook{
+func denyAuthorizer(root layout.Root, expression string) entry {
+	return entry{Type: webhookType, Name: layout.DenyAuthorizer, Webhook: &webhook{
 		Timeout: "1s", ReviewVersion: "v1", ConditionVersion: "v1", FailurePolicy: "Deny",
 		Connection: kubeconfigAt(root.Path(layout.DenyKubeconfig)), Conditions: []condition{{expression}},
 	}}
@@ -43,11 +43,11 @@ func kubeconfig(ca []byte) []byte {
 	return fmt.Appendf(nil, "%s%s\n", kubeconfigHead, base64.StdEncoding.EncodeToString(text))
 }
 
-// keepKubeconfig writes the webhook's kubeconfig, with a new CA unless the file is whole.
+// keepKubeconfig writes the webhook's kubeconfig, with a new CA unless the file is intact.
 func keepKubeconfig(root layout.Root) (changed bool, err error) {
 	path := root.Path(layout.DenyKubeconfig)
 	text, _ := plainfile.Read(path)
-	if !isWhole(text) {
+	if !isIntact(text) {
 		ca, err := keylessCA()
 		if err != nil {
 			return false, err
@@ -57,7 +57,7 @@ func keepKubeconfig(root layout.Root) (changed bool, err error) {
 	return atomicfile.Ensure(path, text, 0o644, 0o755)
 }
 
-func isWhole(text []byte) bool {
+func isIntact(text []byte) bool {
 	data, _ := base64.StdEncoding.DecodeString(string(bytes.TrimPrefix(text, []byte(kubeconfigHead))))
 	cas, _ := certset.Parse(data)
 	return len(cas) == 1 && cas[0].Subject.CommonName == layout.DenyAuthorizer && cas[0].CheckSignatureFrom(cas[0]) == nil && bytes.Equal(text, kubeconfig(cas[0].Raw))

@@ -24,7 +24,7 @@ const (
 )
 
 // kubeadm's own clients of the API server.
-var kubeconfigs = []string{"/etc/kubernetes/admin.conf", "/etc/kubernetes/super-admin.conf", controllerManagerConf, schedulerConf}
+var kubeconfigs = []string{layout.AdminKubeconfig, "/etc/kubernetes/super-admin.conf", controllerManagerConf, schedulerConf}
 
 // components lists the control plane's programs, each with its client certificate. The time of ca.crt alone is not
 // enough: a copy may keep an old time, and the certificates are renewed after it.
@@ -34,7 +34,7 @@ var components = []struct{ program, certFile string }{
 	{"kube-scheduler", schedulerConf},
 }
 
-type gathering struct {
+type reportBuilder struct {
 	careport.Report
 	root layout.Root
 	cas  certset.Set
@@ -43,8 +43,8 @@ type gathering struct {
 }
 
 // gather reads the node's files. The caller adds which components have yet to load them.
-func gather(root layout.Root, granted state.State) *gathering {
-	g := &gathering{Report: careport.Report{Version: careport.Version}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest, layout.JournalFile}}
+func gather(root layout.Root, granted state.State) *reportBuilder {
+	g := &reportBuilder{Report: careport.Report{Version: careport.Version}, root: root, read: []string{layout.StateFile, layout.ClusterCAFile, layout.APIServerCAFile, layout.APIServerManifest, layout.JournalFile}}
 	// A node that joined afresh also reports Adopted. It may have been reset and joined again, and copies of its former
 	// kubeadm certificate must be denied too.
 	g.Adopted, g.Release = joinFinished(root), version.Version
@@ -76,7 +76,7 @@ func joinFinished(root layout.Root) bool {
 	return !root.Has(layout.JournalFile) && kubelet.Managed(root) && !root.Has(layout.JournalFile)
 }
 
-func (g *gathering) controlPlane(granted state.State) {
+func (g *reportBuilder) controlPlane(granted state.State) {
 	apiServer, ok, err := controlplane.APIServerOnCAFile(g.root)
 	if !ok && err == nil {
 		return
@@ -111,7 +111,7 @@ func (g *gathering) controlPlane(granted state.State) {
 }
 
 // etcd reports a member that trusts a SPIRE root. It reads its CA file only at its start.
-func (g *gathering) etcd() {
+func (g *reportBuilder) etcd() {
 	roots, _ := certset.Read(g.root.Path(layout.BundleFile))
 	members, err := process.Find(g.root, "etcd")
 	if err != nil {
@@ -129,30 +129,30 @@ func (g *gathering) etcd() {
 	}
 }
 
-func (g *gathering) startedBefore(p process.Process, path string) bool {
+func (g *reportBuilder) startedBefore(p process.Process, path string) bool {
 	info, err := os.Stat(g.root.Path(path))
 	return err == nil && p.Started.Before(info.ModTime())
 }
 
 // readCAs takes a damaged file to trust nothing.
-func (g *gathering) readCAs(path string) certset.Set {
+func (g *reportBuilder) readCAs(path string) certset.Set {
 	text, _ := plainfile.Read(g.root.Path(path))
 	cas, _ := certset.Parse(text)
 	return cas
 }
 
-func (g *gathering) trust(path string) {
+func (g *reportBuilder) trust(path string) {
 	cas := g.readCAs(path)
 	g.read = append(g.read, path)
 	g.Trusts, g.cas = append(g.Trusts, careport.Trust{File: path, CAs: cas.Digests()}), certset.Union(g.cas, cas)
 }
 
-func (g *gathering) useFile(path string) {
+func (g *reportBuilder) useFile(path string) {
 	text, _ := plainfile.Read(g.root.Path(path)) // a missing certificate depends on no CA
 	g.use(path, certset.Readable(text))
 }
 
-func (g *gathering) use(path string, chain []*x509.Certificate) {
+func (g *reportBuilder) use(path string, chain []*x509.Certificate) {
 	g.read = append(g.read, path)
 	if ca := g.cas.Anchor(chain); ca != nil {
 		g.Uses = append(g.Uses, careport.Use{File: path, CA: identity.CertDigest(ca)})

@@ -90,7 +90,7 @@ func (p *Publisher) closed() uint64 {
 
 // collect reads the files before it asks the components, so that a file that
 // changes in between is never reported as loaded.
-func (p *Publisher) collect(ctx context.Context) *gathering {
+func (p *Publisher) collect(ctx context.Context) *reportBuilder {
 	g := gather(p.Root, p.Granted())
 	for _, component := range p.Components {
 		if component.Probe(ctx) != (restart.Need{}) {

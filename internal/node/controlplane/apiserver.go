@@ -23,12 +23,12 @@ type APIServer struct {
 	// Revocation returns the latest revocation in this host's authorization file.
 	Revocation func() Revocation
 
-	lock    *RestartLock
-	inputs  restart.Inputs
-	folder  restart.Folder
-	closing closing
-	// toClose is set if the last probe gave a revocation as its reason.
-	toClose bool
+	lock               *RestartLock
+	inputs             restart.Inputs
+	folder             restart.Folder
+	revocationRestarts revocationRestarts
+	// forRevocation is set if the last probe gave a revocation as its reason.
+	forRevocation bool
 }
 
 // NewAPIServer takes the host's restart lock, which it shares with the etcd Member.
@@ -47,16 +47,16 @@ func (a *APIServer) Probe(ctx context.Context) restart.Need {
 	a.lock.mu.Lock()
 	defer a.lock.mu.Unlock()
 	a.lock.releaseIfReady(ctx)
-	need, toClose := a.filesNeed(ctx), a.closing.need(a.inputs.Root, a.Revocation(), time.Now())
+	need, forRevocation := a.filesNeed(ctx), a.revocationRestarts.need(a.inputs.Root, a.Revocation(), time.Now())
 	urgent := need.Reason != "" && need.Since.IsZero()
-	if a.toClose = toClose.Reason != "" && !urgent; a.toClose {
-		return toClose
+	if a.forRevocation = forRevocation.Reason != "" && !urgent; a.forRevocation {
+		return forRevocation
 	}
 	return need
 }
 
 // Closed returns the highest CloseFrom that the API server had when it started, as of the last Probe.
-func (a *APIServer) Closed() uint64 { return a.closing.closed.Load() }
+func (a *APIServer) Closed() uint64 { return a.revocationRestarts.closed.Load() }
 
 func (a *APIServer) filesNeed(ctx context.Context) restart.Need {
 	if need := a.folder.Need(func() (bool, error) {
@@ -76,10 +76,10 @@ func (a *APIServer) Restart(ctx context.Context) error {
 	a.lock.mu.Lock()
 	defer a.lock.mu.Unlock()
 	p, err := findAPIServer(a.inputs.Root, kubeletCAFlag, clientCAFlag)
-	if a.toClose {
+	if a.forRevocation {
 		latest := a.Revocation()
-		if p, err = a.closing.stale(a.inputs.Root, latest), nil; p.PID != 0 {
-			if err := a.closing.obstacle(p, latest, time.Now()); err != nil {
+		if p, err = a.revocationRestarts.stale(a.inputs.Root, latest), nil; p.PID != 0 {
+			if err := a.revocationRestarts.obstacle(p, latest, time.Now()); err != nil {
 				return fmt.Errorf("%w: %w", restart.ErrPostponed, err)
 			}
 		}
@@ -95,7 +95,7 @@ func (a *APIServer) Restart(ctx context.Context) error {
 	err = a.lock.host.Restart(ctx, p, grace+drainTime)
 	if err == nil || !p.Alive() {
 		a.lock.readySince = time.Time{}
-		a.closing.restarted(p, time.Now())
+		a.revocationRestarts.restarted(p, time.Now())
 	}
 	return err
 }

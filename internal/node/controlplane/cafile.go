@@ -25,7 +25,7 @@ type Trust struct {
 }
 
 // ReadTrust returns the cluster CA, and the other roots that the host trusts now.
-func Read(root layout.Root, clusterCAFile string) (Trust, error) {
+func ReadTrust(root layout.Root, clusterCAFile string) (Trust, error) {
 	clusterCA, err := certset.Read(root.Path(clusterCAFile))
 	if err != nil {
 		return Trust{}, hint.Wrap(fmt.Errorf("reading the cluster CA: %w", err),

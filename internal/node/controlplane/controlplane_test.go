@@ -41,7 +41,7 @@ func TestTheFileFollowsThePins(t *testing.T) {
 		{"a pinned root that is no longer offered stays", certs{next.Root}, certs{old.Root, next.Root}, nil, next.PEM() + old.PEM()},
 		{"one that is no longer pinned goes", certs{next.Root}, certs{next.Root}, certs{old.Root}, next.PEM()},
 	} {
-		current, err := Read(root, layout.ClusterCAFile)
+		current, err := ReadTrust(root, layout.ClusterCAFile)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -64,7 +64,7 @@ func TestTheFileFollowsThePins(t *testing.T) {
 func TestAMissingOrEmptyClusterCAIsRefused(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	for range 2 {
-		if _, err := Read(root, layout.ClusterCAFile); !strings.Contains(hint.Of(err), "kubeadm init phase certs ca") {
+		if _, err := ReadTrust(root, layout.ClusterCAFile); !strings.Contains(hint.Of(err), "kubeadm init phase certs ca") {
 			t.Errorf("got %v", err)
 		}
 		put(t, root, layout.ClusterCAFile, "")

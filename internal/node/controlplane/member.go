@@ -23,8 +23,8 @@ const (
 	lockPatience   = time.Minute
 	quorumPatience = 10 * time.Minute
 	// No restart begins in the last slotGap of a time slot, which allows for clocks that differ.
-	turnLength = 40 * time.Second
-	turnGap    = 10 * time.Second
+	slotLength = 40 * time.Second
+	slotGap    = 10 * time.Second
 	endPoll    = 100 * time.Millisecond
 )
 
@@ -142,16 +142,16 @@ func (m *Member) admit(ctx context.Context, p process.Process) error {
 	if err := q.check(); err != nil && m.now().Sub(m.lock.outageSince) < quorumPatience {
 		return err
 	}
-	if !q.hasTurn(m.now()) {
+	if !q.inOwnSlot(m.now()) {
 		return lockErr
 	}
 	m.log.Warn("restarting etcd without the restart lock", "error", lockErr)
 	return nil
 }
 
-func (q quorum) hasTurn(now time.Time) bool {
-	sinceStart := time.Duration(now.UnixNano())%(time.Duration(q.members)*turnLength) - time.Duration(q.rank)*turnLength
-	return q.members == 1 || sinceStart >= 0 && sinceStart < turnLength-turnGap
+func (q quorum) inOwnSlot(now time.Time) bool {
+	sinceStart := time.Duration(now.UnixNano())%(time.Duration(q.members)*slotLength) - time.Duration(q.rank)*slotLength
+	return q.members == 1 || sinceStart >= 0 && sinceStart < slotLength-slotGap
 }
 
 func (m *Member) note(output string, err error) {

@@ -232,15 +232,15 @@ func TestWithoutAnyAPIServerTheMembersTakeTurns(t *testing.T) {
 		c.apiDown.Store(true)
 		c.hosts[2].down.Store(lost == 1)
 		start, last := c.now, time.Time{}
-		for waiting := 3 - lost; waiting > 0; c.now = c.now.Add(turnGap) {
-			if c.now.Sub(start) > patience+4*turnLength {
+		for waiting := 3 - lost; waiting > 0; c.now = c.now.Add(slotGap) {
+			if c.now.Sub(start) > patience+4*slotLength {
 				t.Fatalf("%d members still wait", waiting)
 			}
 			for _, h := range c.hosts[:3-lost] {
 				if h.restarts > 0 || h.reload() != nil {
 					continue
 				}
-				if c.now.Sub(start) < patience || c.now.Sub(last) < turnGap {
+				if c.now.Sub(start) < patience || c.now.Sub(last) < slotGap {
 					t.Fatalf("%s restarted after %s, and %s after another", h.name, c.now.Sub(start), c.now.Sub(last))
 				}
 				h.startMember(time.Second) // at once, so that only the turns keep them apart

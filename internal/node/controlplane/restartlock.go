@@ -15,9 +15,9 @@ import (
 	"github.com/spirelet/spirelet/internal/node/restart"
 )
 
-// The restart lock is a ConfigMap because a node may write no Lease but its own. It
-// never expires: while one host's components fail to start, no other's may be restarted.
-const lockPath = "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock
+// RestartLockPath is the restart lock's path in the API. The lock is a ConfigMap because a node may write no Lease but
+// its own. It never expires: while one host's components fail to start, no other's may be restarted.
+const RestartLockPath = "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock
 
 type lockObject struct {
 	Metadata struct {
@@ -72,7 +72,7 @@ func (l *RestartLock) take(ctx context.Context, now time.Time, claim bool) error
 	err = lock(ctx, api, node, claim)
 	if errors.Is(err, errNoAPIServer) { // perhaps only the load balancer is down
 		if p := l.apiServer(); p.PID != 0 {
-			own := api.At(localAddress(p.Args))
+			own := AtAPIServer(api, p)
 			defer own.Close()
 			err = lock(ctx, own, node, claim)
 		}
@@ -106,7 +106,7 @@ func (l *RestartLock) releaseIfReady(ctx context.Context) {
 	}
 	defer api.Close()
 	p := l.apiServer()
-	own := api.At(localAddress(p.Args))
+	own := AtAPIServer(api, p)
 	defer own.Close()
 	members, err := process.Find(l.root, etcdProgram)
 	ready := err == nil && p.PID != 0 && (len(members) > 0 || !l.root.Has(EtcdManifest)) && own.Get(ctx, "/readyz", nil) == nil &&
@@ -125,7 +125,7 @@ func lock(ctx context.Context, api *kubeapi.Client, node string, claim bool) err
 	ctx, cancel := context.WithTimeout(ctx, lockTimeout)
 	defer cancel()
 	var current lockObject
-	err := api.Get(ctx, lockPath, &current)
+	err := api.Get(ctx, RestartLockPath, &current)
 	switch holder, code := current.Data.Holder, kubeapi.Code(err); {
 	case missing(err):
 		return fmt.Errorf("the ConfigMap kube-system/%s is missing or closed to this node: give the Node the label %s, and run `spirelet-server cluster apply`", layout.RestartLock, layout.ControlPlaneLabel)
@@ -143,7 +143,7 @@ func lock(ctx context.Context, api *kubeapi.Client, node string, claim bool) err
 
 func unlock(ctx context.Context, api *kubeapi.Client, node string) error {
 	var current lockObject
-	if err := api.Get(ctx, lockPath, &current); err != nil && !missing(err) {
+	if err := api.Get(ctx, RestartLockPath, &current); err != nil && !missing(err) {
 		return err
 	}
 	if current.Data.Holder != node {
@@ -154,7 +154,7 @@ func unlock(ctx context.Context, api *kubeapi.Client, node string) error {
 
 func (o lockObject) setHolder(ctx context.Context, api *kubeapi.Client, holder string) error {
 	o.Data.Holder = holder
-	return api.Patch(ctx, lockPath, o)
+	return api.Patch(ctx, RestartLockPath, o)
 }
 
 func missing(err error) bool {

@@ -45,7 +45,7 @@ func (m *Monitor) Publish(ctx context.Context, current status.Status) {
 	if want.Transition = want.Heartbeat; have.Status == want.Status {
 		want.Transition = have.Transition
 	}
-	if m.waits.First, m.waits.Max = Tick, calmPoll; now.Sub(m.notBefore) > calmPoll {
+	if m.waits.First, m.waits.Max = Tick, healthyPoll; now.Sub(m.notBefore) > healthyPoll {
 		m.waits.Reset()
 	}
 	m.notBefore = now.Add(m.waits.NextBackOff())

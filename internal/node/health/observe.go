@@ -17,8 +17,8 @@ import (
 
 const (
 	// How often the API server is asked: by a healthy node, and by one with a fault.
-	calmPoll  = time.Minute
-	faultPoll = 10 * time.Second
+	healthyPoll = time.Minute
+	faultPoll   = 10 * time.Second
 )
 
 // observation is what one look has seen.
@@ -90,7 +90,7 @@ func (m *Monitor) ask(ctx context.Context, report status.Report, noProxy bool) {
 	waited, changed := time.Since(m.askedAt), !client.Equal(m.askedWith)
 	troubled := m.apiErr != nil || noProxy && m.proxyScheduled || m.Suspects(status.CodeAddressNotGranted) || m.node.Silent
 	urgent := changed && (report.Untried || m.apiErr != nil) || noProxy && !m.podsKnown && m.apiErr == nil
-	if !urgent && waited < calmPoll && (!troubled || waited < faultPoll) {
+	if !urgent && waited < healthyPoll && (!troubled || waited < faultPoll) {
 		return
 	}
 	m.askedAt, m.askedWith = time.Now(), client

@@ -22,9 +22,6 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// adminKubeconfig is used because a kubelet on kubeadm's certificate may not take the restart lock.
-const adminKubeconfig = "/etc/kubernetes/admin.conf"
-
 // Host is the machine on which the join line runs. On a worker its methods do nothing.
 type Host struct {
 	Root   layout.Root
@@ -87,7 +84,7 @@ func (h Host) Prepare(ctx context.Context, grant attest.Grant) error {
 
 // filesInForce is false on a host that began to back out: that empties our files, and leaves the flags.
 func (h Host) filesInForce(stored controlplane.StoredFlags) bool {
-	trust, _ := controlplane.Read(h.Root, stored.ClusterCAFile)
+	trust, _ := controlplane.ReadTrust(h.Root, stored.ClusterCAFile)
 	authorizers, _ := plainfile.Read(h.Root.Path(layout.AuthorizationFile))
 	return len(trust.Roots) > 0 && (!stored.Authorize || bytes.Contains(authorizers, []byte(layout.DenyAuthorizer)))
 }
@@ -130,11 +127,12 @@ func (h Host) readStored(ctx context.Context) (controlplane.StoredFlags, error) 
 	}
 	defer api.Close()
 	stored, err := controlplane.ReadStoredFlags(ctx, api)
-	return stored, hint.Wrap(err, "the cluster must answer, and %s must be valid: see `kubeadm certs check-expiration`", adminKubeconfig)
+	return stored, hint.Wrap(err, "the cluster must answer, and %s must be valid: see `kubeadm certs check-expiration`", layout.AdminKubeconfig)
 }
 
+// admin uses admin.conf, because a kubelet on kubeadm's certificate may not take the restart lock.
 func (h Host) admin() (*kubeapi.Client, error) {
-	current, err := kubeconfigfile.Read(h.Root.Path(adminKubeconfig))
+	current, err := kubeconfigfile.Read(h.Root.Path(layout.AdminKubeconfig))
 	if err != nil {
 		return nil, hint.Wrap(err, "on a control-plane host the join line needs that file; `kubeadm init phase kubeconfig admin --config FILE` writes it")
 	}
@@ -142,5 +140,5 @@ func (h Host) admin() (*kubeapi.Client, error) {
 }
 
 func (h Host) step(name, format string, args ...any) {
-	fmt.Fprintf(h.Out, "[%s] %s\n", name, cli.Printable(fmt.Sprintf(format, args...)))
+	cli.Step(h.Out, name, format, args...)
 }

@@ -58,7 +58,7 @@ func (h Host) checkOthers(ctx context.Context, node string, stored controlplane.
 
 // unprepared returns the other hosts whose API server does not trust the root, or may yet be rolled back.
 func (h Host) unprepared(ctx context.Context, node string, stored controlplane.StoredFlags) (hosts []string, err error) {
-	trust, err := controlplane.Read(h.Root, stored.ClusterCAFile)
+	trust, err := controlplane.ReadTrust(h.Root, stored.ClusterCAFile)
 	if err != nil {
 		return nil, err
 	}
@@ -123,7 +123,7 @@ func (p apiServerPod) trusts(ctx context.Context, api *kubeapi.Client, roots cer
 
 func lockHolder(ctx context.Context, api *kubeapi.Client) (string, error) {
 	var lock struct{ Data struct{ Holder string } }
-	err := api.Get(ctx, "/api/v1/namespaces/kube-system/configmaps/"+layout.RestartLock, &lock)
+	err := api.Get(ctx, controlplane.RestartLockPath, &lock)
 	if kubeapi.Code(err) == http.StatusNotFound { // join says what is missing
 		return "", nil
 	}

@@ -35,11 +35,11 @@ func (m *maker) enrollArgs() []string {
 // enroll adds this machine to the policy. If the policy has it already, it is only marked as a control-plane host, and
 // keeps its other settings.
 func (m *maker) enroll(ctx context.Context) error {
-	if m.here.own.ControlPlane { // a policy that is kept in Git cannot be edited here
+	if m.local.own.ControlPlane { // a policy that is kept in Git cannot be edited here
 		return nil
 	}
 	args := m.enrollArgs()
-	if m.here.own.Name != "" {
+	if m.local.own.Name != "" {
 		args = []string{"enroll", m.Flags.NodeName, "--control-plane", "--replace"}
 	}
 	_, err := m.capture(ctx, m.serverPath, args...)

@@ -19,6 +19,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/version"
 	"github.com/spirelet/spirelet/internal/node/config"
+	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/initcluster/initconfig"
 	"github.com/spirelet/spirelet/internal/node/prover"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
@@ -55,9 +56,9 @@ func (m *maker) checkHostIsFree(context.Context) error {
 	}
 	has := func(path string) bool { return m.root.Has(path) && !slices.Contains(m.journal.Unconfirmed, path) }
 	// With an external CA the operator provides every kubeconfig. A worker has only the kubelet's.
-	isNode := has(layout.KubeletConfigFile) || has(layout.KubeletKubeconfig) && !has(adminKubeconfig)
+	isNode := has(layout.KubeletConfigFile) || has(layout.KubeletKubeconfig) && !has(layout.AdminKubeconfig)
 	switch {
-	case has(layout.APIServerManifest) || has(layout.ManifestDir+"/etcd.yaml"):
+	case has(layout.APIServerManifest) || has(controlplane.EtcdManifest):
 		return hint.Wrap(errors.New("this host has a control plane already, and init makes only new clusters"), "to move a running cluster to spirelet, see `spirelet-server adopt --help`")
 	case isNode:
 		return hint.Wrap(errors.New("this machine is a node of a cluster already"), "to make a new cluster on it, drain it and run `spirelet leave`, or `kubeadm reset` if it joined with a token")
@@ -138,9 +139,9 @@ func (m *maker) nodeIPs() []string {
 	return strings.Split(strings.ReplaceAll(m.Flags.NodeIP, " ", ""), ",")
 }
 
-func (m *maker) fixed() fixed {
+func (m *maker) fixed() fixedSettings {
 	r := m.resolved
-	return fixed{
+	return fixedSettings{
 		CAFile: r.CAFile(), Node: m.Flags.NodeName, Address: r.Local.Address, Port: r.Local.Port, Endpoint: r.Endpoint(),
 		ServiceSubnet: r.Networking.ServiceSubnet, DNSDomain: r.Networking.DNSDomain, ExtraSANs: r.APIServer.CertSANs,
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
 )
 
@@ -25,11 +26,11 @@ func (m *maker) prepare(ctx context.Context) error {
 		return fmt.Errorf("reading the arguments for prepare: %w", err)
 	}
 	// --yes: until the cluster runs, no certificate depends on a root that the file has from an earlier try.
-	return m.spirelet(ctx, slices.Concat([]string{"control-plane", "prepare"}, m.Server.args(), authorizers, []string{"--cluster-ca", m.resolved.CAFile(), "--yes"})...)
+	return m.spirelet(ctx, slices.Concat([]string{"control-plane", "prepare"}, m.Server.Args(), authorizers, []string{"--cluster-ca", m.resolved.CAFile(), "--yes"})...)
 }
 
 func (m *maker) applyGuards(ctx context.Context) error {
-	args := []string{"cluster", "apply", "--kubeconfig", m.root.Path(adminKubeconfig), "--kubeadm-config", m.configFile()}
+	args := []string{"cluster", "apply", "--kubeconfig", m.root.Path(layout.AdminKubeconfig), "--kubeadm-config", m.configFile()}
 	if m.elsewhere { // a server's own policy decides
 		args = append(args, fmt.Sprint("--kube-proxy=", m.journal.KubeProxy))
 	}
@@ -38,7 +39,7 @@ func (m *maker) applyGuards(ctx context.Context) error {
 }
 
 func (m *maker) join(ctx context.Context) error {
-	args := append([]string{"join"}, m.Server.args()...)
+	args := append([]string{"join"}, m.Server.Args()...)
 	if m.Evidence != "" {
 		args = append(args, "--evidence", m.Evidence)
 	}
@@ -46,7 +47,7 @@ func (m *maker) join(ctx context.Context) error {
 }
 
 func (m *maker) enforce(ctx context.Context) error {
-	args := []string{"enforce", "--kubeconfig", m.root.Path(adminKubeconfig)}
+	args := []string{"enforce", "--kubeconfig", m.root.Path(layout.AdminKubeconfig)}
 	if m.elsewhere { // only the server knows which Nodes are attested, and the join has shown that this one is
 		if name := m.otherNode(ctx); name != "" {
 			return hint.Wrap(fmt.Errorf("the cluster has the Node %s by now, which may be on a token", name), "only this step is left: run `spirelet-server enforce` on the server")

@@ -21,6 +21,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/config"
 	"github.com/spirelet/spirelet/internal/node/initcluster/initconfig"
 	"github.com/spirelet/spirelet/internal/node/proxyenv"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
 )
 
 const lockFile = layout.RunDir + "/init.lock"
@@ -31,7 +32,7 @@ type Options struct {
 	Flags initconfig.Flags
 	// Server is the SPIRE server, as far as the operator named it. If it has pins, it runs on another host and every field
 	// is set.
-	Server Server
+	Server serverconn.Target
 	// Evidence overrides the configuration's, unless it is empty.
 	Evidence string
 	// Wait keeps trying until a server elsewhere admits this machine.
@@ -65,7 +66,7 @@ type maker struct {
 	// elsewhere is set if the SPIRE server is on another host. Otherwise local describes the one on this host, if there is
 	// one yet.
 	elsewhere bool
-	here      localServer
+	local     localServer
 	// resolved is kubeadm's reading of the configuration.
 	resolved initconfig.Resolved
 }
@@ -195,7 +196,7 @@ To add a machine, run "spirelet identity" there, and enrol it %s:
   spirelet-server enroll NAME --ek HASH --address IP
 Then run this line there. It is the same for every machine, and holds no secret:
   %s
-`, adminKubeconfig, where, m.Server.line())
+`, layout.AdminKubeconfig, where, m.Server.JoinLine())
 	if m.resolved.ControlPlaneEndpoint != "" {
 		fmt.Fprintln(m.out, "For a control-plane host, add --control-plane to both.")
 	}
@@ -203,7 +204,7 @@ Then run this line there. It is the same for every machine, and holds no secret:
 }
 
 func (m *maker) step(name, format string, args ...any) {
-	fmt.Fprintf(m.out, "[%s] %s\n", name, cli.Printable(fmt.Sprintf(format, args...)))
+	cli.Step(m.out, name, format, args...)
 }
 
 func (m *maker) warn(format string, args ...any) {

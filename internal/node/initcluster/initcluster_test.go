@@ -23,6 +23,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/initcluster/initconfig"
+	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
@@ -33,7 +34,7 @@ func TestADryRunShowsWhatKubeadmMakesOfEachFlagAndChangesNothing(t *testing.T) {
 	f.BindPort, f.PodCIDR, f.ServiceCIDR, f.DNSDomain, f.ImageRepository = 7443, "10.244.0.0/16", "10.97.0.0/16", "corp.local", "mirror.example"
 	f.ExtraSANs, f.CertDir, f.Patches, f.FeatureGates = []string{"api.example"}, "/srv/pki", t.TempDir(), []string{"RootlessControlPlane=false"}
 	f.IgnorePreflightErrors, f.SkipPhases = []string{"Swap"}, []string{"addon/kube-proxy"}
-	w.options.File, w.options.DryRun, w.options.Server = initconfig.File{}, true, Server{Address: w.server.Address}
+	w.options.File, w.options.DryRun, w.options.Server = initconfig.File{}, true, serverconn.Target{Address: w.server.Address}
 	before := w.files()
 	printed := w.succeeds("for the trust domain cluster-127-0-0-1")
 	if after := w.files(); after != before {
@@ -137,23 +138,23 @@ func TestInitKilledAtEachStepIsFinishedByTheNextRun(t *testing.T) {
 	kill("certificates", "check images ca server enroll attest prepare")
 	w.options.Flags.ExtraSANs = []string{"api.example"} // no certificate holds the settings yet
 	kill("kubeadm", "check images ca server enroll attest prepare certificates")
-	killedInKubeadm("kubeconfig", adminKubeconfig, "/etc/kubernetes/scheduler.conf")
+	killedInKubeadm("kubeconfig", layout.AdminKubeconfig, "/etc/kubernetes/scheduler.conf")
 	w.put("/fail-kubeadm", "")
 	w.fails("kubeadm init: exit status 1", "run the same command again")
 	w.remove("/fail-kubeadm")
-	if w.read(adminKubeconfig) == "" {
+	if w.read(layout.AdminKubeconfig) == "" {
 		t.Fatal("the torn admin.conf was kept")
 	}
 
 	w.options.Flags.ExtraSANs = nil
 	w.refuses(`made with --apiserver-cert-extra-sans "api.example"`)
 	w.options.Flags.ExtraSANs = []string{"api.example"}
-	w.put("/kept.conf", w.read(adminKubeconfig))
-	w.put(adminKubeconfig, string(api.Kubeconfig(kubetest.Admin)))
+	w.put("/kept.conf", w.read(layout.AdminKubeconfig))
+	w.put(layout.AdminKubeconfig, string(api.Kubeconfig(kubetest.Admin)))
 	api.Kubectl(`{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "by-hand"}}`, "create -f -")
 	w.refuses("is in use: it has the Node by-hand")
 	api.Kubectl("", "delete node by-hand")
-	w.put(adminKubeconfig, w.read("/kept.conf"))
+	w.put(layout.AdminKubeconfig, w.read("/kept.conf"))
 
 	kill("guards", "check server enroll attest prepare kubeadm")
 	manifest := w.read(layout.APIServerManifest)
@@ -211,7 +212,7 @@ func TestWithAServerElsewhereInitSaysWhatThatServerNeeds(t *testing.T) {
 	api := w.startAPIServer()
 	server := spiretest.Start(t, "--api-server", "https://"+w.options.Flags.ControlPlaneEndpoint, "--ttl", "2h")
 	w.options.Flags.NodeName = ""
-	w.options.Server = Server{server.Address, server.Domain, []identity.Digest{{1}}}
+	w.options.Server = serverconn.Target{Address: server.Address, TrustDomain: server.Domain, Pins: []identity.Digest{{1}}}
 	w.refuses("no root matches")
 	w.options.Server.Pins = []identity.Digest{server.CAHash}
 
@@ -221,7 +222,7 @@ func TestWithAServerElsewhereInitSaysWhatThatServerNeeds(t *testing.T) {
 	w.fails("the server has the CA of another cluster")
 	w.must(os.WriteFile(server.ClusterCAFile, []byte(w.read(layout.ClusterCAFile)), 0o600))
 	pasted := regexp.MustCompile("run `spirelet-server (enroll .*?)`").FindStringSubmatch(w.fails("does not mark first as a control-plane host"))[1]
-	if w.root.Has(adminKubeconfig) {
+	if w.root.Has(layout.AdminKubeconfig) {
 		t.Error("it went on before the server admitted it")
 	}
 	server.Must(strings.Fields(pasted)...)

@@ -47,11 +47,11 @@ type journal struct {
 	// KubeProxy is set if the server grants kube-proxy's certificate.
 	KubeProxy bool `json:"kubeProxy,omitempty"`
 	// Cluster is set from the stage starting on.
-	Cluster fixed `json:"cluster,omitzero"`
+	Cluster fixedSettings `json:"cluster,omitzero"`
 }
 
-// fixed holds the settings that cannot change, because the cluster's certificates and its etcd member contain them.
-type fixed struct {
+// fixedSettings holds the settings that cannot change, because the cluster's certificates and its etcd member contain them.
+type fixedSettings struct {
 	CA            identity.Digest `json:"ca,omitzero"`
 	CAFile        string          `json:"caFile"`
 	Node          string          `json:"node"`
@@ -64,7 +64,7 @@ type fixed struct {
 }
 
 // checkSame returns an error that names a setting which differs.
-func (f fixed) checkSame(now fixed) error {
+func (f fixedSettings) checkSame(now fixedSettings) error {
 	for _, setting := range [][3]string{
 		{"--cert-dir", filepath.Dir(f.CAFile), filepath.Dir(now.CAFile)},
 		{"--node-name", f.Node, now.Node},

@@ -23,12 +23,8 @@ import (
 	"github.com/spirelet/spirelet/internal/node/initcluster/initconfig"
 )
 
-const (
-	kubernetesDir   = "/etc/kubernetes"
-	adminKubeconfig = kubernetesDir + "/admin.conf"
-	// endpointTimeout is for a load balancer to notice the API server.
-	endpointTimeout = 3 * time.Minute
-)
+// endpointTimeout is for a load balancer to notice the API server.
+const endpointTimeout = 3 * time.Minute
 
 func (m *maker) draftFile() string { return filepath.Join(m.workDir, "draft.yaml") }
 
@@ -135,7 +131,7 @@ func (m *maker) makeCertificates(ctx context.Context) error {
 		"etcd/ca", "etcd/server", "etcd/peer", "etcd/healthcheck-client")
 	files = append(files, filepath.Join(m.resolved.CertificatesDir, "sa.key"), filepath.Join(m.resolved.CertificatesDir, "sa.pub"))
 	for _, name := range []string{"admin", "super-admin", "kubelet", "controller-manager", "scheduler"} {
-		files = append(files, filepath.Join(kubernetesDir, name+".conf"))
+		files = append(files, filepath.Join(layout.KubernetesDir, name+".conf"))
 	}
 	err := m.makeFiles(files, func() error {
 		for _, phase := range []string{"certs", "kubeconfig"} {
@@ -202,7 +198,7 @@ func (m *maker) deleteTokens(ctx context.Context) error {
 }
 
 func (m *maker) admin() (*kubeapi.Client, error) {
-	current, err := kubeconfigfile.Read(m.root.Path(adminKubeconfig))
+	current, err := kubeconfigfile.Read(m.root.Path(layout.AdminKubeconfig))
 	if err != nil {
 		return nil, err
 	}

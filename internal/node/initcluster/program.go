@@ -8,15 +8,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
-	"runtime"
 	"slices"
 	"strings"
-	"syscall"
-	"time"
 
 	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/node/subprocess"
 )
 
 const (
@@ -37,17 +34,13 @@ func findServer() (string, error) {
 	return path, hint.Wrap(err, "install the spirelet-server package on this host. With a server elsewhere it starts nothing here, and only sets up the cluster")
 }
 
-// run runs a program to its end. It never outlives this process, since it would race with the next run.
+// run runs a program to its end, in the shell's environment.
 func (m *maker) run(ctx context.Context, stdout, stderr io.Writer, program string, args ...string) error {
 	cmd := exec.CommandContext(ctx, program, args...)
-	cmd.Stdout, cmd.Stderr, cmd.WaitDelay = stdout, stderr, time.Second
+	cmd.Stdout, cmd.Stderr = stdout, stderr
 	// Without this, a dry run of kubeadm leaves a folder in /etc/kubernetes.
 	cmd.Env = append(slices.Clip(m.environment), "KUBEADM_INIT_DRYRUN_DIR="+m.workDir)
-	// The kernel sends the signal when the starting thread ends, so that thread is kept.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	err := cmd.Run()
+	err := subprocess.Run(cmd)
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
@@ -102,9 +95,6 @@ type indented struct {
 	rest []byte
 }
 
-// colourCode is no compiled variable, which every daemon would hold in memory.
-const colourCode = "\x1b\\[[0-9;]*m"
-
 func (i *indented) Write(data []byte) (int, error) {
 	i.rest = append(i.rest, data...)
 	for {
@@ -112,8 +102,7 @@ func (i *indented) Write(data []byte) (int, error) {
 		if !whole {
 			return len(data), nil
 		}
-		// kubeadm's system verification prints colours, even into a pipe.
-		text := regexp.MustCompile(colourCode).ReplaceAllString(string(line), "")
+		text := subprocess.StripColours(string(line))
 		fmt.Fprintln(i.w, "    "+cli.Printable(strings.ReplaceAll(text, "\t", "  ")))
 		i.rest = rest
 	}

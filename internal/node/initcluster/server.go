@@ -25,29 +25,6 @@ import (
 
 const defaultServerPort = "8081"
 
-// Server is what the join line says.
-type Server struct {
-	Address     string
-	TrustDomain spiffeid.TrustDomain
-	Pins        []identity.Digest
-}
-
-func (s Server) args() []string {
-	args := []string{s.Address, "--trust-domain", s.TrustDomain.Name()}
-	for _, pin := range s.Pins {
-		args = append(args, "--ca-hash", pin.String())
-	}
-	return args
-}
-
-func (s Server) line() string {
-	args := s.args()
-	if strings.HasPrefix(s.Address, "[") { // a pattern to a shell
-		args[0] = "'" + s.Address + "'"
-	}
-	return "spirelet join " + strings.Join(args, " ")
-}
-
 // localServer is what init reads from the files of a SPIRE server on this host. It is zero if there is none.
 type localServer struct {
 	settings struct {
@@ -97,10 +74,10 @@ func (m *maker) chooseServer(ctx context.Context) (err error) {
 		_, err := serverconn.Discover(ctx, m.Server.Address, m.Server.TrustDomain, m.Server.Pins)
 		return err
 	}
-	if m.here, err = readLocalServer(m.root); err != nil {
+	if m.local, err = readLocalServer(m.root); err != nil {
 		return err
 	}
-	old, endpointHost := m.here.settings, hostOf(m.resolved.Endpoint())
+	old, endpointHost := m.local.settings, hostOf(m.resolved.Endpoint())
 	isNew := old.Address == ""
 	switch {
 	case isNew && m.journal.Stage != preparing:
@@ -148,7 +125,7 @@ func checkPortIsFree(address string) error {
 
 // checkPolicy refuses the server of another cluster.
 func (m *maker) checkPolicy() error {
-	cluster := m.here.policy.Cluster
+	cluster := m.local.policy.Cluster
 	if cluster.APIServer == "" {
 		return nil
 	}
@@ -171,13 +148,13 @@ func sameServer(a, b string) bool {
 
 // findRow takes the name under which this machine is enrolled. It refuses a name that another machine has.
 func (m *maker) findRow() error {
-	for _, row := range m.here.policy.Nodes {
+	for _, row := range m.local.policy.Nodes {
 		if ek, err := identity.ParseDigest(row.EK); err == nil && ek == m.ek {
-			m.here.own = row
+			m.local.own = row
 			return m.takeName(row.Name)
 		}
 	}
-	if slices.ContainsFunc(m.here.policy.Nodes, func(row policyRow) bool { return row.Name == m.Flags.NodeName }) {
+	if slices.ContainsFunc(m.local.policy.Nodes, func(row policyRow) bool { return row.Name == m.Flags.NodeName }) {
 		return hint.Wrap(fmt.Errorf("the server on this host has another machine under the name %s", m.Flags.NodeName), "choose another with --node-name")
 	}
 	return nil
@@ -195,9 +172,9 @@ func (m *maker) takeName(name string) error {
 }
 
 func (m *maker) startServer(ctx context.Context) error {
-	if !m.here.settings.ExistingSPIRE {
+	if !m.local.settings.ExistingSPIRE {
 		args := []string{"init", "--trust-domain", m.Server.TrustDomain.Name(), "--address", m.Server.Address, "--api-server", m.apiServer()}
-		if m.here.policy.Cluster.APIServer == "" {
+		if m.local.policy.Cluster.APIServer == "" {
 			args = append(args, "--cluster-ca", m.root.Path(m.resolved.CAFile()), fmt.Sprint("--kube-proxy=", m.kubeProxy))
 		}
 		if _, err := m.capture(ctx, m.serverPath, args...); err != nil {

@@ -14,7 +14,7 @@ import (
 func TestAJournalOfVersion1OpensWholeAndANewerOneIsNotCalledDamaged(t *testing.T) {
 	root := promisetest.Sample(t, "v1/first-host")
 	got, err := readJournal(root)
-	want := journal{1, running, []string{adminKubeconfig}, true, fixed{
+	want := journal{1, running, []string{layout.AdminKubeconfig}, true, fixedSettings{
 		got.Cluster.CA, layout.ClusterCAFile, "cp1", "10.0.1.2", 6443, "cp.example:6443", "10.96.0.0/12", "cluster.local", []string{"api.example"},
 	}}
 	if err != nil || !reflect.DeepEqual(got, want) {

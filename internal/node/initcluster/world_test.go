@@ -106,7 +106,7 @@ func newWorld(t *testing.T) *world {
 		t.Setenv(name, value)
 	}
 	w.options = Options{
-		Server:   Server{Address: w.server.Address, TrustDomain: w.server.Domain},
+		Server:   serverconn.Target{Address: w.server.Address, TrustDomain: w.server.Domain},
 		Evidence: "tpm", Spirelet: w.spirelet,
 		Flags: initconfig.Flags{
 			ControlPlaneEndpoint: spiretest.FreeAddress(t), AdvertiseAddress: local[0].String(), NodeName: "cp1",

@@ -130,7 +130,7 @@ func (j *joining) prepareControlPlane(ctx context.Context, c *cluster, n *cphost
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(n.Store(keys), n.RemoveTorn()); err != nil {
+	if err := errors.Join(n.Store(keys), n.RemovePartialFiles()); err != nil {
 		return nil, err
 	}
 	j.step("control-plane", "Making this host's certificates and manifests")
@@ -225,7 +225,7 @@ func denyListOf(ctx context.Context, c *cluster, grant attest.Grant) (string, er
 	if grant.DenyList != "" {
 		return grant.DenyList, nil
 	}
-	stored, err := get[struct{ Data map[string]string }](ctx, c, "/api/v1/namespaces/kube-system/configmaps/"+denylist.ConfigMap)
+	stored, err := get[struct{ Data map[string]string }](ctx, c, denylist.APIPath)
 	if err != nil {
 		return "", hint.Wrap(fmt.Errorf("reading the deny list: %w", err), "run `spirelet-server cluster apply`")
 	}

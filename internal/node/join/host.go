@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -23,8 +22,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/systemd"
-	"github.com/spirelet/spirelet/internal/node/config"
-	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/process"
 )
 
@@ -44,9 +41,8 @@ type host struct {
 	units *systemd.Conn
 }
 
-// step announces a piece of work. Its name may be matched by scripts.
 func (h *host) step(name, format string, args ...any) {
-	fmt.Fprintf(h.out, "[%s] %s\n", name, cli.Printable(fmt.Sprintf(format, args...)))
+	cli.Step(h.out, name, format, args...)
 }
 
 func (h *host) warn(format string, args ...any) { h.step("warning", format, args...) }
@@ -118,71 +114,6 @@ func (h *host) stopUnits(ctx context.Context) error {
 			return err
 		}
 	}
-	return nil
-}
-
-// removeLeftovers deletes the temporary files of a run that was killed; some
-// hold a key. The daemon must be stopped.
-func (h *host) removeLeftovers() (err error) {
-	for _, path := range []string{
-		layout.StateFile, layout.BundleFile, layout.JournalFile, layout.ConfigFile, layout.JoinConfigFile,
-		layout.KubeletDropIn, layout.KubeletKubeconfig, layout.ClusterCAFile,
-		filepath.Join(layout.UnitDir, layout.AgentUnit), filepath.Join(layout.UnitDir, layout.DaemonUnit),
-	} {
-		err = errors.Join(err, atomicfile.RemoveLeftovers(h.root.Path(path)))
-	}
-	return err
-}
-
-// uninstall removes all that join made. It leaves the operator's settings, the
-// host key, and the files of a server on the same host.
-func (h *host) uninstall(ctx context.Context) error {
-	if err := h.stopUnits(ctx); err != nil {
-		return err
-	}
-	if err := h.removeLeftovers(); err != nil {
-		return err
-	}
-	if err := errors.Join(kubelet.RemoveDropIn(h.root), h.releaseOutputs()); err != nil {
-		return err
-	}
-	for _, unit := range slices.Backward(ourUnits) {
-		if err := h.units.Disable(ctx, unit); err != nil {
-			return err
-		}
-		if err := systemd.RemoveUnit(h.root, unit); err != nil {
-			return err
-		}
-	}
-	if err := h.units.Reload(ctx); err != nil {
-		return err
-	}
-	if err := config.Forget(h.root.Path(layout.ConfigFile)); err != nil {
-		h.warn("%s was left as it is: %v", layout.ConfigFile, err)
-	}
-	return removeState(h.root)
-}
-
-// removeState deletes the state file last: while it is there, the machine
-// counts as joined, and leave can be run again.
-func removeState(root layout.Root) error {
-	dir := root.Path(layout.StateDir)
-	entries, err := os.ReadDir(dir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	for _, entry := range entries {
-		if name := entry.Name(); name != filepath.Base(layout.StateFile) && name != filepath.Base(layout.HostKeyFile) {
-			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
-		}
-	}
-	if err != nil {
-		return err
-	}
-	if err := os.RemoveAll(root.Path(layout.StateFile)); err != nil {
-		return err
-	}
-	_ = os.Remove(dir) // it may hold the host key, or be a mount point
 	return nil
 }
 

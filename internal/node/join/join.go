@@ -10,8 +10,6 @@ import (
 	"os"
 	"time"
 
-	"github.com/spiffe/go-spiffe/v2/spiffeid"
-
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
@@ -27,16 +25,9 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// Target is what the join line says.
-type Target struct {
-	Address     string
-	TrustDomain spiffeid.TrustDomain
-	Pins        []identity.Digest
-}
-
 // Options are the settings of a join.
 type Options struct {
-	Target
+	serverconn.Target
 	// Evidence overrides the configuration's, unless it is empty.
 	Evidence string
 	// Wait keeps trying while the server is down, or does not know the machine.

@@ -4,18 +4,12 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
-	"regexp"
-	"runtime"
 	"slices"
 	"strings"
-	"syscall"
-	"time"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/node/subprocess"
 )
-
-// colourCode matches what kubeadm's system verification prints, even into a pipe.
-var colourCode = regexp.MustCompile("\x1b\\[[0-9;]*m")
 
 func findKubeadm() error {
 	_, err := exec.LookPath("kubeadm")
@@ -39,15 +33,10 @@ func (j *joining) runKubeadm(ctx context.Context, expected []string, args ...str
 
 func runKubeadmIn(ctx context.Context, environment, expected []string, args ...string) (string, error) {
 	cmd := exec.CommandContext(ctx, "kubeadm", args...)
-	cmd.Env = environment
-	// A kubeadm that outlived us would race with the next run. The kernel sends
-	// the signal when the starting thread ends, so that thread is kept.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	cmd.WaitDelay = time.Second
-	raw, err := cmd.CombinedOutput()
-	output := withoutChecks(colourCode.ReplaceAllString(string(raw), ""), expected)
+	var printed strings.Builder
+	cmd.Env, cmd.Stdout, cmd.Stderr = environment, &printed, &printed
+	err := subprocess.Run(cmd)
+	output := withoutChecks(subprocess.StripColours(printed.String()), expected)
 	if ctx.Err() != nil {
 		return "", context.Cause(ctx)
 	}

@@ -46,8 +46,8 @@ type Keys struct {
 	InputFlags []string `json:"inputFlags,omitempty"`
 }
 
-// Places says where one host keeps the keys. No path is sent: each side finds its own.
-type Places struct {
+// Paths says where one host keeps the keys. No path is sent: each side finds its own.
+type Paths struct {
 	// Dir is kubeadm's certificatesDir.
 	Dir string
 	// External is nil for a stacked etcd.
@@ -63,8 +63,8 @@ type ExternalEtcd struct {
 
 // HostPaths returns where a host with this API server keeps the keys. The paths come from the host's own manifests, so
 // that nothing in the cluster can choose which files a holder reads.
-func HostPlaces(root layout.Root, apiServer controlplane.Component) Places {
-	p := Places{Dir: apiServer.CertificatesDir()}
+func HostPaths(root layout.Root, apiServer controlplane.Component) Paths {
+	p := Paths{Dir: apiServer.CertificatesDir()}
 	if !root.Has(controlplane.EtcdManifest) {
 		p.External = &ExternalEtcd{apiServer.HostPath("etcd-cafile"), apiServer.HostPath("etcd-certfile"), apiServer.HostPath("etcd-keyfile")}
 	}
@@ -82,7 +82,7 @@ type file struct {
 const publicMode, privateMode = 0o644, 0o600
 
 // files has the cluster CA's key last, since a host that has it counts as a control-plane host.
-func (k *Keys) files(p Places) []file {
+func (k *Keys) files(p Paths) []file {
 	pair := func(pair *Pair, public, private string) []file {
 		return []file{{filepath.Join(p.Dir, public), &pair.Public, publicMode, false}, {filepath.Join(p.Dir, private), &pair.Private, privateMode, false}}
 	}
@@ -104,7 +104,7 @@ func read(root layout.Root, node string) (*Keys, error) {
 		return nil, err
 	}
 	k := &Keys{Holder: node, InputFlags: apiServer.InputFlags()}
-	for _, f := range k.files(HostPlaces(root, apiServer)) {
+	for _, f := range k.files(HostPaths(root, apiServer)) {
 		if *f.content, err = plainfile.Read(root.Path(f.path)); err != nil && (!f.own || !errors.Is(err, fs.ErrNotExist)) {
 			return nil, err
 		}
@@ -124,7 +124,7 @@ func (k *Keys) check(clusterCA certset.Set) error {
 }
 
 // Plan returns the files that Write would write, and an error if the keys lack one that these paths need.
-func (k *Keys) Plan(root layout.Root, p Places) (paths []string, err error) {
+func (k *Keys) Plan(root layout.Root, p Paths) (paths []string, err error) {
 	var lacking []string
 	for _, f := range k.files(p) {
 		switch {
@@ -141,7 +141,7 @@ func (k *Keys) Plan(root layout.Root, p Places) (paths []string, err error) {
 }
 
 // Write stores the keys. It keeps an external etcd's files and the site's authorizers, if the host has its own.
-func (k *Keys) Write(root layout.Root, p Places) error {
+func (k *Keys) Write(root layout.Root, p Paths) error {
 	paths, err := k.Plan(root, p)
 	if err != nil {
 		return err
@@ -162,7 +162,7 @@ func (k *Keys) Write(root layout.Root, p Places) error {
 
 // SharedFiles returns kubeadm's shared set in a certificatesDir.
 func SharedFiles(dir string) (paths []string) {
-	for _, f := range new(Keys).files(Places{Dir: dir}) {
+	for _, f := range new(Keys).files(Paths{Dir: dir}) {
 		if !f.own {
 			paths = append(paths, f.path)
 		}

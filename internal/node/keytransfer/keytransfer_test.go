@@ -102,10 +102,10 @@ func TestAStackedEtcdsHostSendsKubeadmsSetAndTheSitesAuthorizers(t *testing.T) {
 	write(t, from, controlplane.EtcdManifest, "")
 	keys, err := read(from, "cp1")
 	must(t, err)
-	places := Places{Dir: layout.PKIDir}
-	paths, err := keys.Plan(to, places)
+	where := Paths{Dir: layout.PKIDir}
+	paths, err := keys.Plan(to, where)
 	must(t, err)
-	must(t, keys.Write(to, places))
+	must(t, keys.Write(to, where))
 	if len(paths) != 9 || paths[8] != layout.ClusterCAKeyFile || keys.EtcdClient.Private != nil {
 		t.Errorf("it writes %q", paths)
 	}
@@ -123,11 +123,11 @@ func TestAnExternalEtcdsFilesTravelUnlessTheyBelongToOneHost(t *testing.T) {
 	keys, err := read(holderHost(t, "--etcd-cafile=/etc/e/ca, --etcd-certfile=/etc/e/crt, --etcd-keyfile=/etc/e/key"), "cp1")
 	must(t, err)
 	to := layout.Root(t.TempDir())
-	if _, err := keys.Plan(to, Places{Dir: "/pki"}); err == nil || !strings.Contains(err.Error(), "/pki/etcd/ca.key") {
+	if _, err := keys.Plan(to, Paths{Dir: "/pki"}); err == nil || !strings.Contains(err.Error(), "/pki/etcd/ca.key") {
 		t.Errorf("for a stacked etcd: %v", err)
 	}
 	write(t, to, "/x/ca", "the host's own")
-	must(t, keys.Write(to, Places{"/pki", &ExternalEtcd{"/x/ca", "/x/crt", "/x/key"}}))
+	must(t, keys.Write(to, Paths{"/pki", &ExternalEtcd{"/x/ca", "/x/crt", "/x/key"}}))
 	for path, want := range map[string]string{"/x/ca": "the host's own", "/x/crt": "/etc/e/crt", "/x/key": "/etc/e/key", "/pki/etcd/ca.key": ""} {
 		if text, _ := os.ReadFile(to.Path(path)); !bytes.Equal(text, []byte(want)) {
 			t.Errorf("%s has %q", path, text)

@@ -32,15 +32,15 @@ type lease struct {
 }
 
 // leaseMetadata has a transfer's label and annotations. In a merge patch, nil removes one.
-type marks struct {
+type leaseMetadata struct {
 	Name        string             `json:"name"`
 	Labels      map[string]*string `json:"labels"`
 	Annotations map[string]*string `json:"annotations"`
 }
 
 type leaseChange struct {
-	Metadata marks     `json:"metadata"`
-	Spec     leaseSpec `json:"spec,omitzero"`
+	Metadata leaseMetadata `json:"metadata"`
+	Spec     leaseSpec     `json:"spec,omitzero"`
 }
 
 type leaseSpec struct {
@@ -50,7 +50,7 @@ type leaseSpec struct {
 
 // post puts a request on the node's Lease, in place of any earlier one.
 func post(ctx context.Context, api *kubeapi.Client, node, voucher string) error {
-	change := leaseChange{Metadata: marks{node, map[string]*string{requestLabel: new("true")}, map[string]*string{voucherKey: &voucher, answerKey: new("")}}}
+	change := leaseChange{Metadata: leaseMetadata{node, map[string]*string{requestLabel: new("true")}, map[string]*string{voucherKey: &voucher, answerKey: new("")}}}
 	err := api.Patch(ctx, leases+"/"+node, change)
 	if kubeapi.Code(err) != http.StatusNotFound {
 		return err
@@ -72,7 +72,7 @@ func withdraw(ctx context.Context, api *kubeapi.Client, node string) error {
 	if current.Spec.RenewTime == "" {
 		return api.Do(ctx, kubeapi.Request{Method: http.MethodDelete, Path: leases + "/" + node}, nil)
 	}
-	return api.Patch(ctx, leases+"/"+node, leaseChange{Metadata: marks{node, map[string]*string{requestLabel: nil}, map[string]*string{voucherKey: nil, answerKey: nil}}})
+	return api.Patch(ctx, leases+"/"+node, leaseChange{Metadata: leaseMetadata{node, map[string]*string{requestLabel: nil}, map[string]*string{voucherKey: nil, answerKey: nil}}})
 }
 
 // answer succeeds only if the Lease still has this voucher and no answer, so of several holders one answers.

@@ -100,7 +100,7 @@ func Readers(root layout.Root, program, folder string, files []string) (found []
 }
 
 // WithSameName returns the processes that have p's program name. Any process can choose its name.
-func (p Process) Namesakes() []Process { return candidates(p.root, filepath.Base(p.Args[0])) }
+func (p Process) WithSameName() []Process { return candidates(p.root, filepath.Base(p.Args[0])) }
 
 // candidates returns the processes whose name is program.
 func candidates(root layout.Root, program string) (found []Process) {

@@ -85,14 +85,22 @@ func (p Process) sharesNetwork() bool {
 	return err == nil && os.SameFile(ours, its)
 }
 
+// Uptime returns the time since the machine booted.
+func Uptime(root layout.Root) (time.Duration, error) {
+	text, err := os.ReadFile(root.Path("/proc/uptime"))
+	if err != nil {
+		return 0, err
+	}
+	seconds, _, _ := strings.Cut(string(text), " ")
+	return time.ParseDuration(seconds + "s")
+}
+
 // describe fills in p, and reports whether it is alive.
 func (p *Process) describe() bool {
 	// procfs adds the start to the boot time, which the kernel gives in whole seconds.
 	// That is too coarse to tell whether a file changed before or after the start.
 	now := time.Now()
-	uptime, _ := os.ReadFile(p.root.Path("/proc/uptime"))
-	seconds, _, _ := strings.Cut(string(uptime), " ")
-	up, err := time.ParseDuration(seconds + "s")
+	up, err := Uptime(p.root)
 	stat, statErr := p.proc.Stat()
 	if err != nil || statErr != nil || stat.State == "Z" {
 		return false

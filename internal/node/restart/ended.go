@@ -57,7 +57,7 @@ func (e *Ended) waiting() bool {
 }
 
 func (c ended) over() bool {
-	return time.Since(c.at) > startPatience || slices.ContainsFunc(c.Namesakes(), func(p process.Process) bool {
+	return time.Since(c.at) > startPatience || slices.ContainsFunc(c.WithSameName(), func(p process.Process) bool {
 		return p.PID != c.PID && p.Started.After(c.Started) && time.Since(p.Started) >= startSettle
 	})
 }

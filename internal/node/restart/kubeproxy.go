@@ -21,8 +21,8 @@ type KubeProxy struct {
 }
 
 // NewKubeProxy passes caStoppedWorking on as Inputs.CAStoppedWorking.
-func NewKubeProxy(root layout.Root, host Host, outgrown func(context.Context, []byte) bool) *KubeProxy {
-	return &KubeProxy{host: host, folder: Folder{Root: root, Path: layout.KubeProxyDir}, inputs: Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, CAStoppedWorking: outgrown}}
+func NewKubeProxy(root layout.Root, host Host, caStoppedWorking func(context.Context, []byte) bool) *KubeProxy {
+	return &KubeProxy{host: host, folder: Folder{Root: root, Path: layout.KubeProxyDir}, inputs: Inputs{Root: root, CAFile: layout.KubeProxyCAFile, Kubeconfig: layout.KubeProxyKubeconfig, CAStoppedWorking: caStoppedWorking}}
 }
 
 // find skips kubeadm's kube-proxy, and any other pod that does not mount our folder.

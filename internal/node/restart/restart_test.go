@@ -35,15 +35,15 @@ func TestOneChangeIsOneRestartAfterTheNodesDelayOrAtOnceIfItCannotWait(t *testin
 	first, second, third := svidtest.NewCA(t).PEM(), svidtest.NewCA(t).PEM(), svidtest.NewCA(t).PEM()
 	old, more := first+second, first+second+third
 	for name, tc := range map[string]struct {
-		path, text        string
-		outgrown, stopped bool
+		path, text                string
+		caStoppedWorking, stopped bool
 		// late says that the component starts after the daemon's first probe.
 		late bool
 		// want is about how long after the change the restart comes, or -1 for never.
 		want time.Duration
 	}{
 		"a further CA":                  {path: ca, text: more, want: delay},
-		"a CA that is needed now":       {path: ca, text: more, outgrown: true},
+		"a CA that is needed now":       {path: ca, text: more, caStoppedWorking: true},
 		"another endpoint":              {path: kubeconfig, text: "moved"},
 		"a file restored as it was":     {path: ca, text: old, want: -1},
 		"the same CAs in another order": {path: ca, text: second + first, want: -1},
@@ -68,7 +68,7 @@ func TestOneChangeIsOneRestartAfterTheNodesDelayOrAtOnceIfItCannotWait(t *testin
 				var restarts []time.Time
 				run := func(during func()) {
 					inputs := &restart.Inputs{Root: root, CAFile: ca, Kubeconfig: kubeconfig, CAStoppedWorking: func(_ context.Context, loaded []byte) bool {
-						return tc.outgrown && string(loaded) == old
+						return tc.caStoppedWorking && string(loaded) == old
 					}}
 					watcher := &restart.Watcher{
 						Log: slog.New(slog.DiscardHandler), Delay: func() time.Duration { return delay },

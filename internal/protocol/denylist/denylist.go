@@ -11,6 +11,7 @@ import (
 const (
 	ConfigMap = "spirelet-deny-list" // in kube-system
 	Key       = "list"
+	APIPath   = "/api/v1/namespaces/kube-system/configmaps/" + ConfigMap
 )
 
 // Reason says why an entry is on the list. Its values are a stored format.

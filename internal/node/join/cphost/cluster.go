@@ -22,7 +22,7 @@ import (
 
 // Cluster is what a new host must know of kubeadm's ClusterConfiguration.
 type Cluster struct {
-	keytransfer.Places
+	keytransfer.Paths
 	// DataDir is that of a stacked etcd, or "".
 	DataDir string
 	// serviceIPv6 says that the first range of Services, whose family an API server must advertise, is IPv6.
@@ -69,7 +69,7 @@ func ParseCluster(text string) (Cluster, error) {
 	}
 	first, _, _ := strings.Cut(settings.Networking.Services, ",")
 	c := Cluster{
-		Places:      keytransfer.Places{Dir: cmp.Or(settings.Dir, layout.PKIDir), External: settings.Etcd.External},
+		Paths:       keytransfer.Paths{Dir: cmp.Or(settings.Dir, layout.PKIDir), External: settings.Etcd.External},
 		serviceIPv6: strings.Contains(first, ":"), values: scalars(&document),
 	}
 	paths := []string{c.Dir}

@@ -38,8 +38,8 @@ func connectEtcd(root layout.Root, certificatesDir string, apiServers []string) 
 	return client, nil
 }
 
-// persist calls try with the current members until it succeeds, or waiting has not helped.
-func persist(ctx context.Context, client *etcdmember.Client, try func(etcdmember.Members) error) error {
+// retryWithMembers calls try with the current members until it succeeds, or waiting has not helped.
+func retryWithMembers(ctx context.Context, client *etcdmember.Client, try func(etcdmember.Members) error) error {
 	start, lastBusy := time.Now(), time.Now()
 	return retry.Poll(ctx, retry.Every(500*time.Millisecond), func() error {
 		members, err := client.Members(ctx)
@@ -66,7 +66,7 @@ func (n Newcomer) PrepareEtcd(ctx context.Context, apiServers []string, removed 
 	if err != nil {
 		return false, err
 	}
-	err = persist(ctx, client, func(members etcdmember.Members) error {
+	err = retryWithMembers(ctx, client, func(members etcdmember.Members) error {
 		if n.Root.Has(controlplane.EtcdManifest) { // kubeadm writes it once it has added the member
 			own, found := members.At(n.peerURL())
 			if votes = found && !own.Learner; !found {
@@ -129,7 +129,7 @@ func RemoveMember(ctx context.Context, root layout.Root, name string, confirm fu
 	if err := confirm(gone); err != nil {
 		return err
 	}
-	return persist(ctx, client, func(members etcdmember.Members) error {
+	return retryWithMembers(ctx, client, func(members etcdmember.Members) error {
 		current, found := members.Named(fmt.Sprintf("%x", gone.ID))
 		if !found {
 			return nil

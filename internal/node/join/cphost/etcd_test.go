@@ -205,7 +205,7 @@ func TestHostsLeaveDownToTheLastOne(t *testing.T) {
 
 	cluster.Kubectl(`{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "cp1"}}`, "create -f -")
 	cluster.Kubectl("", "create configmap --namespace=kube-system --from-literal=holder=cp1 "+layout.RestartLock)
-	write(t, leaver.Root, adminKubeconfig, cluster.Kubeconfig(kubetest.Admin))
+	write(t, leaver.Root, layout.AdminKubeconfig, cluster.Kubeconfig(kubetest.Admin))
 	write(t, leaver.Root, layout.ClusterCAKeyFile, "")
 	// Each run is cut short one step later than the last.
 	for steps := 1; steps <= 4; steps++ {
@@ -221,7 +221,7 @@ func TestHostsLeaveDownToTheLastOne(t *testing.T) {
 			must(t, d.Erase())
 		}
 	}
-	for _, path := range []string{layout.ClusterCAKeyFile, adminKubeconfig, "/var/lib/etcd/member"} {
+	for _, path := range []string{layout.ClusterCAKeyFile, layout.AdminKubeconfig, "/var/lib/etcd/member"} {
 		if leaver.Root.Has(path) {
 			t.Errorf("%s is left", path)
 		}

@@ -93,12 +93,12 @@ apiServer:
 	// As after a kill between a key and its certificate, and in the middle of a kubeconfig.
 	must(t, os.Remove(n.Root.Path(layout.PKIDir+"/apiserver.key")))
 	must(t, os.Truncate(n.Root.Path(layout.PKIDir+"/etcd/peer.crt"), 0))
-	must(t, os.Truncate(n.Root.Path(adminKubeconfig), 100))
+	must(t, os.Truncate(n.Root.Path(layout.AdminKubeconfig), 100))
 	whole, _ := os.ReadFile(n.Root.Path(layout.PKIDir + "/etcd/server.key"))
 	if prepare() == nil {
 		t.Error("kubeadm now repairs such files itself")
 	}
-	must(t, n.RemoveTorn())
+	must(t, n.RemovePartialFiles())
 	must(t, prepare())
 	must(t, n.NameEtcdClients())
 	must(t, prepare()) // the whole join runs the phase again

@@ -28,7 +28,7 @@ import (
 const destroyHint = "to keep the control plane without spirelet, run `spirelet leave --to-kubeadm`; to destroy it, run `kubeadm reset` yourself, then `spirelet leave`"
 
 // ConnectFunc returns a client with the node's own certificate, and the HOST:PORT of each API server.
-type View func(context.Context) (api *kubeapi.Client, apiServers []string, err error)
+type ConnectFunc func(context.Context) (api *kubeapi.Client, apiServers []string, err error)
 
 // Departure takes a control-plane host out of a cluster that goes on without it. Its steps are in
 // the order of the methods, and a new Departure can finish after any of them.
@@ -41,14 +41,14 @@ type Departure struct {
 	received         []string
 	peerURL, dataDir string
 	clientURLs       []string
-	// survivor is the HOST:PORT of another API server that is ready.
-	survivor string
+	// otherAPIServer is the HOST:PORT of another API server that is ready.
+	otherAPIServer string
 	// etcd is nil if the host can have no member.
 	etcd *etcdmember.Client
 }
 
 // PlanDeparture changes nothing. It returns nil for a worker, and an error unless the cluster can do without this host.
-func PlanDeparture(ctx context.Context, root layout.Root, granted state.State, view View) (*Departure, error) {
+func PlanDeparture(ctx context.Context, root layout.Root, granted state.State, connect ConnectFunc) (*Departure, error) {
 	r, err := readRecord(root)
 	if err != nil {
 		return nil, err
@@ -73,17 +73,17 @@ func PlanDeparture(ctx context.Context, root layout.Root, granted state.State, v
 		return nil, hint.Wrap(err, destroyHint)
 	}
 	d.Dir = apiServer.CertificatesDir()
-	api, apiServers, err := view(ctx)
+	api, apiServers, err := connect(ctx)
 	if err != nil {
 		return nil, hint.Wrap(fmt.Errorf("cannot tell whether this is the last control-plane host: %w", err), destroyHint)
 	}
-	if err := d.findSurvivor(ctx, apiServer, granted, api, apiServers); err != nil {
+	if err := d.findOtherAPIServer(ctx, apiServer, granted, api, apiServers); err != nil {
 		return nil, err
 	}
 	return d, d.planEtcd(ctx, apiServers)
 }
 
-func (d *Departure) findSurvivor(ctx context.Context, apiServer controlplane.Component, granted state.State, api *kubeapi.Client, apiServers []string) error {
+func (d *Departure) findOtherAPIServer(ctx context.Context, apiServer controlplane.Component, granted state.State, api *kubeapi.Client, apiServers []string) error {
 	own := slices.Clone(granted.Addresses)
 	if advertised, err := netip.ParseAddr(apiServer.Flag("advertise-address")); err == nil {
 		own = append(own, advertised)
@@ -97,7 +97,7 @@ func (d *Departure) findSurvivor(ctx context.Context, apiServer controlplane.Com
 	if i < 0 {
 		return hint.Wrap(errors.New("this is the last control-plane host with an API server that is ready"), "join another first; "+destroyHint)
 	}
-	d.survivor = apiServers[i]
+	d.otherAPIServer = apiServers[i]
 	endpoint, err := url.Parse(granted.APIServer)
 	if err != nil {
 		return err
@@ -160,7 +160,7 @@ func (d *Departure) LeaveEtcd(ctx context.Context, removing func(etcdmember.Memb
 	if d.etcd == nil {
 		return nil
 	}
-	return persist(ctx, d.etcd, func(members etcdmember.Members) error {
+	return retryWithMembers(ctx, d.etcd, func(members etcdmember.Members) error {
 		own, found := d.ownMember(members)
 		if !found {
 			return nil
@@ -179,10 +179,10 @@ func (d *Departure) LeaveEtcd(ctx context.Context, removing func(etcdmember.Memb
 // DeleteNode deletes the Node, whose label would give the next machine of this name a control-plane
 // host's rights, and frees the restart lock if this host has it. The kubelet must be stopped.
 func (d *Departure) DeleteNode(ctx context.Context) error {
-	if d.survivor == "" || !d.root.Has(adminKubeconfig) {
+	if d.otherAPIServer == "" || !d.root.Has(layout.AdminKubeconfig) {
 		return nil
 	}
-	conf, err := kubeconfigfile.Read(d.root.Path(adminKubeconfig))
+	conf, err := kubeconfigfile.Read(d.root.Path(layout.AdminKubeconfig))
 	if err != nil {
 		return err
 	}
@@ -190,11 +190,11 @@ func (d *Departure) DeleteNode(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	api := endpoint.At(d.survivor)
+	api := endpoint.At(d.otherAPIServer)
 	defer api.Close()
 	// This fails, as it should, unless this node is the holder.
 	_ = api.Do(ctx, kubeapi.Request{
-		Method: http.MethodPatch, Path: "/api/v1/namespaces/kube-system/configmaps/" + layout.RestartLock, ContentType: "application/json-patch+json",
+		Method: http.MethodPatch, Path: controlplane.RestartLockPath, ContentType: "application/json-patch+json",
 		Body: []byte(`[{"op":"test","path":"/data/holder","value":"` + d.node + `"},{"op":"replace","path":"/data/holder","value":""}]`),
 	}, nil)
 	if err := api.Do(ctx, kubeapi.Request{Method: http.MethodDelete, Path: "/api/v1/nodes/" + d.node}, nil); kubeapi.Code(err) != http.StatusNotFound {
@@ -217,7 +217,7 @@ func (d *Departure) Erase() error {
 	if err := d.EraseData(); err != nil {
 		return err
 	}
-	kubeconfigs := []string{adminKubeconfig, kubernetesDir + "/super-admin.conf"}
+	kubeconfigs := []string{layout.AdminKubeconfig, layout.KubernetesDir + "/super-admin.conf"}
 	for _, path := range slices.Concat([]string{controlplane.EtcdManifest}, kubeconfigs, d.received, keytransfer.SharedFiles(d.Dir)) {
 		if err := errors.Join(atomicfile.RemoveLeftovers(d.root.Path(path)), atomicfile.Remove(d.root.Path(path))); err != nil {
 			return err

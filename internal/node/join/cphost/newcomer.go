@@ -21,16 +21,12 @@ import (
 	"github.com/spirelet/spirelet/internal/node/authorizer"
 	"github.com/spirelet/spirelet/internal/node/controlplane"
 	"github.com/spirelet/spirelet/internal/node/etcdmember"
+	"github.com/spirelet/spirelet/internal/node/join/joinconfig"
 	"github.com/spirelet/spirelet/internal/node/keytransfer"
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
 )
 
-const (
-	kubernetesDir   = "/etc/kubernetes"
-	adminKubeconfig = kubernetesDir + "/admin.conf"
-
-	copyHint = "only kubeadm's shared keys come by themselves: copy the rest from %s, and run the same command again"
-)
+const copyHint = "only kubeadm's shared keys come by themselves: copy the rest from %s, and run the same command again"
 
 var componentManifests = []string{layout.APIServerManifest, controlplane.ControllerManagerManifest, controlplane.SchedulerManifest}
 
@@ -78,7 +74,7 @@ func (n Newcomer) Check() error {
 
 // Store writes the keys.
 func (n Newcomer) Store(keys *keytransfer.Keys) error {
-	paths, err := keys.Plan(n.Root, n.Places)
+	paths, err := keys.Plan(n.Root, n.Paths)
 	if err != nil {
 		return err
 	}
@@ -91,7 +87,7 @@ func (n Newcomer) Store(keys *keytransfer.Keys) error {
 	if err := versioned.Write(n.Root.Path(layout.ControlPlaneRecordFile), record{Version: recordVersion, Files: slices.Compact(paths), CertificatesDir: n.Dir, PeerURL: n.peerURL()}); err != nil {
 		return err
 	}
-	return keys.Write(n.Root, n.Places)
+	return keys.Write(n.Root, n.Paths)
 }
 
 // Trust writes the API server's authorization and CA files, once its manifest is there. It returns the further CAs that
@@ -106,7 +102,7 @@ func (n Newcomer) Trust(roots certset.Set, list denylist.List, keys *keytransfer
 	if _, err := authorizer.Prepare(n.Root, authorizer.Options{Authorizers: site, List: &list}); err != nil {
 		return nil, hint.Wrap(err, copyHint, keys.Holder)
 	}
-	trust, err := controlplane.Read(n.Root, filepath.Join(n.Dir, "ca.crt"))
+	trust, err := controlplane.ReadTrust(n.Root, filepath.Join(n.Dir, "ca.crt"))
 	if err != nil {
 		return nil, err
 	}
@@ -115,24 +111,24 @@ func (n Newcomer) Trust(roots certset.Set, list denylist.List, keys *keytransfer
 	return certset.Readable(keys.ClientCAs).Without(certset.Union(trust.ClusterCA, roots).Digests()...), err
 }
 
-// RemoveTorn deletes what a kubeadm that was killed has written in part. kubeadm would refuse those files, and not make them again.
-func (n Newcomer) RemoveTorn() (err error) {
+// RemovePartialFiles deletes what a kubeadm that was killed has written in part. kubeadm would refuse those files, and not make them again.
+func (n Newcomer) RemovePartialFiles() (err error) {
 	for _, name := range []string{"apiserver", "apiserver-kubelet-client", "apiserver-etcd-client", "front-proxy-client", "etcd/server", "etcd/peer", "etcd/healthcheck-client"} {
 		if n.External != nil && strings.Contains(name, "etcd") {
 			continue // they are the operator's
 		}
 		base := n.Root.Path(filepath.Join(n.Dir, name))
-		if _, torn := tls.LoadX509KeyPair(base+".crt", base+".key"); torn != nil {
+		if _, unusable := tls.LoadX509KeyPair(base+".crt", base+".key"); unusable != nil {
 			err = errors.Join(err, atomicfile.Remove(base+".crt"), atomicfile.Remove(base+".key"))
 		}
 	}
 	for _, name := range []string{"admin.conf", "controller-manager.conf", "scheduler.conf"} {
-		path := n.Root.Path(filepath.Join(kubernetesDir, name))
-		conf, torn := kubeconfigfile.Read(path)
-		if torn == nil && conf.Command == "" && conf.Cert.File == "" && conf.Key.File == "" {
-			_, torn = tls.X509KeyPair(conf.Cert.Data, conf.Key.Data)
+		path := n.Root.Path(filepath.Join(layout.KubernetesDir, name))
+		conf, unusable := kubeconfigfile.Read(path)
+		if unusable == nil && conf.Command == "" && conf.Cert.File == "" && conf.Key.File == "" {
+			_, unusable = tls.X509KeyPair(conf.Cert.Data, conf.Key.Data)
 		}
-		if torn != nil {
+		if unusable != nil {
 			err = errors.Join(err, atomicfile.Remove(path))
 		}
 	}
@@ -186,16 +182,15 @@ func (n Newcomer) CheckManifests(keys *keytransfer.Keys) (lacking []string, err 
 
 // ExpectedChecks names kubeadm's preflight checks that fail because of what this join has done, or that CheckManifests replaces.
 func (n Newcomer) ExpectedChecks() []string {
-	name := func(check, path string) string { return check + "-" + strings.ReplaceAll(path, "/", "-") }
 	checks := []string{"ExternalEtcdClientCertificates"}
 	for _, manifest := range componentManifests {
-		checks = append(checks, name("FileAvailable", manifest))
+		checks = append(checks, joinconfig.PathCheck("FileAvailable", manifest))
 	}
 	if n.Root.Has(layout.KubeletConfigFile) { // the kubelet may have started the pods
 		checks = append(checks, fmt.Sprint("Port-", n.Address.Port()), "Port-10257", "Port-10259")
 	}
 	if n.Root.Has(controlplane.EtcdManifest) {
-		checks = append(checks, name("FileAvailable", controlplane.EtcdManifest), name("DirAvailable", n.DataDir), "Port-2379", "Port-2380")
+		checks = append(checks, joinconfig.PathCheck("FileAvailable", controlplane.EtcdManifest), joinconfig.PathCheck("DirAvailable", n.DataDir), "Port-2379", "Port-2380")
 	}
 	return checks
 }

@@ -318,9 +318,11 @@ func (c *Config) kubeletArgs(node, nodeIP string) []arg {
 
 // ExpectedChecks are the preflight checks that fail because join has written their files.
 func (c *Config) ExpectedChecks() []string {
-	name := func(path string) string { return "FileAvailable-" + strings.ReplaceAll(path, "/", "-") }
-	return append([]string{name(layout.KubeletKubeconfig), name(c.CACertPath)}, c.expected...)
+	return append([]string{PathCheck("FileAvailable", layout.KubeletKubeconfig), PathCheck("FileAvailable", c.CACertPath)}, c.expected...)
 }
+
+// PathCheck returns kubeadm's name for a preflight check of a file or folder.
+func PathCheck(check, path string) string { return check + "-" + strings.ReplaceAll(path, "/", "-") }
 
 func (c *Config) ignoredChecks() []string {
 	checks := slices.Concat(c.ignored, c.flags.IgnorePreflightErrors, c.ExpectedChecks())

@@ -23,8 +23,8 @@ const (
 	denialLiftTime = 30 * time.Second
 )
 
-// liftDenial has the API servers accept this node on a certificate of kubeadm's: through the server if that
-// answers, and on a control-plane host also in its own file, which no daemon will keep from here on.
+// liftDenial makes the API servers accept this node's kubeadm certificate. It asks the SPIRE server, if that answers. On
+// a control-plane host it also takes the deny list out of the local file, which no daemon will update from now on.
 func (r *reverting) liftDenial(ctx context.Context) (err error) {
 	if r.stoppedDenying, err = authorizer.Stop(r.root); err != nil {
 		return fmt.Errorf("taking the deny list out of %s: %w", layout.AuthorizationFile, err)

@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// A restart waits until no revocation has come for gatherQuiet, but no longer than gatherLimit.
-	gatherQuiet = 10 * time.Second
-	gatherLimit = time.Minute
+	// A restart waits until no revocation has come for batchQuiet, but no longer than batchLimit.
+	batchQuiet = 10 * time.Second
+	batchLimit = time.Minute
 
 	// The kubelet takes each restart of a container for a crash. It waits 0, 10, 20 and 40 seconds and
 	// so on, up to five minutes, and forgets after ten. So only quickRestarts in a row are made for revocations.
@@ -33,23 +33,23 @@ type Revocation struct {
 	Loaded bool
 }
 
-// closing decides when the API server must restart to end a revoked machine's watches, which are authorized only once.
+// revocationRestarts decides when the API server must restart to end a revoked machine's watches, which are authorized only once.
 // It goes by the API server's start time, so a restart by anyone counts, and a new daemon reaches the same answer.
-type closing struct {
+type revocationRestarts struct {
 	// closed is the highest CloseFrom that the API server had when it started.
 	closed atomic.Uint64
 	// written is when the revocation in closed was written. It changes if the host stops denying and starts again.
 	written time.Time
 	// pending is the CloseFrom that waits for a restart. Its revocations came between first and last.
-	owed        uint64
+	pending     uint64
 	first, last time.Time
 	// recentRestarts counts the restarts that the kubelet still remembers.
-	inRow int
+	recentRestarts int
 }
 
 // stale returns the oldest API server that would deny the machine if it were restarted, or the zero Process.
 // One that is shutting down counts: it serves its watches until it exits.
-func (c *closing) stale(root layout.Root, latest Revocation) process.Process {
+func (c *revocationRestarts) stale(root layout.Root, latest Revocation) process.Process {
 	if latest.CloseFrom == c.closed.Load() && latest.Written.Sub(c.written).Abs() < time.Second {
 		return process.Process{} // nothing has changed, so skip the search of /proc
 	}
@@ -70,37 +70,37 @@ func (c *closing) stale(root layout.Root, latest Revocation) process.Process {
 	return restart.Oldest(slices.DeleteFunc(open, func(p process.Process) bool { return !onAuthorizationFile(p) }))
 }
 
-func (c *closing) need(root layout.Root, latest Revocation, now time.Time) restart.Need {
+func (c *revocationRestarts) need(root layout.Root, latest Revocation, now time.Time) restart.Need {
 	if c.stale(root, latest).PID == 0 {
-		c.owed = 0
+		c.pending = 0
 		return restart.Need{}
 	}
-	if c.owed == 0 {
+	if c.pending == 0 {
 		c.first = now
 	}
-	if c.owed != latest.CloseFrom {
-		c.owed, c.last = latest.CloseFrom, now
+	if c.pending != latest.CloseFrom {
+		c.pending, c.last = latest.CloseFrom, now
 	}
-	if now.Sub(c.last) < gatherQuiet && now.Sub(c.first) < gatherLimit {
+	if now.Sub(c.last) < batchQuiet && now.Sub(c.first) < batchLimit {
 		return restart.Need{}
 	}
 	return restart.Need{Reason: "a revoked machine may have connections open to it"}
 }
 
 // obstacle says why a restart would keep the API server down for long.
-func (c *closing) obstacle(p process.Process, latest Revocation, now time.Time) error {
+func (c *revocationRestarts) obstacle(p process.Process, latest Revocation, now time.Time) error {
 	if !latest.Loaded {
 		return errors.New("it has not been seen to load " + layout.AuthorizationFile + ", and might not start on it")
 	}
-	if wait := kubeletForgets - now.Sub(p.Started); p.Contained && c.inRow >= quickRestarts && wait > 0 {
-		return fmt.Errorf("after %d restarts in a row the kubelet would keep it down for minutes, so it waits until %s", c.inRow, now.Add(wait).Round(time.Minute).UTC().Format("15:04 MST"))
+	if wait := kubeletForgets - now.Sub(p.Started); p.Contained && c.recentRestarts >= quickRestarts && wait > 0 {
+		return fmt.Errorf("after %d restarts in a row the kubelet would keep it down for minutes, so it waits until %s", c.recentRestarts, now.Add(wait).Round(time.Minute).UTC().Format("15:04 MST"))
 	}
 	return nil
 }
 
-func (c *closing) restarted(p process.Process, now time.Time) {
+func (c *revocationRestarts) restarted(p process.Process, now time.Time) {
 	if now.Sub(p.Started) >= kubeletForgets {
-		c.inRow = 0
+		c.recentRestarts = 0
 	}
-	c.inRow++
+	c.recentRestarts++
 }

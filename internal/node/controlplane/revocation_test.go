@@ -38,9 +38,9 @@ func TestConnectionsAreClosedOnceEveryAPIServerProcessIsYoungerThanTheRevocation
 		for _, server := range c.servers {
 			processtest.Start(t, root, processtest.StaticPod(t, root, processtest.Process{Args: []string{"kube-apiserver", server.flag}, Age: server.age}))
 		}
-		var state closing
+		var state revocationRestarts
 		state.need(root, c.latest, now)
-		if need := state.need(root, c.latest, now.Add(gatherQuiet)); (need.Reason != "") != c.restart || (state.closed.Load() == 7) != c.closed {
+		if need := state.need(root, c.latest, now.Add(batchQuiet)); (need.Reason != "") != c.restart || (state.closed.Load() == 7) != c.closed {
 			t.Errorf("%s: %+v, and closed is %d", name, need, state.closed.Load())
 		}
 	}
@@ -49,7 +49,7 @@ func TestConnectionsAreClosedOnceEveryAPIServerProcessIsYoungerThanTheRevocation
 func TestAHostThatHasStoppedDenyingForAWhileMustCloseConnectionsAgain(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	processtest.Start(t, root, processtest.Process{Args: []string{"kube-apiserver", ourAuthorization}, Age: time.Minute})
-	var state closing
+	var state revocationRestarts
 	if state.stale(root, Revocation{CloseFrom: 7, Written: time.Now().Add(-time.Hour)}); state.closed.Load() != 7 {
 		t.Fatal("it is not closed at first")
 	}
@@ -61,17 +61,17 @@ func TestAHostThatHasStoppedDenyingForAWhileMustCloseConnectionsAgain(t *testing
 func TestRevocationsCloseTogetherShareARestartButCannotPutItOff(t *testing.T) {
 	root, start := layout.Root(t.TempDir()), time.Now()
 	processtest.Start(t, root, processtest.Process{Args: []string{"kube-apiserver", ourAuthorization}, Age: time.Hour})
-	var state closing
-	for after := time.Duration(0); after <= gatherLimit; after += gatherQuiet / 2 {
+	var state revocationRestarts
+	for after := time.Duration(0); after <= batchLimit; after += batchQuiet / 2 {
 		need := state.need(root, Revocation{CloseFrom: uint64(1 + after), Written: start}, start.Add(after))
-		if (need.Reason != "") != (after == gatherLimit) {
+		if (need.Reason != "") != (after == batchLimit) {
 			t.Errorf("after %s: %+v", after, need)
 		}
 	}
 }
 
 func TestRestartsOfAContainerAreSpacedBeforeTheKubeletsBackOffGrowsLong(t *testing.T) {
-	var state closing
+	var state revocationRestarts
 	now, loaded := time.Now(), Revocation{Loaded: true}
 	pod := process.Process{Contained: true, Started: now.Add(-time.Minute)}
 	for i := range quickRestarts {
@@ -90,8 +90,8 @@ func TestRestartsOfAContainerAreSpacedBeforeTheKubeletsBackOffGrowsLong(t *testi
 	if err := state.obstacle(pod, loaded, later); err != nil {
 		t.Errorf("once the kubelet has forgotten: %v", err)
 	}
-	if state.restarted(pod, later); state.inRow != 1 {
-		t.Errorf("%d count as in a row", state.inRow)
+	if state.restarted(pod, later); state.recentRestarts != 1 {
+		t.Errorf("%d count as in a row", state.recentRestarts)
 	}
 }
 
@@ -102,7 +102,7 @@ func TestAPIServersCloseConnectionsOneAtATimeAndOnlyOnAFileThatLoads(t *testing.
 		put(t, h.root, layout.APIServerCAFile, "") // so that a change of CAs is no reason
 		processtest.Start(t, h.root, processtest.Process{Args: []string{"kube-apiserver", ourAuthorization}, Age: time.Hour})
 		h.apiServer.Revocation = func() Revocation { return latest }
-		h.apiServer.closing.owed = latest.CloseFrom // long ago
+		h.apiServer.revocationRestarts.pending = latest.CloseFrom // long ago
 		if need := h.apiServer.Probe(t.Context()); !strings.Contains(need.Reason, "revoked") || !need.Since.IsZero() {
 			t.Fatalf("%s: %+v", h.name, need)
 		}
