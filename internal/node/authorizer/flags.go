@@ -22,6 +22,9 @@ const (
 	unauthorizedTTLFlag = "authorization-webhook-cache-unauthorized-ttl"
 )
 
+// policyFileFlag names ABAC's rules. An authorization file has no field for them.
+const policyFileFlag = "authorization-policy-file"
+
 // authorizationFlags returns just those of an API server's arguments, in a fixed order.
 func authorizationFlags(args []string) (flags []string) {
 	for _, name := range []string{configFlag, modeFlag, webhookFileFlag, webhookVersionFlag, authorizedTTLFlag, unauthorizedTTLFlag} {

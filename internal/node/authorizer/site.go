@@ -33,7 +33,7 @@ func (h *host) followSite() {
 	}
 	switch {
 	case h.siteErr != nil:
-	case !h.inUse, h.checkKubeconfigs(h.site) != nil:
+	case !h.inUse, h.checkNeeds(h.site) != nil:
 		h.accept(source)
 	case !source.equal(h.site):
 		h.edit = source
@@ -173,7 +173,7 @@ func (h *host) replaceFlags(given []string) error {
 		}
 	}
 	if err == nil {
-		err = h.checkKubeconfigs(site)
+		err = h.checkNeeds(site)
 	}
 	if err == nil {
 		err = h.writeSiteFile(flags)
@@ -199,10 +199,14 @@ func (h *host) usable(text []byte) (chain, error) {
 	if err != nil {
 		return nil, err
 	}
-	return site, h.checkKubeconfigs(site)
+	return site, h.checkNeeds(site)
 }
 
-func (h *host) checkKubeconfigs(site chain) error {
+// checkNeeds looks for what these authorizers need on this host, and without which the API server does not start.
+func (h *host) checkNeeds(site chain) error {
+	if slices.Contains(site, builtIn("ABAC")) && h.lacksPolicyFile() {
+		return fmt.Errorf("the API server does not start with ABAC unless it has --%s: set that flag first", policyFileFlag)
+	}
 	for _, l := range site {
 		if l.Webhook != nil {
 			if _, err := plainfile.Read(h.onHost(l.Webhook.Connection.Kubeconfig)); err != nil {
@@ -211,6 +215,17 @@ func (h *host) checkKubeconfigs(site chain) error {
 		}
 	}
 	return nil
+}
+
+// lacksPolicyFile is false on a host that has no API server yet, since its flags are not known.
+func (h *host) lacksPolicyFile() bool {
+	args := controlplane.ReadManifest(h.root).Args()
+	if authorizationFlags(args) == nil {
+		running, _ := controlplane.RunningAPIServer(h.root) // a unit, or a pod whose command is a script
+		args = running.Args
+	}
+	file, _ := process.Flag(args, policyFileFlag)
+	return len(args) > 0 && file == ""
 }
 
 // onHost returns where a file lies that the API server sees at path.

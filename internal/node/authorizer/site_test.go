@@ -68,6 +68,29 @@ func TestAuthorizersOnWhichAnAPIServerWouldNotStartAreRefused(t *testing.T) {
 	}
 }
 
+func TestABACNeedsTheAPIServersPolicyFile(t *testing.T) {
+	for _, options := range []Options{
+		{Authorizers: []byte(siteHead + "- {type: RBAC, name: rbac}\n- {type: ABAC, name: abac}\n")},
+		{Flags: []string{"--authorization-mode=RBAC,ABAC"}},
+	} {
+		m := newMachine(t, ourFlag)
+		file := m.read(layout.AuthorizationFile)
+		_, err := Prepare(m.root, options)
+		if err == nil || !strings.Contains(err.Error(), "--"+policyFileFlag) || m.read(layout.AuthorizationFile) != file || m.root.Has(layout.SiteAuthorizersFile) {
+			t.Errorf("without the flag: got %v, want a refusal and no change", err)
+		}
+		m.manifest(ourFlag, "--"+policyFileFlag+"=/mnt/abac.jsonl")
+		_, err = Prepare(m.root, options)
+		m.must(err)
+		m.wantSite("RBAC, ABAC")
+
+		m.remove(layout.PKIDir, layout.ManifestDir)
+		if _, err := Prepare(m.root, options); err != nil {
+			t.Errorf("with no API server yet: %v", err)
+		}
+	}
+}
+
 func TestANewHostTakesItsAuthorizersFromGivenFlags(t *testing.T) {
 	m := newMachine(t, ourFlag)
 	m.remove(layout.PKIDir, layout.ManifestDir)
