@@ -17,7 +17,7 @@ func runCommand() *cobra.Command {
 		Short: "Start SPIRE (what spirelet-server.service runs)",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return host.Exec(cmd.Context(), layout.RootFromEnv())
+			return host.Exec(cmd.Context(), layout.RootFromEnv(), new(common).console(cmd).Warn)
 		},
 	}
 }

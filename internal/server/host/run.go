@@ -22,7 +22,7 @@ const (
 )
 
 // Exec replaces this process with spire-server.
-func Exec(ctx context.Context, root layout.Root) error {
+func Exec(ctx context.Context, root layout.Root, warn func(format string, args ...any)) error {
 	spire, err := layout.FindSPIRE("spire-server")
 	if err != nil {
 		return err
@@ -43,6 +43,10 @@ func Exec(ctx context.Context, root layout.Root) error {
 	}
 	if err := copyBeforeUpgrade(ctx, root, spire, kind, connection); err != nil {
 		return err
+	}
+	// SPIRE works without this, and a full disk must not keep it from starting.
+	if err := deleteEventsBeforeGap(ctx, kind, connection); err != nil {
+		warn("SPIRE's events were not checked for a gap, which would delay new entries: %v", err)
 	}
 	if kind != postgres {
 		connection += sqliteOptions
