@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"io/fs"
 
@@ -38,7 +37,7 @@ func (c *common) revokeThroughCluster(cmd *cobra.Command, client *cluster.Client
 	var asked []fleetapi.Meta
 	var faults []error
 	for _, name := range names {
-		if revocation, err := console.RequestRevocation(cmd.Context(), client, name, cmp.Or(request.Reason, "none given")); err != nil {
+		if revocation, err := console.RequestRevocation(cmd.Context(), client, name, request.Reason); err != nil {
 			faults = append(faults, err)
 		} else {
 			asked = append(asked, revocation)

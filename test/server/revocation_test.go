@@ -5,6 +5,7 @@ package server
 import (
 	"crypto/tls"
 	"crypto/x509"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -14,6 +15,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
+	"github.com/spirelet/spirelet/internal/server/fleet"
 	"github.com/spirelet/spirelet/internal/server/registry"
 	"github.com/spirelet/spirelet/internal/testkit/kubetest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
@@ -226,4 +228,31 @@ func TestARevocationWithSPIREDownIsTakenOverWhenItStarts(t *testing.T) {
 	m.refused(wire.CodeRevoked)
 	b.follow(server)
 	b.wantRefused(client)
+}
+
+func TestRevokingAnEarlierMachineSparesItsSuccessorIfSPIREStopsMeanwhile(t *testing.T) {
+	server := spiretest.Start(t)
+	g := startGuarded(t, server)
+	earlier, successor := enrolled(t, server, "n1", "10.0.0.1"), newMachine(t, server)
+	earlier.granted()
+	server.Must("enroll", "n1", "--replace", "--ek", successor.ek)
+	client := successor.granted().certificates()[identity.KubeletClient]
+	g.Kubectl(nodeNamed("n1")+podOn("n1"), "create -f -")
+
+	f, err := fleet.Open(server.Registry.Root(), nil, g.AdminFile, fleet.Console{Report: t.Logf, Warn: t.Logf, Confirm: func(question string) error {
+		contains(t, question, "the earlier n1")
+		server.Stop()
+		return nil
+	}})
+	must(t, err)
+	defer f.Close()
+	if err := f.Revoke(t.Context(), []string{earlier.ek}, fleet.Revocation{}); !errors.Is(err, registry.ErrDown) {
+		t.Fatalf("revoke without SPIRE returned %v", err)
+	}
+	if left := g.Kubectl("", "get nodes,pods,machinerevocations -o name"); left != "node/cp1\nnode/n1\npod/on-n1\n" {
+		t.Errorf("the cluster has:\n%s", left)
+	}
+	contains(t, g.as(client, events, event), created)
+	server.Start()
+	successor.granted()
 }

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,7 +52,7 @@ func (c Console) RequestRevocation(ctx context.Context, client *cluster.Client, 
 		}
 	}
 	request, err = client.RequestRevocation(ctx, fleetapi.MachineRevocation{
-		Metadata: fleetapi.Meta{Name: name}, Spec: fleetapi.RevocationSpec{Reason: reason, Machine: machine.Status.Machine},
+		Metadata: fleetapi.Meta{Name: name}, Spec: fleetapi.RevocationSpec{Reason: cmp.Or(reason, "none given"), Machine: machine.Status.Machine},
 	})
 	if err != nil {
 		return created, explainView(client, err)

@@ -47,8 +47,8 @@ func (f *Fleet) Revoke(ctx context.Context, given []string, request Revocation) 
 	}
 	client, clusterErr := cluster.Connect(f.kubeconfig)
 	request.By = audit.Operator()
-	s := shutOut{registry: f.registry, client: client, clusterErr: clusterErr, policy: p, request: request, report: f.reportStep}
-	if err := s.checkControlPlane(ctx, state); err != nil {
+	s := shutOut{registry: f.registry, client: client, clusterErr: clusterErr, policy: p, before: state, request: request, report: f.reportStep}
+	if err := s.checkControlPlane(ctx); err != nil {
 		return hint.Wrap(err, "it holds the cluster's keys, so revoking it protects nothing until you replace those, and may stop the control plane; pass --force if you mean it")
 	}
 	if err := f.Confirm(fmt.Sprintf("Revoke %s,%s and restart the API servers one at a time?", strings.Join(described, ", "), deletes)); err != nil {
@@ -56,32 +56,30 @@ func (f *Fleet) Revoke(ctx context.Context, given []string, request Revocation) 
 	}
 
 	all := strings.Join(given, " ")
-	if err := s.run(ctx); err != nil {
-		if !s.inSPIRE && client != nil {
-			f.handOver(ctx, client, request, s.passedOn)
+	locked, err := s.run(ctx)
+	if err != nil {
+		if !locked.stored && client != nil {
+			f.handOver(ctx, client, locked.names, request.Reason)
 		}
 		return hint.Wrap(errors.Join(fmt.Errorf("%s is only partly revoked", all), err),
 			"fix the cause, and run `spirelet-server revoke %s` again before you rotate a Secret", all)
 	}
-	if len(s.passedOn) > 0 {
-		f.Report("drain %s, which ends its pods' service account tokens; then it is safe to rotate the Secrets that they had", strings.Join(s.passedOn, " and "))
+	if len(locked.passedOn) > 0 {
+		f.Report("drain %s, which ends its pods' service account tokens; then it is safe to rotate the Secrets that they had", strings.Join(locked.passedOn, " and "))
 		return nil
 	}
 	f.Report("it is now safe to rotate the Secrets that its pods had")
 	return nil
 }
 
-// handOver asks for a revocation that this server's SPIRE did not store. Another server's
-// sync would take the unsigned names out of the admission policy, but carries out a MachineRevocation.
-func (f *Fleet) handOver(ctx context.Context, client *cluster.Client, request Revocation, passedOn []string) {
+// handOver creates a MachineRevocation for each name, since this server's SPIRE did not store the revocation.
+// Without one, another server's sync would take the name out of the admission policy again.
+func (f *Fleet) handOver(ctx context.Context, client *cluster.Client, names []string, reason string) {
 	agreed := f.Console
 	agreed.Confirm = func(string) error { return nil }
-	for _, t := range request.Nodes {
-		if slices.Contains(passedOn, t.Node) {
-			continue
-		}
-		if _, err := agreed.RequestRevocation(ctx, client, t.Node, cmp.Or(request.Reason, "none given")); err != nil {
-			f.Warn("if another server runs, revoke %s there, since its sync cannot be asked to: %v", t.Node, err)
+	for _, name := range names {
+		if _, err := agreed.RequestRevocation(ctx, client, name, reason); err != nil {
+			f.Warn("if another server runs, revoke %s there, since its sync cannot be asked to: %v", name, err)
 		}
 	}
 }

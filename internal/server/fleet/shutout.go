@@ -95,7 +95,7 @@ func ShutOut(ctx context.Context, r *registry.Registry, client *cluster.Client, 
 	if err != nil {
 		return err
 	}
-	s := shutOut{registry: r, client: client, policy: p, request: request, report: report}
+	s := shutOut{registry: r, client: client, policy: p, before: state, request: request, report: report}
 	for _, t := range request.Nodes {
 		_, reserved := state.Reservations[t.Node]
 		switch revoked := state.Revoked(t.Machine) || t.Machine == (identity.Machine{}) && reserved; {
@@ -109,10 +109,11 @@ func ShutOut(ctx context.Context, r *registry.Registry, client *cluster.Client, 
 	if s.controlPlane, err = client.ControlPlaneNodes(ctx); err != nil {
 		return err
 	}
-	if err := s.checkControlPlane(ctx, state); err != nil {
+	if err := s.checkControlPlane(ctx); err != nil {
 		return err
 	}
-	return s.run(ctx)
+	_, err = s.run(ctx)
+	return err
 }
 
 // shutOut is one run of a Revocation.
@@ -122,18 +123,27 @@ type shutOut struct {
 	client     *cluster.Client
 	clusterErr error
 	policy     *policy.Policy
-	request    Revocation
-	report     func(Step)
+	// before is what SPIRE had before the run. It is empty if SPIRE was down.
+	before  *registry.State
+	request Revocation
+	report  func(Step)
 
 	controlPlane []string
-	// inSPIRE is set once SPIRE has the revocations.
-	inSPIRE bool
-	// passedOn are the names that other machines have by now. Their Nodes and pods stay.
-	passedOn []string
-	left     []error
+	// left has an error for each step that failed.
+	left []error
 }
 
-func (s *shutOut) checkControlPlane(ctx context.Context, state *registry.State) error {
+// lockout is the result of SPIRE's part of a run.
+type lockout struct {
+	// stored is set if SPIRE has the revocations.
+	stored bool
+	// names are those that the revoked machines still have.
+	names []string
+	// passedOn are the names that other machines have by now. Their Nodes and pods stay.
+	passedOn []string
+}
+
+func (s *shutOut) checkControlPlane(ctx context.Context) error {
 	if s.request.Force {
 		return nil
 	}
@@ -141,7 +151,7 @@ func (s *shutOut) checkControlPlane(ctx context.Context, state *registry.State) 
 		s.controlPlane, _ = s.client.ControlPlaneNodes(ctx) // SPIRE's part must work without the cluster
 	}
 	for _, t := range s.request.Nodes {
-		if !state.Revoked(t.Machine) && isControlPlane(s.policy, state, s.controlPlane, t) {
+		if !s.before.Revoked(t.Machine) && isControlPlane(s.policy, s.before, s.controlPlane, t) {
 			return fmt.Errorf("%s: %w", t.Node, ErrControlPlane)
 		}
 	}
@@ -166,52 +176,54 @@ func (s *shutOut) note(kind StepKind) cluster.Report {
 	return func(format string, args ...any) { s.report(Step{Kind: kind, Message: fmt.Sprintf(format, args...)}) }
 }
 
-func (s *shutOut) run(ctx context.Context) error {
+func (s *shutOut) run(ctx context.Context) (lockout, error) {
 	const canWrite, canRead = "its certificates can still write to the cluster", "its certificates can still read"
 	const staysOpen = "a watch that it has open would get the new value of a Secret"
-	var names []string
-	names, s.inSPIRE = s.lockOut(ctx)
+	locked := s.lockOut(ctx)
 	if s.client == nil {
 		s.step(StepWritesDenied, "", canWrite+", and read; "+hasPods, s.clusterErr)
-		return errors.Join(s.left...)
+		return locked, errors.Join(s.left...)
 	}
 
-	list, err := s.denyWrites(ctx, names)
+	list, err := s.denyWrites(ctx, locked)
 	s.step(StepWritesDenied, "the cluster denies every write by its certificates", canWrite, err)
 	if list.Serial == 0 {
 		s.step(StepReadsDenied, "", canRead, errors.New("the deny list was not published"))
-		s.deleteNodes(ctx, names)
-		return errors.Join(s.left...)
+		s.deleteNodes(ctx, locked)
+		return locked, errors.Join(s.left...)
 	}
 	servers := s.client.WatchAPIServers()
 	err = errors.Join(s.checkListed(ctx, list), servers.AwaitLoaded(ctx, list.Serial, s.patience()))
 	s.step(StepReadsDenied, "every API server denies its certificates, reads too", canRead, err)
-	s.deleteNodes(ctx, names)
+	s.deleteNodes(ctx, locked)
 
 	if err := s.client.AllowRestarts(ctx, s.note(StepProgress)); err != nil {
 		s.note(StepWarning)("%v", err)
 	}
 	err = servers.AwaitClosed(ctx, list.CloseFrom, s.patience(), s.note(StepProgress))
 	s.step(StepConnectionsClosed, "every API server has restarted since, so its connections are closed", staysOpen, err)
-	return errors.Join(s.left...)
+	return locked, errors.Join(s.left...)
 }
 
 func (s *shutOut) patience() time.Duration { return cmp.Or(s.request.Patience, DefaultPatience) }
 
-// lockOut does SPIRE's part. It returns the names that are still the machines' own, and whether SPIRE has the revocations.
-func (s *shutOut) lockOut(ctx context.Context) (names []string, done bool) {
+// lockOut does SPIRE's part.
+func (s *shutOut) lockOut(ctx context.Context) (locked lockout) {
 	var faults []error
 	message := "the machine can no longer attest"
 	for _, t := range s.request.Nodes {
 		state, err := s.registry.ReadAbout(ctx, t.Machine, t.Node)
 		if err != nil {
-			names, faults = append(names, t.Node), append(faults, err)
-			continue
+			state = s.before // the name may be a successor's, whose Node must stay
 		}
 		if denial.PassedOn(state, t.Node, t.Machine) {
-			s.passedOn = append(s.passedOn, t.Node)
+			locked.passedOn = append(locked.passedOn, t.Node)
 		} else {
-			names = append(names, t.Node)
+			locked.names = append(locked.names, t.Node)
+		}
+		if err != nil {
+			faults = append(faults, err)
+			continue
 		}
 		until, err := denial.Revoke(ctx, s.registry, s.policy, denial.Revocation{Node: t.Node, Machine: t.Machine, By: s.request.By, Reason: s.request.Reason})
 		if faults = append(faults, err); t.Machine == (identity.Machine{}) && len(s.request.Nodes) == 1 {
@@ -221,18 +233,19 @@ func (s *shutOut) lockOut(ctx context.Context) (names []string, done bool) {
 			message += fmt.Sprintf("; the name %s is reserved until %s, since certificates without a machine group may have it", t.Node, until.UTC().Format(time.RFC3339))
 		}
 	}
-	if !s.step(StepLockedOut, message, "the machine may still attest and get certificates", errors.Join(faults...)) {
-		return names, false
+	locked.stored = s.step(StepLockedOut, message, "the machine may still attest and get certificates", errors.Join(faults...))
+	if !locked.stored {
+		return locked
 	}
 	s.step(StepSaved, "this server's disk has a copy of the revocation", "the revocation would be lost with the datastore", registry.SaveRecords(ctx, s.registry.Root(), s.registry))
-	return names, true
+	return locked
 }
 
 // denyWrites returns the list, if the cluster has it. Without SPIRE it denies the names, which the server takes over when it is back.
-func (s *shutOut) denyWrites(ctx context.Context, names []string) (denylist.List, error) {
-	if !s.inSPIRE {
+func (s *shutOut) denyWrites(ctx context.Context, locked lockout) (denylist.List, error) {
+	if !locked.stored {
 		var err error
-		for _, name := range names {
+		for _, name := range locked.names {
 			err = errors.Join(err, s.client.Deny(ctx, name))
 		}
 		return denylist.List{}, errors.Join(err, registry.NoteRestore(s.registry.Root()))
@@ -282,15 +295,15 @@ func undeniable(p *policy.Policy, node identity.Node) string {
 	return ""
 }
 
-func (s *shutOut) deleteNodes(ctx context.Context, names []string) {
+func (s *shutOut) deleteNodes(ctx context.Context, locked lockout) {
 	found := func(all []cluster.Credential) { s.report(Step{Kind: StepCredentials, Credentials: all}) }
 	var err error
-	for _, name := range s.passedOn {
+	for _, name := range locked.passedOn {
 		all, failure := s.client.NodeCredentials(ctx, name, s.note(StepWarning))
 		err = errors.Join(err, failure)
 		found(all)
 	}
-	for _, name := range names {
+	for _, name := range locked.names {
 		held, lockErr := s.client.FreeRestartLock(ctx, name)
 		if held && lockErr == nil {
 			s.note(StepProgress)("the API servers' restart lock, which it held, is free")
@@ -298,7 +311,7 @@ func (s *shutOut) deleteNodes(ctx context.Context, names []string) {
 		err = errors.Join(err, lockErr, s.client.DeleteNode(ctx, name, found, s.note(StepWarning)))
 	}
 	done := "its Node and pods are deleted, which ends their service account tokens"
-	if len(names) == 0 {
+	if len(locked.names) == 0 {
 		done = "the Node and its pods stay, since another machine has the name"
 	}
 	s.step(StepNodeDeleted, done, hasPods, err)
