@@ -98,7 +98,7 @@ func (a *adoption) runStart(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// The join line edits each manifest in place. This is for the next upgrade, which would drop the edits as it always did.
+	// The join line edits each manifest in place, so edits by hand stay for now. Only the next `kubeadm upgrade` can drop them.
 	options.ForUpgrade = true
 	if err := a.running.CarryOver(ctx, options, a.except); errors.Is(err, kubeadmconfig.ErrEditsLost) {
 		_, edits, _ := strings.Cut(err.Error(), "\n")

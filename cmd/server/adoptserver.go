@@ -41,7 +41,7 @@ type adoptionServer struct {
 	lifetime                        time.Duration
 	// clusterCA is set if the server has no policy yet.
 	clusterCA certset.Set
-	// runs is set for one that needs no start.
+	// runs is set if the server needs no start.
 	runs bool
 }
 
@@ -64,9 +64,13 @@ func (a *adoption) planServer(ctx context.Context) (s adoptionServer, err error)
 		return s, err
 	}
 	s = adoptionServer{trustDomain: settings.TrustDomain.Name(), address: settings.Address, apiServer: p.Cluster.APIServer, kubeProxy: p.Cluster.KubeProxy, lifetime: p.Lifetimes.Client}
-	for _, setting := range [][3]string{{"trust-domain", a.trustDomain, s.trustDomain}, {"address", a.address, s.address}, {"api-server", strings.TrimSuffix(a.apiServer, "/"), s.apiServer}} {
-		if flag, given, has := setting[0], setting[1], setting[2]; given != "" && given != has {
-			return s, hint.Wrap(fmt.Errorf("the server on this host has --%s %s already", flag, has), "leave out --%s", flag)
+	for _, setting := range []struct{ flag, given, has string }{
+		{"trust-domain", a.trustDomain, s.trustDomain},
+		{"address", a.address, s.address},
+		{"api-server", strings.TrimSuffix(a.apiServer, "/"), s.apiServer},
+	} {
+		if setting.given != "" && setting.given != setting.has {
+			return s, hint.Wrap(fmt.Errorf("the server on this host has --%s %s already", setting.flag, setting.has), "leave out --%s", setting.flag)
 		}
 	}
 	if a.ttl != 0 && time.Duration(a.ttl) != s.lifetime {
@@ -79,11 +83,11 @@ func (a *adoption) planServer(ctx context.Context) (s adoptionServer, err error)
 	if !granted.HasAny(clusterCA.Digests()...) {
 		return s, hint.Wrap(fmt.Errorf("the server on this host is that of another cluster than the one at %s: their CAs differ", a.client.Server), "check the kubeconfig; each cluster needs a server of its own")
 	}
-	s.runs = settings.ExistingSPIRE || answers(ctx, root, settings.TrustDomain)
+	s.runs = settings.ExistingSPIRE || spireAnswers(ctx, root, settings.TrustDomain)
 	return s, nil
 }
 
-func answers(ctx context.Context, root layout.Root, domain spiffeid.TrustDomain) bool {
+func spireAnswers(ctx context.Context, root layout.Root, domain spiffeid.TrustDomain) bool {
 	spire, err := registry.Open(root, domain)
 	if err != nil {
 		return false

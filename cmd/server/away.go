@@ -48,3 +48,9 @@ func (c *common) revokeThroughCluster(cmd *cobra.Command, client *cluster.Client
 	}
 	return errors.Join(faults...)
 }
+
+// onServer is false only on a host that has never been set up as a server.
+func onServer() bool {
+	_, err := host.Load(layout.RootFromEnv())
+	return !errors.Is(err, fs.ErrNotExist)
+}

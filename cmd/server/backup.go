@@ -2,8 +2,6 @@ package main
 
 import (
 	"fmt"
-	"io"
-	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -75,12 +73,4 @@ func readBackup(cmd *cobra.Command, path string, keys backupKeys) (*host.Backup,
 		return nil, fmt.Errorf("--from: %w", err)
 	}
 	return backup, nil
-}
-
-// openInput opens a file, or standard input for "-".
-func openInput(cmd *cobra.Command, path string) (io.ReadCloser, error) {
-	if path == "-" {
-		return io.NopCloser(cmd.InOrStdin()), nil
-	}
-	return os.Open(path)
 }

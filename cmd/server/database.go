@@ -2,8 +2,6 @@ package main
 
 import (
 	"errors"
-	"fmt"
-	"io"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -36,20 +34,6 @@ func (f *databaseFlags) parse(cmd *cobra.Command) (d host.Database, err error) {
 		new(common).console(cmd).Warn("without sslmode=verify-full, anyone who can intercept traffic to the database can administer the cluster")
 	}
 	return d, err
-}
-
-func readSecret(cmd *cobra.Command, path, what string) ([]byte, error) {
-	const maxSize = 64 << 10
-	input, err := openInput(cmd, path)
-	if err != nil {
-		return nil, err
-	}
-	defer input.Close()
-	password, err := io.ReadAll(io.LimitReader(input, maxSize+1))
-	if len(password) > maxSize {
-		return nil, fmt.Errorf("%s is larger than %d KB, so it is not %s", path, maxSize>>10, what)
-	}
-	return password, err
 }
 
 func databaseCommand() *cobra.Command {

@@ -3,16 +3,13 @@ package main
 import (
 	"cmp"
 	"errors"
-	"io/fs"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
-	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/cluster"
 	"github.com/spirelet/spirelet/internal/server/fleet"
-	"github.com/spirelet/spirelet/internal/server/host"
 )
 
 func enforceCommand() *cobra.Command {
@@ -74,12 +71,6 @@ system:bootstrap:ID lets that one token join nodes.`,
 	flags.BoolVar(&force, "force", false, "go ahead even if Nodes are left with no way to renew")
 	cmd.MarkFlagsMutuallyExclusive("undo", "except")
 	return cmd
-}
-
-// onServer is false only on a host that has never been set up as a server.
-func onServer() bool {
-	_, err := host.Load(layout.RootFromEnv())
-	return !errors.Is(err, fs.ErrNotExist)
 }
 
 func (c *common) unenforce(cmd *cobra.Command, client *cluster.Client) error {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -36,7 +35,7 @@ AttestedMachines. The last attestation is the last that this server saw.`,
 				}
 				nodes, err := fleet.NodesFromView(cmd.Context(), client, c.console(cmd).Warn)
 				if unattested {
-					nodes = slices.DeleteFunc(nodes, func(n fleet.Node) bool { return n.State == fleet.Attested || n.State == fleet.Revoked })
+					nodes = fleet.OnlyUnattested(nodes)
 				}
 				return show(out, nodes, err, asJSON, printNodes)
 			}

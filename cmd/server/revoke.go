@@ -38,13 +38,13 @@ and follows it.`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			names, byMachine := slices.Clone(args), false
 			for i, arg := range args {
-				if _, ok := fleet.ParseMachine(arg); ok {
+				if _, ok := fleet.ParseEKOrInstance(arg); ok {
 					byMachine = true
 				} else if names[i], err = policy.ParseName(arg); err != nil {
 					return err
 				}
 			}
-			if request.Patience <= 0 {
+			if request.Timeout <= 0 {
 				return errors.New("--timeout must be above zero")
 			}
 			if client, err := c.awayFromServer(); err != nil {
@@ -60,7 +60,7 @@ and follows it.`,
 	flags := cmd.Flags()
 	flags.BoolVar(&request.Force, "force", false, "also revoke a control-plane host, or a name that SPIRE knows no machine by")
 	flags.StringVar(&request.Reason, "reason", "", "`text` for the audit log")
-	flags.DurationVar(&request.Patience, "timeout", fleet.DefaultPatience, "how long to wait for each API server")
+	flags.DurationVar(&request.Timeout, "timeout", fleet.DefaultTimeout, "how long to wait for each API server")
 	c.addKubeconfig(cmd)
 	c.addYes(cmd)
 	return cmd

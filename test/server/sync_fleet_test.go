@@ -237,14 +237,16 @@ func TestOnCallRunsTheFleetFromKubectl(t *testing.T) {
 		spiretest.Eventually(t, "the other four", func() bool { return len(state(t, first).Tombstones) == 5 })
 		first.Must(words("readmit r1 --yes --kubeconfig " + b.AdminFile)...)
 		first.Must(words("sync confirm r5 --yes")...)
-		spiretest.Eventually(t, "r5 to be revoked", func() bool { return state(t, first).Revoked(parseMachine(b.attestedMachine("r5"))) })
+		spiretest.Eventually(t, "r5 to be revoked", func() bool {
+			return state(t, first).Revoked(identity.ParseMachine(b.attestedMachine("r5").Status.Machine))
+		})
 		b.awaitList(first, "with r5", func(list denylist.List) bool {
 			b.reportAs("cp1", "True", careport.Report{ControlPlane: &careport.ControlPlane{Addresses: []string{"127.0.0.1"}, Closed: list.CloseFrom}})
 			return strings.Count(asOnCall("", "get machinerevocations"), "Running") == 0
 		})
 		b.awaitOutcome("r5", fleetapi.Revoked)
 		b.awaitOutcome("r1", fleetapi.Readmitted)
-		if state(t, first).Revoked(parseMachine(b.attestedMachine("r1"))) {
+		if state(t, first).Revoked(identity.ParseMachine(b.attestedMachine("r1").Status.Machine)) {
 			t.Error("r1 was revoked again")
 		}
 		first.Must(words("readmit r5 --yes --kubeconfig " + b.AdminFile)...)
@@ -275,9 +277,4 @@ func TestOnCallRunsTheFleetFromKubectl(t *testing.T) {
 		standby.awaitMetric("leader", "", 1)
 		b.awaitMachine(fleetapi.ViewRow, "state", fleetapi.ViewSynced)
 	})
-}
-
-func parseMachine(m fleetapi.AttestedMachine) identity.Machine {
-	kind, id, _ := strings.Cut(m.Status.Machine, "/")
-	return identity.Machine{Kind: kind, ID: id}
 }

@@ -32,6 +32,11 @@ type Result struct {
 	Remedy  string  `json:"remedy"`
 }
 
+// Because returns a result with this verdict and a message.
+func (v Verdict) Because(format string, args ...any) Result {
+	return Result{Verdict: v, Message: fmt.Sprintf(format, args...)}
+}
+
 // WithRemedy returns the result with what to do about it.
 func (r Result) WithRemedy(format string, args ...any) Result {
 	r.Remedy = fmt.Sprintf(format, args...)

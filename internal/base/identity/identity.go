@@ -152,6 +152,12 @@ func (m Machine) HostKeyHash() string {
 // String returns KIND/ID, which is also a stored format.
 func (m Machine) String() string { return m.Kind + "/" + m.ID }
 
+// ParseMachine is the inverse of Machine.String. It checks neither part.
+func ParseMachine(text string) Machine {
+	kind, id, _ := strings.Cut(text, "/")
+	return Machine{Kind: kind, ID: id}
+}
+
 func (m Machine) agentPath() string {
 	if m.HostKey == "" {
 		return agentPath + m.String()
@@ -173,12 +179,12 @@ func (m Machine) RotationID(domain spiffeid.TrustDomain) (spiffeid.ID, error) {
 // ParseAgentPath returns the machine behind the path of an agent or rotation ID.
 func ParseAgentPath(path string) (Machine, bool) {
 	rest, ours := strings.CutPrefix(strings.TrimSuffix(path, rotationPath), agentPath)
-	kind, id, _ := strings.Cut(rest, "/")
-	if !ours || id == "" {
+	m := ParseMachine(rest)
+	if !ours || m.ID == "" {
 		return Machine{}, false
 	}
-	if i := strings.LastIndex(id, hostKeyPath); i >= 0 {
-		return Machine{Kind: kind, ID: id[:i], HostKey: id[i+len(hostKeyPath):]}, true
+	if i := strings.LastIndex(m.ID, hostKeyPath); i >= 0 {
+		m.ID, m.HostKey = m.ID[:i], m.ID[i+len(hostKeyPath):]
 	}
-	return Machine{Kind: kind, ID: id}, true
+	return m, true
 }

@@ -66,8 +66,8 @@ func newCSR(node string, key crypto.Signer, signer, usage string) (Request, erro
 // DryRunCSR returns a request that asks whether its sender may send the node's CSR.
 func DryRunCSR(node string) (Request, error) { return dryRun(node, clientSigner, "client auth") }
 
-// DryRunServingCSR asks that of a serving certificate, which only the policy against CSRs denies. That
-// of `enforce` would deny a client's too, and of two denials the API server reports one at random.
+// DryRunServingCSR is DryRunCSR for a serving certificate, which only the policy against CSRs denies. The policy
+// of `enforce` denies a client's CSR too, and of two denials the API server reports one at random.
 func DryRunServingCSR(node string) (Request, error) {
 	return dryRun(node, "kubernetes.io/kubelet-serving", "server auth")
 }

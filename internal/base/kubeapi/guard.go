@@ -14,7 +14,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// GuardProbeCSR is a name under which the admission policy against CSRs refuses everyone's.
+// GuardProbeCSR is a name under which the admission policy against CSRs refuses a CSR from any user.
 const GuardProbeCSR = "spirelet-guard-probe"
 
 // ErrNoGuard means that a node's certificate could be traded for one that lasts a year.
@@ -23,14 +23,14 @@ var ErrNoGuard = errors.New("the admission policy " + layout.NoCSRPolicy + " is 
 // CheckGuard sends CSRs as dry runs, and returns ErrNoGuard if the cluster would take them.
 // The client may be a node on spirelet's certificate or on kubeadm's.
 func (c *Client) CheckGuard(ctx context.Context, node string) error {
-	// A site's own policy may refuse the first before ours does. What counts then is the one that a thief would send.
+	// A site's own policy may refuse the serving CSR before ours does. The client CSR, which an attacker would send, then decides.
 	for _, build := range []func(string) (Request, error){DryRunServingCSR, DryRunCSR} {
 		request, err := build(node)
 		var csr CSR
 		if err = errors.Join(err, json.Unmarshal(request.Body, &csr)); err != nil {
 			return err
 		}
-		if !c.showsSVID() { // the policy lets kubeadm's certificates send any other
+		if !c.showsSVID() { // the policy lets kubeadm's certificates send a CSR of any other name
 			csr.Metadata.Name, csr.Metadata.GenerateName = GuardProbeCSR, ""
 		}
 		if request.Body, err = json.Marshal(csr); err != nil {

@@ -125,13 +125,11 @@ func (c *Client) route(request *http.Request) string {
 	return ""
 }
 
-// Do sends the request, and decodes the answer into out unless that is nil.
-func (c *Client) Do(ctx context.Context, r Request, out any) error {
-	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
-	defer cancel()
+// send returns the answer, whatever its status. The caller closes its body.
+func (c *Client) send(ctx context.Context, r Request) (*http.Response, error) {
 	request, err := http.NewRequestWithContext(ctx, r.Method, c.server+r.Path, bytes.NewReader(r.Body))
 	if err != nil {
-		return err
+		return nil, err
 	}
 	request.Header.Set("Content-Type", cmp.Or(r.ContentType, "application/json"))
 	request.Header.Set("Accept", "application/json")
@@ -142,7 +140,18 @@ func (c *Client) Do(ctx context.Context, r Request, out any) error {
 	// No http.Client: it would follow a redirect with our certificate.
 	response, err := c.transport.RoundTrip(request)
 	if err != nil {
-		return fmt.Errorf("reaching %s%s: %w", c.server, c.route(request), err)
+		return nil, fmt.Errorf("reaching %s%s: %w", c.server, c.route(request), err)
+	}
+	return response, nil
+}
+
+// Do sends the request, and decodes the answer into out unless that is nil.
+func (c *Client) Do(ctx context.Context, r Request, out any) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	response, err := c.send(ctx, r)
+	if err != nil {
+		return err
 	}
 	defer response.Body.Close()
 	body, err := io.ReadAll(io.LimitReader(response.Body, maxResponse))

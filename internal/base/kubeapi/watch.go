@@ -5,14 +5,11 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
 	"strconv"
 	"time"
-
-	"github.com/spirelet/spirelet/internal/base/version"
 )
 
 // WatchTime is how long one watch lasts at most.
@@ -24,20 +21,11 @@ func Watch[T any](ctx context.Context, c *Client, path string, query url.Values,
 	ctx, cancel := context.WithTimeout(ctx, WatchTime+requestTimeout)
 	defer cancel()
 	path += "?watch=true&timeoutSeconds=" + strconv.Itoa(int(WatchTime.Seconds())) + "&" + query.Encode()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, c.server+path, nil)
-	if err != nil {
-		return err
-	}
-	request.Header.Set("Accept", "application/json")
-	request.Header.Set("User-Agent", "spirelet/"+version.Version)
-	if c.token != "" {
-		request.Header.Set("Authorization", "Bearer "+c.token)
-	}
 	unanswered := time.AfterFunc(requestTimeout, cancel)
-	response, err := c.transport.RoundTrip(request)
+	response, err := c.send(ctx, Request{Method: http.MethodGet, Path: path})
 	unanswered.Stop()
 	if err != nil {
-		return fmt.Errorf("reaching %s: %w", c.server, err)
+		return err
 	}
 	defer response.Body.Close()
 	if response.StatusCode != http.StatusOK {

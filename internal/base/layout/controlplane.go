@@ -10,7 +10,7 @@ const (
 	APIServerEtcdClientFile     = controlPlaneDir + "/apiserver-etcd-client.pem"
 )
 
-// The API server's authorization file, and the kubeconfig of the webhook that it names. It starts without neither.
+// The API server's authorization file, and the kubeconfig of the webhook that it names. It needs both to start.
 const (
 	AuthorizationFile = controlPlaneDir + "/authorization.yaml"
 	DenyKubeconfig    = controlPlaneDir + "/deny-webhook.kubeconfig"
@@ -46,3 +46,6 @@ func EtcdClientNames() []string {
 
 // ControlPlaneLabel is what kubeadm puts on the Node of a control-plane host.
 const ControlPlaneLabel = "node-role.kubernetes.io/control-plane"
+
+// ControlPlaneRecordFile names the files that `join --control-plane` received, for `leave` to delete.
+const ControlPlaneRecordFile = StateDir + "/control-plane.json"

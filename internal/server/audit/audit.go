@@ -1,5 +1,5 @@
-// Package audit records who changed a machine's standing. The server, the sync
-// and the commands all append to one file on the server's host.
+// Package audit records who enrolled, revoked or readmitted a machine, and similar changes.
+// The server, the sync and the commands all append to one file on the server's host.
 package audit
 
 import (

@@ -12,9 +12,6 @@ import (
 	"slices"
 	"strconv"
 	"time"
-
-	"github.com/spirelet/spirelet/internal/base/layout"
-	"github.com/spirelet/spirelet/internal/protocol/careport"
 )
 
 const handshakeTimeout = 5 * time.Second
@@ -50,35 +47,6 @@ func (c *Client) apiServers(ctx context.Context) (addresses []string, listed boo
 		return nil, false, err
 	}
 	return []string{net.JoinHostPort(server.Hostname(), cmp.Or(server.Port(), "443"))}, false, nil
-}
-
-// ClosedFrom returns, by each address that a control-plane Node reports, the CloseFrom of the deny
-// list with which its API server started. Any other Node could claim an API server's address.
-// silent are the control-plane Nodes that have no report.
-func (c *Client) ClosedFrom(ctx context.Context) (closed map[string]Closed, silent []string, err error) {
-	items, err := c.nodeMetadata(ctx, layout.ControlPlaneLabel)
-	closed = map[string]Closed{}
-	for _, item := range items {
-		report, err := careport.Parse(item.Annotations[layout.CAReportAnnotation])
-		if err != nil {
-			silent = append(silent, item.Name)
-		}
-		if err != nil || report.ControlPlane == nil {
-			continue
-		}
-		for _, address := range report.ControlPlane.Addresses {
-			if other, claimed := closed[address]; !claimed || report.ControlPlane.Closed < other.From {
-				closed[address] = Closed{item.Name, report.ControlPlane.Closed}
-			}
-		}
-	}
-	return closed, silent, err
-}
-
-// Closed is a control-plane Node's word that no connection to its API server is older than a revocation.
-type Closed struct {
-	Node string
-	From uint64
 }
 
 // NamesClientCA reports whether a TLS server lists the subject of one of these

@@ -76,7 +76,7 @@ func (c *Client) Apply(ctx context.Context, o Options, report Report) error {
 		return err
 	}
 	if o.KubeProxy {
-		if err := c.freeProxySelector(ctx, report); err != nil {
+		if err := c.dropOldProxySelector(ctx, report); err != nil {
 			return err
 		}
 	}
@@ -90,7 +90,7 @@ func (c *Client) Apply(ctx context.Context, o Options, report Report) error {
 		return err
 	}
 	if o.KubeProxy {
-		if err := c.setReplaced(ctx, nil); err != nil {
+		if err := c.forgetReplaced(ctx); err != nil {
 			return err
 		}
 		return c.confineKubeadmProxy(ctx, report, true)

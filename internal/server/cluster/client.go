@@ -1,5 +1,5 @@
-// Package cluster is what spirelet-server does in Kubernetes, with the
-// operator's kubeconfig. None of it needs SPIRE.
+// Package cluster is what spirelet-server does in Kubernetes, with the operator's
+// kubeconfig or the sync's certificate. None of it needs SPIRE.
 package cluster
 
 import (
@@ -16,6 +16,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
@@ -152,6 +153,17 @@ func decode[T any](object json.Marshaler, out *T) error {
 	return json.Unmarshal(text, out)
 }
 
+// encode is the inverse of decode.
+func encode[T any](kind schema.GroupVersionKind, value T) (*unstructured.Unstructured, error) {
+	o := new(unstructured.Unstructured)
+	text, err := json.Marshal(value)
+	if err == nil {
+		err = json.Unmarshal(text, &o.Object)
+	}
+	o.SetGroupVersionKind(kind)
+	return o, err
+}
+
 func ignoreNotFound(err error) error {
 	if apierrors.IsNotFound(err) {
 		return nil
@@ -160,7 +172,8 @@ func ignoreNotFound(err error) error {
 }
 
 // patchField sets the field at path, or removes it if value is nil. It fails
-// with a conflict if the object has changed since it had that resource version.
+// with a conflict if the object has changed since it had that resource version, unless
+// version is empty. It must be empty for a path under metadata.
 func patchField(ctx context.Context, in dynamic.ResourceInterface, name, version string, value any, path ...string) error {
 	for _, key := range slices.Backward(path[1:]) {
 		value = map[string]any{key: value}
@@ -170,6 +183,11 @@ func patchField(ctx context.Context, in dynamic.ResourceInterface, name, version
 		_, err = in.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
 	}
 	return err
+}
+
+// annotate sets an annotation, or removes it if value is nil.
+func annotate(ctx context.Context, in dynamic.ResourceInterface, name, key string, value *string) error {
+	return patchField(ctx, in, name, "", value, "metadata", "annotations", key)
 }
 
 // retryOnConflict repeats a read and its write if someone else wrote in between.

@@ -12,7 +12,9 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
+	"github.com/spirelet/spirelet/internal/protocol/careport"
 )
 
 const (
@@ -67,8 +69,8 @@ func (w *APIServerWatch) see(addresses []string, listed bool) {
 }
 
 // AwaitLoaded returns once each API server denies by the list with this serial, and else names those that do not.
-// It waits up to patience for one that does not answer, since an earlier revocation may be restarting it.
-func (w *APIServerWatch) AwaitLoaded(ctx context.Context, serial uint64, patience time.Duration) error {
+// It waits up to timeout for one that does not answer, since an earlier revocation may be restarting it.
+func (w *APIServerWatch) AwaitLoaded(ctx context.Context, serial uint64, timeout time.Duration) error {
 	if err := w.refresh(ctx); err != nil {
 		return err
 	}
@@ -76,7 +78,7 @@ func (w *APIServerWatch) AwaitLoaded(ctx context.Context, serial uint64, patienc
 	faults := make([]error, len(addresses))
 	var probes sync.WaitGroup
 	for i, address := range addresses {
-		probes.Go(func() { faults[i] = w.awaitLoaded(ctx, address, serial, min(patience, 3*loadTimeout)) })
+		probes.Go(func() { faults[i] = w.awaitLoaded(ctx, address, serial, min(timeout, 3*loadTimeout)) })
 	}
 	probes.Wait()
 	for i, address := range addresses {
@@ -87,7 +89,7 @@ func (w *APIServerWatch) AwaitLoaded(ctx context.Context, serial uint64, patienc
 	return errors.Join(faults...)
 }
 
-func (w *APIServerWatch) awaitLoaded(ctx context.Context, address string, serial uint64, patience time.Duration) error {
+func (w *APIServerWatch) awaitLoaded(ctx context.Context, address string, serial uint64, timeout time.Duration) error {
 	own, err := w.client.At(address)
 	if err != nil {
 		return err
@@ -110,9 +112,9 @@ func (w *APIServerWatch) awaitLoaded(ctx context.Context, address string, serial
 			}
 		}
 		switch {
-		case err == nil && time.Since(answering) > min(loadTimeout, patience):
+		case err == nil && time.Since(answering) > min(loadTimeout, timeout):
 			return errNotLoaded
-		case apierrors.IsForbidden(err), err != nil && time.Since(began) > patience:
+		case apierrors.IsForbidden(err), err != nil && time.Since(began) > timeout:
 			return err
 		case err != nil:
 			answering = time.Now()
@@ -124,11 +126,11 @@ func (w *APIServerWatch) awaitLoaded(ctx context.Context, address string, serial
 }
 
 // AwaitClosed returns once a control-plane Node reports, of each API server, that it started with a list
-// of this CloseFrom. It gives up when none has done so for as long as patience, and names the rest.
-func (w *APIServerWatch) AwaitClosed(ctx context.Context, closeFrom uint64, patience time.Duration, report Report) error {
+// of this CloseFrom. It gives up when none has done so for as long as timeout, and names the rest.
+func (w *APIServerWatch) AwaitClosed(ctx context.Context, closeFrom uint64, timeout time.Duration, report Report) error {
 	closed, announced := map[string]bool{}, false
 	for began, progress := time.Now(), time.Now(); ; {
-		reports, silent, err := w.client.ClosedFrom(ctx)
+		reports, silent, err := w.client.restartReports(ctx)
 		if err == nil {
 			err = w.refresh(ctx)
 		}
@@ -141,14 +143,14 @@ func (w *APIServerWatch) AwaitClosed(ctx context.Context, closeFrom uint64, pati
 			host, _, _ := net.SplitHostPort(address)
 			switch r, reported := reports[host]; {
 			case closed[address]:
-			case reported && r.From >= closeFrom:
+			case reported && r.closeFrom >= closeFrom:
 				closed[address], progress = true, time.Now()
-				report("the API server of %s, at %s, has restarted", r.Node, address)
+				report("the API server of %s, at %s, has restarted", r.node, address)
 			case w.faults[address] != nil:
 				faults = append(faults, fmt.Errorf("the API server at %s does not follow the deny list", address))
 			case reported:
 				waiting = true
-				faults = append(faults, fmt.Errorf("the API server of %s, at %s, has not restarted: see `spirelet status` on that host", r.Node, address))
+				faults = append(faults, fmt.Errorf("the API server of %s, at %s, has not restarted: see `spirelet status` on that host", r.node, address))
 			default:
 				waiting = waiting || time.Since(began) < reportTimeout
 				faults = append(faults, fmt.Errorf("no control-plane Node reports on the API server at %s: run the join line on its host", address))
@@ -163,7 +165,7 @@ func (w *APIServerWatch) AwaitClosed(ctx context.Context, closeFrom uint64, pati
 			waiting = waiting || time.Since(began) < reportTimeout
 			faults = append(faults, fmt.Errorf("the control-plane Node %[1]s has no report, so an API server there may be unchecked: run the join line on it"+ifGone, node))
 		}
-		if !waiting || time.Since(progress) > patience {
+		if !waiting || time.Since(progress) > timeout {
 			return errors.Join(append(faults, err)...)
 		}
 		if !announced {
@@ -177,17 +179,46 @@ func (w *APIServerWatch) AwaitClosed(ctx context.Context, closeFrom uint64, pati
 }
 
 // unseen returns the hosts that have not restarted, and whose API server was never in the endpoints.
-// One that is not ready still serves the watches that it has, and those who know its address.
-func (w *APIServerWatch) unseen(reports map[string]Closed, closeFrom uint64) []string {
+// An API server that is not ready still serves its open watches, and callers who know its address.
+func (w *APIServerWatch) unseen(reports map[string]restartReport, closeFrom uint64) []string {
 	behind := map[string]bool{}
 	for _, r := range reports {
-		if r.From < closeFrom {
-			behind[r.Node] = true
+		if r.closeFrom < closeFrom {
+			behind[r.node] = true
 		}
 	}
 	for address := range w.faults {
 		host, _, _ := net.SplitHostPort(address)
-		delete(behind, reports[host].Node)
+		delete(behind, reports[host].node)
 	}
 	return slices.Sorted(maps.Keys(behind))
+}
+
+// restartReport is what a control-plane Node says of its API server.
+type restartReport struct {
+	node string
+	// closeFrom is that of the deny list with which the API server started. No connection is older than that list's revocations.
+	closeFrom uint64
+}
+
+// restartReports returns a report for each address that a control-plane Node claims. It ignores other
+// Nodes, since any could claim an API server's address. silent are the control-plane Nodes that have no report.
+func (c *Client) restartReports(ctx context.Context) (reports map[string]restartReport, silent []string, err error) {
+	items, err := c.nodeMetadata(ctx, layout.ControlPlaneLabel)
+	reports = map[string]restartReport{}
+	for _, item := range items {
+		report, err := careport.Parse(item.Annotations[layout.CAReportAnnotation])
+		if err != nil {
+			silent = append(silent, item.Name)
+		}
+		if err != nil || report.ControlPlane == nil {
+			continue
+		}
+		for _, address := range report.ControlPlane.Addresses {
+			if other, claimed := reports[address]; !claimed || report.ControlPlane.Closed < other.closeFrom {
+				reports[address] = restartReport{item.Name, report.ControlPlane.Closed}
+			}
+		}
+	}
+	return reports, silent, err
 }

@@ -10,6 +10,9 @@ import (
 // Credential is a Secret or a service account that a pod's node could use.
 type Credential struct{ Kind, Namespace, Name string }
 
+// SecretKind is the Kind of a Credential that is a Secret.
+const SecretKind = "Secret"
+
 func (c Credential) String() string { return c.Kind + " " + c.Namespace + "/" + c.Name }
 
 type reference struct{ Namespace, Name string }
@@ -98,7 +101,7 @@ func (c *Client) credentialsOf(ctx context.Context, pods []pod, warn Report) (al
 			secrets = append(secrets, more...)
 		}
 		for _, secret := range secrets {
-			all = append(all, Credential{"Secret", cmp.Or(secret.Namespace, namespace), secret.Name})
+			all = append(all, Credential{SecretKind, cmp.Or(secret.Namespace, namespace), secret.Name})
 		}
 		all = append(all, Credential{"service account", namespace, p.Spec.ServiceAccountName})
 	}

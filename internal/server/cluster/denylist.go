@@ -23,7 +23,7 @@ const (
 
 	// namesAnnotation repeats a policy's names as JSON, so that no one has to parse CEL.
 	namesAnnotation = "spirelet/v1-names"
-	// closeProbe and a list's CloseFrom make a Node's name that machinesPolicy refuses once it has that revocation.
+	// closeProbe, followed by a list's CloseFrom, is a Node's name that machinesPolicy refuses once it has that list's revocations.
 	closeProbe = "spirelet-revocation-"
 
 	// RestoreNode is the node name under which a restored server may read the DenyList.
@@ -31,9 +31,9 @@ const (
 )
 
 var (
-	denyPolicies    = []string{revokedPolicy, machinesPolicy}
-	namesOfAnyAge   = regexp.MustCompile(`^spirelet/v\d+-names$`)
-	errNewerVersion = errors.New("it was written by a newer spirelet")
+	denyPolicies       = []string{revokedPolicy, machinesPolicy}
+	anyNamesAnnotation = regexp.MustCompile(`^spirelet/v\d+-names$`)
+	errNewerVersion    = errors.New("it was written by a newer spirelet")
 )
 
 // DenyList has the names that the admission policies deny to every machine. Anyone who
@@ -72,7 +72,7 @@ func (c *Client) readDenyList(ctx context.Context, policy string) (list DenyList
 		return nil, "", fmt.Errorf("reading the names in the admission policy %s: %w", policy, err)
 	}
 	var names []string
-	_ = json.Unmarshal([]byte(stored.Metadata.Annotations[namesAnnotation]), &names) // see above
+	_ = json.Unmarshal([]byte(stored.Metadata.Annotations[namesAnnotation]), &names) // damaged names count as none
 	list = DenyList{}
 	for _, name := range names {
 		list[name] = true
@@ -81,7 +81,7 @@ func (c *Client) readDenyList(ctx context.Context, policy string) (list DenyList
 }
 
 func checkNamesVersion(annotations map[string]string) error {
-	if _, ours := annotations[namesAnnotation]; !ours && slices.ContainsFunc(slices.Collect(maps.Keys(annotations)), namesOfAnyAge.MatchString) {
+	if _, ours := annotations[namesAnnotation]; !ours && slices.ContainsFunc(slices.Collect(maps.Keys(annotations)), anyNamesAnnotation.MatchString) {
 		return errNewerVersion
 	}
 	return nil

@@ -10,8 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/rest"
 
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
@@ -34,25 +32,11 @@ func (c *Client) At(address string) (*Client, error) {
 
 // HasLoaded reports whether the API server denies by the list with this serial, or by a later one.
 func (c *Client) HasLoaded(ctx context.Context, serial uint64) (bool, error) {
-	review := unstructured.Unstructured{Object: map[string]any{"spec": map[string]any{
-		"user": denylist.ProbeUser, "groups": []any{denylist.ProbeGroup(serial)},
-		"nonResourceAttributes": map[string]any{"verb": "get", "path": "/"},
-	}}}
-	review.SetGroupVersionKind(syncReview)
-	var answer struct {
-		Status struct {
-			Denied          bool
-			EvaluationError string
-		}
-	}
-	created, err := c.resourceOf(&review).Create(ctx, &review, metav1.CreateOptions{})
-	if err == nil {
-		err = decode(created, &answer)
-	}
+	answer, err := c.reviewAccess(ctx, accessRequest{User: denylist.ProbeUser, Groups: []string{denylist.ProbeGroup(serial)}, Path: &pathAccess{Verb: "get", Path: "/"}})
 	if err != nil {
 		return false, fmt.Errorf("asking for the deny list: %w", err)
 	}
-	return denylist.Loaded(answer.Status.Denied, answer.Status.EvaluationError), nil
+	return denylist.Loaded(answer.Denied, answer.EvaluationError), nil
 }
 
 // StaleTokensMetric counts the requests whose token would have expired, had it not been extended.

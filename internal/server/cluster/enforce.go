@@ -66,7 +66,7 @@ func (c *Client) KeepEnforced(ctx context.Context, on bool, users []string, dryR
 			if differed = append(differed, m.String()); !dryRun {
 				err = c.replace(ctx, live, m.object)
 			}
-		// One that an operator applied, away from the server, only shuts out and so may stay.
+		// An object that an operator applied away from the server lacks the annotation. It lets nobody in, so it stays.
 		case !on && live != nil && live.GetAnnotations()[keptAnnotation] != "":
 			if differed = append(differed, m.String()); !dryRun {
 				err = ignoreNotFound(c.resourceOf(live).Delete(ctx, live.GetName(), metav1.DeleteOptions{}))

@@ -9,10 +9,6 @@ import (
 	"strings"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/dynamic"
-
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
@@ -28,7 +24,7 @@ const (
 	answerTimeout  = 12 * time.Minute
 )
 
-// ReplaceKubeadmConfig changes the stored ClusterConfiguration, unless somebody else has since it was old.
+// ReplaceKubeadmConfig changes the stored ClusterConfiguration, and fails if its text is no longer old.
 func (c *Client) ReplaceKubeadmConfig(ctx context.Context, old, next string) error {
 	err := retryOnConflict(ctx, func() error {
 		var stored configMap
@@ -56,7 +52,7 @@ func (c *Client) VerifyKubelets(ctx context.Context, hosts []string, report Repo
 	request := stored.Metadata.Annotations[verifyrequest.Annotation]
 	if request == "" {
 		request = rand.Text()
-		if err := annotateRequest(ctx, c.system(configMaps), kubeadmConfigMap, &request); err != nil {
+		if err := annotate(ctx, c.system(configMaps), kubeadmConfigMap, verifyrequest.Annotation, &request); err != nil {
 			return fmt.Errorf("asking the control-plane hosts: %w", err)
 		}
 	}
@@ -66,10 +62,10 @@ func (c *Client) VerifyKubelets(ctx context.Context, hosts []string, report Repo
 	}
 	// The request goes first: a daemon that found it without its own answer would try again.
 	err := eventually(ctx, func() (string, error) {
-		err := annotateRequest(ctx, c.system(configMaps), kubeadmConfigMap, nil)
+		err := annotate(ctx, c.system(configMaps), kubeadmConfigMap, verifyrequest.Annotation, nil)
 		for _, name := range hosts {
 			if err == nil {
-				err = ignoreNotFound(annotateRequest(ctx, c.api.Resource(nodes), name, nil))
+				err = ignoreNotFound(annotate(ctx, c.api.Resource(nodes), name, verifyrequest.Annotation, nil))
 			}
 		}
 		if err != nil {
@@ -78,17 +74,6 @@ func (c *Client) VerifyKubelets(ctx context.Context, hosts []string, report Repo
 		return "", nil
 	})
 	return errors.Join(failure, err)
-}
-
-// annotateRequest sets the annotation, or removes it if value is nil.
-func annotateRequest(ctx context.Context, in dynamic.ResourceInterface, name string, value *string) error {
-	text := "null"
-	if value != nil {
-		text = fmt.Sprintf("%q", *value)
-	}
-	patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:%s}}}`, verifyrequest.Annotation, text)
-	_, err := in.Patch(ctx, name, types.MergePatchType, patch, metav1.PatchOptions{})
-	return err
 }
 
 // awaitAnswers counts an API server that does not answer, and a lock that is held, as work in progress.
@@ -115,7 +100,7 @@ func (c *Client) awaitAnswers(ctx context.Context, request string, waiting []str
 			_, err = find(ctx, c.system(configMaps), layout.RestartLock, &lock)
 		}
 		silent := fmt.Errorf("no answer has come from %s", strings.Join(waiting, ", "))
-		if holder := lock.Data["holder"]; holder != "" {
+		if holder := lock.Data[lockHolderKey]; holder != "" {
 			err = fmt.Errorf("%.253s holds the restart lock", holder)
 		}
 		if err != nil {

@@ -39,7 +39,7 @@ func (c *Client) kubeletCAs(ctx context.Context) (map[string]configMap, error) {
 }
 
 // PublishKubeletCAs puts the CAs into those ConfigMaps that lack them, and reports each write.
-// A fault in another namespace is that namespace's: it is passed to skipped, and holds up no other.
+// An error outside kube-system is passed to skipped, and the other namespaces are still written.
 func (c *Client) PublishKubeletCAs(ctx context.Context, cas certset.Set, report Report, skipped func(error)) error {
 	found, err := c.kubeletCAs(ctx)
 	if err != nil {

@@ -7,15 +7,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 	"strings"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/yaml"
-	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/layout"
@@ -34,36 +31,6 @@ const (
 
 var serviceAccounts = schema.GroupVersionResource{Version: "v1", Resource: "serviceaccounts"}
 
-type requirement struct {
-	Key      string   `json:"key" yaml:"key"`
-	Operator string   `json:"operator" yaml:"operator"`
-	Values   []string `json:"values,omitempty" yaml:"values,omitempty"`
-}
-
-type nodeTerm struct {
-	MatchExpressions []requirement `json:"matchExpressions,omitempty" yaml:"matchExpressions,omitempty"`
-	MatchFields      []requirement `json:"matchFields,omitempty" yaml:"matchFields,omitempty"`
-}
-
-type nodeSelector struct {
-	Terms []nodeTerm `json:"nodeSelectorTerms" yaml:"nodeSelectorTerms"`
-}
-
-type daemonSet struct {
-	object
-	Spec struct {
-		Template struct {
-			Spec struct {
-				Affinity struct {
-					NodeAffinity struct {
-						Required nodeSelector `json:"requiredDuringSchedulingIgnoredDuringExecution"`
-					}
-				}
-			}
-		}
-	}
-}
-
 // readProxySpec reads kubeadm's DaemonSet or ours.
 func (c *Client) readProxySpec(ctx context.Context, name string) (spec proxySpec, found bool, err error) {
 	var text json.RawMessage
@@ -76,18 +43,32 @@ func (c *Client) readProxySpec(ctx context.Context, name string) (spec proxySpec
 	return spec, found, nil
 }
 
-// ourProxyRuns reports whether a pod of our kube-proxy exists, with this release's labels or the first's.
+// Selectors of our kube-proxy's pods. Those that the first release's DaemonSet made lack layout.KubeProxyLabel.
+const (
+	ourProxyPods = layout.KubeProxyLabel + "=true"
+	oldProxyPods = appLabel + "=" + layout.KubeProxyDaemonSet + ",!" + layout.KubeProxyLabel
+)
+
+// proxyPods leaves out mirror pods, since any node can create one with any label.
+func (c *Client) proxyPods(ctx context.Context, selector string) ([]metav1.PartialObjectMetadata, error) {
+	list, err := c.metadata.Resource(pods).Namespace(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: selector})
+	if err != nil {
+		return nil, fmt.Errorf("listing kube-proxy's pods: %w", err)
+	}
+	return slices.DeleteFunc(list.Items, func(pod metav1.PartialObjectMetadata) bool {
+		return metav1.HasAnnotation(pod.ObjectMeta, mirrorAnnotation)
+	}), nil
+}
+
+// ourProxyRuns reports whether our kube-proxy has a pod that is not being deleted.
 func (c *Client) ourProxyRuns(ctx context.Context) (bool, error) {
-	for _, label := range []string{layout.KubeProxyLabel + "=true", appLabel + "=" + layout.KubeProxyDaemonSet} {
-		list, err := c.metadata.Resource(pods).Namespace(metav1.NamespaceSystem).List(ctx, metav1.ListOptions{LabelSelector: label})
+	for _, selector := range []string{ourProxyPods, oldProxyPods} {
+		found, err := c.proxyPods(ctx, selector)
 		if err != nil {
-			return false, fmt.Errorf("listing kube-proxy's pods: %w", err)
+			return false, err
 		}
-		for _, pod := range list.Items {
-			// Any node can create a mirror pod, with any label.
-			if _, mirror := pod.Annotations[mirrorAnnotation]; !mirror && pod.DeletionTimestamp == nil {
-				return true, nil
-			}
+		if slices.ContainsFunc(found, func(pod metav1.PartialObjectMetadata) bool { return pod.DeletionTimestamp == nil }) {
+			return true, nil
 		}
 	}
 	return false, nil
@@ -134,7 +115,7 @@ func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Repor
 		kubeadmImage = base.Template.Spec.proxy().Image
 	}
 	var stored, kubeadms, ours configMap
-	for name, out := range map[string]*configMap{"kubeadm-config": &stored, kubeadmProxy: &kubeadms, layout.KubeProxyDaemonSet: &ours} {
+	for name, out := range map[string]*configMap{kubeadmConfigMap: &stored, kubeadmProxy: &kubeadms, layout.KubeProxyDaemonSet: &ours} {
 		if err == nil {
 			_, err = find(ctx, c.system(configMaps), name, out)
 		}
@@ -143,7 +124,7 @@ func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Repor
 		return nil, fmt.Errorf("reading the cluster's kube-proxy: %w", err)
 	}
 	var cluster clusterConfiguration
-	if err := yaml.Unmarshal([]byte(stored.Data["ClusterConfiguration"]), &cluster); err != nil {
+	if err := yaml.Unmarshal([]byte(stored.Data[kubeadmConfigKey]), &cluster); err != nil {
 		return nil, fmt.Errorf("reading the kubeadm-config ConfigMap: %w", err)
 	}
 	v := values{Image: cmp.Or(o.Image, proxyImage(cluster, kubeadmImage))}
@@ -188,8 +169,8 @@ func (c *Client) kubeProxyManifests(ctx context.Context, o Options, report Repor
 	return manifests, nil
 }
 
-// keepProxyNodes keeps pod, which is kubeadm's, from taking ours off a node. Kubeadm's may
-// have been parked just because ours does the work, and Services would then stop.
+// keepProxyNodes widens pod, the template of kubeadm's DaemonSet, to every node on which ours runs. An operator may
+// have taken kubeadm's off the nodes only because ours does the work. Copying that edit would stop Services.
 func (c *Client) keepProxyNodes(ctx context.Context, pod *proxyPod, stock []Manifest, report Report) error {
 	if running, err := c.ourProxyRuns(ctx); !running {
 		return err
@@ -205,7 +186,7 @@ func (c *Client) keepProxyNodes(ctx context.Context, pod *proxyPod, stock []Mani
 	return err
 }
 
-// standaloneKubeProxy is for a cluster without kubeadm's DaemonSet. Ours then keeps what the operator has made of it.
+// standaloneKubeProxy is for a cluster without kubeadm's DaemonSet. Ours then keeps the operator's edits.
 func (c *Client) standaloneKubeProxy(ctx context.Context, o Options, v values, config string, cluster clusterConfiguration, report Report) ([]Manifest, error) {
 	runs, err := c.RunsKubeProxy(ctx)
 	if err != nil {
@@ -241,117 +222,4 @@ func renderKubeProxy(v values, config string, cluster clusterConfiguration, repo
 		return nil, err
 	}
 	return render(kubeProxyFile, v)
-}
-
-// confine adds, or takes out, the requirement that keeps a DaemonSet off
-// spirelet's nodes. A node need match only one term, so it goes into each.
-func confine(terms []nodeTerm, confined bool) []nodeTerm {
-	notOurs := requirement{Key: layout.KubeProxyLabel, Operator: "NotIn", Values: []string{"true"}}
-	if len(terms) == 0 {
-		terms = []nodeTerm{{}}
-	}
-	var result []nodeTerm
-	for _, term := range terms {
-		var kept []requirement
-		for _, r := range term.MatchExpressions {
-			if !reflect.DeepEqual(r, notOurs) {
-				kept = append(kept, r)
-			}
-		}
-		if confined {
-			kept = append(kept, notOurs)
-		}
-		result = append(result, nodeTerm{kept, term.MatchFields})
-	}
-	return slices.DeleteFunc(result, func(t nodeTerm) bool { return len(t.MatchExpressions)+len(t.MatchFields) == 0 })
-}
-
-func (c *Client) confineKubeadmProxy(ctx context.Context, report Report, confined bool) error {
-	err := retryOnConflict(ctx, func() error {
-		var set daemonSet
-		if found, err := find(ctx, c.system(daemonSets), kubeadmProxy, &set); !found {
-			return err
-		}
-		before := set.Spec.Template.Spec.Affinity.NodeAffinity.Required.Terms
-		after := confine(before, confined)
-		if len(before)+len(after) == 0 || reflect.DeepEqual(before, after) {
-			return nil
-		}
-		var change any // null removes the field
-		if len(after) > 0 {
-			change = nodeSelector{after}
-		}
-		err := patchField(ctx, c.system(daemonSets), kubeadmProxy, set.Metadata.ResourceVersion, change,
-			"spec", "template", "spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
-		if err == nil && confined {
-			report("kept DaemonSet kube-system/%s off the nodes labelled %s=true", kubeadmProxy, layout.KubeProxyLabel)
-		} else if err == nil {
-			report("let DaemonSet kube-system/%s run on every node", kubeadmProxy)
-		}
-		return err
-	})
-	if err != nil {
-		return fmt.Errorf("changing DaemonSet kube-system/%s: %w", kubeadmProxy, err)
-	}
-	return nil
-}
-
-// restoreKubeadmProxy deletes spirelet's kube-proxy, once kubeadm's is there to take over.
-func (c *Client) restoreKubeadmProxy(ctx context.Context, report Report) error {
-	ours, haveOurs, err := c.readOurProxySpec(ctx)
-	if err != nil {
-		return err
-	}
-	haveKubeadms, err := find(ctx, c.system(daemonSets), kubeadmProxy, new(object))
-	if err != nil {
-		return err
-	}
-	if haveOurs && !haveKubeadms && ours.Template.Spec.NodeSelector[parkedKey] == "" {
-		if err := c.createKubeadmProxy(ctx, report, ours); err != nil {
-			return err
-		}
-	}
-	if err := c.confineKubeadmProxy(ctx, report, false); err != nil {
-		return err
-	}
-	return c.deleteAll(ctx, report, kubeProxyFile, values{})
-}
-
-func (c *Client) createKubeadmProxy(ctx context.Context, report Report, base proxySpec) error {
-	ours, err := c.ConfigMapValue(ctx, layout.KubeProxyDaemonSet, configKey)
-	if err != nil {
-		return err
-	}
-	config, err := editProxyConfig(ours, kubeadmProxyKubeconfig, "")
-	if err != nil {
-		return err
-	}
-	v := values{Config: config, Image: base.Template.Spec.proxy().Image, APIServer: c.Server}
-	// The operator may reach the cluster by an address that nodes cannot.
-	var info configMap
-	if _, err := find(ctx, c.api.Resource(configMaps).Namespace("kube-public"), "cluster-info", &info); err != nil {
-		return err
-	}
-	published, err := clientcmd.Load([]byte(info.Data["kubeconfig"]))
-	if err != nil {
-		return fmt.Errorf("reading the cluster-info ConfigMap: %w", err)
-	}
-	for _, cluster := range published.Clusters {
-		v.APIServer = cluster.Server
-	}
-	manifests, err := render(kubeadmProxyFile, v)
-	if err == nil {
-		err = deriveDaemonSet(manifests, base)
-	}
-	if err != nil {
-		return err
-	}
-	for _, m := range manifests {
-		if err := c.create(ctx, m); err == nil {
-			report("created %s", m)
-		} else if !apierrors.IsAlreadyExists(err) {
-			return fmt.Errorf("creating %s: %w", m, err)
-		}
-	}
-	return nil
 }

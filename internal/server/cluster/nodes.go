@@ -10,9 +10,6 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// Nodes returns the names of the cluster's Nodes.
-func (c *Client) Nodes(ctx context.Context) ([]string, error) { return c.nodeNames(ctx, "") }
-
 // LabelledNodes returns the names of the Nodes that run spirelet's kube-proxy.
 func (c *Client) LabelledNodes(ctx context.Context) ([]string, error) {
 	return c.nodeNames(ctx, layout.KubeProxyLabel+"=true")

@@ -8,6 +8,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/spirelet/spirelet/internal/base/cli"
@@ -37,12 +38,12 @@ type NodeTaint struct {
 
 // NodeView is what the fleet view and the sync need of a Node.
 type NodeView struct {
-	Version   string
-	Labels    map[string]string
-	Taints    []NodeTaint
-	Readiness Readiness
+	ResourceVersion string
+	Labels          map[string]string
+	Taints          []NodeTaint
+	Readiness       Readiness
 
-	// The node itself says the rest, so none of it may let a machine in.
+	// The node itself reports the fields below, so none of them may let a machine in.
 
 	// Problem is the message of SpireletReady, while that is false.
 	Problem string
@@ -61,18 +62,37 @@ func (n NodeView) IsControlPlane() bool {
 var NodeViews = Collection[NodeView]{nodes, readNodeView}
 
 func readNodeView(o *unstructured.Unstructured) NodeView {
-	view := NodeView{Version: o.GetResourceVersion(), Labels: o.GetLabels(), Readiness: NotReady}
-	for _, t := range textFields(o, "spec", "taints") {
-		view.Taints = append(view.Taints, NodeTaint{attest.Taint{Key: t["key"], Value: t["value"], Effect: t["effect"]}, t["timeAdded"]})
+	var node struct {
+		Spec struct {
+			Taints []struct {
+				Key       string `json:"key"`
+				Value     string `json:"value"`
+				Effect    string `json:"effect"`
+				TimeAdded string `json:"timeAdded"`
+			} `json:"taints"`
+		} `json:"spec"`
+		Status struct {
+			Conditions []struct {
+				Type    string `json:"type"`
+				Status  string `json:"status"`
+				Message string `json:"message"`
+			} `json:"conditions"`
+		} `json:"status"`
 	}
-	for _, c := range textFields(o, "status", "conditions") {
-		switch kind, status := c["type"], c["status"]; {
-		case kind == "Ready" && status == "True":
+	// Not decode, which would encode the whole Node first. The API server holds these fields to their types.
+	_ = runtime.DefaultUnstructuredConverter.FromUnstructured(o.Object, &node)
+	view := NodeView{ResourceVersion: o.GetResourceVersion(), Labels: o.GetLabels(), Readiness: NotReady}
+	for _, t := range node.Spec.Taints {
+		view.Taints = append(view.Taints, NodeTaint{attest.Taint{Key: t.Key, Value: t.Value, Effect: t.Effect}, t.TimeAdded})
+	}
+	for _, c := range node.Status.Conditions {
+		switch {
+		case c.Type == "Ready" && c.Status == "True":
 			view.Readiness = Ready
-		case kind == "Ready" && status == "Unknown":
+		case c.Type == "Ready" && c.Status == "Unknown":
 			view.Readiness = Unreachable
-		case kind == layout.ReadyCondition && status == "False":
-			view.Problem = fmt.Sprintf("%.1000s", cli.Printable(c["message"]))
+		case c.Type == layout.ReadyCondition && c.Status == "False":
+			view.Problem = fmt.Sprintf("%.1000s", cli.Printable(c.Message))
 		}
 	}
 	if report, err := careport.Parse(o.GetAnnotations()[layout.CAReportAnnotation]); err == nil {
@@ -83,21 +103,6 @@ func readNodeView(o *unstructured.Unstructured) NodeView {
 		}
 	}
 	return view
-}
-
-// textFields returns the string fields of each item of a list.
-func textFields(o *unstructured.Unstructured, path ...string) (items []map[string]string) {
-	field, _, _ := unstructured.NestedFieldNoCopy(o.Object, path...)
-	list, _ := field.([]any)
-	for _, item := range list {
-		fields, _ := item.(map[string]any)
-		texts := map[string]string{}
-		for key, value := range fields {
-			texts[key], _ = value.(string)
-		}
-		items = append(items, texts)
-	}
-	return items
 }
 
 // SetNodeLabels sets labels, deletes those that are nil, and returns the Node as it then is.

@@ -31,30 +31,39 @@ func (c *Client) readOurProxySpec(ctx context.Context) (proxySpec, bool, error) 
 	return spec, found, nil
 }
 
-// setReplaced sets replacedAnnotation, or with nil removes it.
-func (c *Client) setReplaced(ctx context.Context, spec *proxySpec) error {
-	var value *string
-	if spec != nil {
-		text, err := yaml.Marshal(struct{ Spec *proxySpec }{spec})
-		if err != nil {
-			return err
-		}
-		value = new(string(text))
+// saveReplaced sets replacedAnnotation.
+func (c *Client) saveReplaced(ctx context.Context, spec proxySpec) error {
+	text, err := yaml.Marshal(struct{ Spec proxySpec }{spec})
+	if err != nil {
+		return err
 	}
-	if err := ignoreNotFound(patchField(ctx, c.system(configMaps), layout.KubeProxyDaemonSet, "", value, "metadata", "annotations", replacedAnnotation)); err != nil {
+	return c.annotateReplaced(ctx, new(string(text)))
+}
+
+// forgetReplaced removes replacedAnnotation, if it is there.
+func (c *Client) forgetReplaced(ctx context.Context) error {
+	var config object
+	if _, err := find(ctx, c.system(configMaps), layout.KubeProxyDaemonSet, &config); !metav1.HasAnnotation(config.Metadata, replacedAnnotation) {
+		return err
+	}
+	return c.annotateReplaced(ctx, nil)
+}
+
+func (c *Client) annotateReplaced(ctx context.Context, value *string) error {
+	if err := annotate(ctx, c.system(configMaps), layout.KubeProxyDaemonSet, replacedAnnotation, value); ignoreNotFound(err) != nil {
 		return fmt.Errorf("annotating ConfigMap kube-system/%s: %w", layout.KubeProxyDaemonSet, err)
 	}
 	return nil
 }
 
-// freeProxySelector readies a cluster whose DaemonSet selects its pods by k8s-app=spirelet-kube-proxy, which
-// keeps them from the label that monitoring selects. A selector cannot be changed, so the DaemonSet is
+// dropOldProxySelector deletes our DaemonSet if it selects its pods by k8s-app=spirelet-kube-proxy. Monitoring
+// needs them to have k8s-app=kube-proxy. A selector cannot be changed, so the DaemonSet is
 // deleted without its pods. They run on, and the one that is applied next replaces them one at a time.
-func (c *Client) freeProxySelector(ctx context.Context, report Report) error {
+func (c *Client) dropOldProxySelector(ctx context.Context, report Report) error {
 	sets := c.system(daemonSets)
 	current, found, err := c.readProxySpec(ctx, layout.KubeProxyDaemonSet)
 	if found && current.Selector.MatchLabels[layout.KubeProxyLabel] == "" {
-		if err := c.setReplaced(ctx, &current); err != nil {
+		if err := c.saveReplaced(ctx, current); err != nil {
 			return err
 		}
 		if err = sets.Delete(ctx, layout.KubeProxyDaemonSet, metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationOrphan)}); err == nil {
@@ -70,12 +79,11 @@ func (c *Client) freeProxySelector(ctx context.Context, report Report) error {
 	if err != nil {
 		return fmt.Errorf("replacing DaemonSet kube-system/%s: %w", layout.KubeProxyDaemonSet, err)
 	}
-	left, err := c.metadata.Resource(pods).Namespace(metav1.NamespaceSystem).List(ctx,
-		metav1.ListOptions{LabelSelector: appLabel + "=" + layout.KubeProxyDaemonSet + ",!" + layout.KubeProxyLabel})
+	left, err := c.proxyPods(ctx, oldProxyPods)
 	if err != nil {
-		return fmt.Errorf("listing kube-proxy's pods: %w", err)
+		return err
 	}
-	for _, pod := range left.Items {
+	for _, pod := range left {
 		if err := ignoreNotFound(patchField(ctx, c.system(pods), pod.Name, "", "true", "metadata", "labels", layout.KubeProxyLabel)); err != nil {
 			return fmt.Errorf("labelling the pod kube-system/%s: %w", pod.Name, err)
 		}

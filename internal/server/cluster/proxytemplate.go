@@ -19,13 +19,13 @@ import (
 
 const appLabel = "k8s-app"
 
-// passedOn holds the fields that we copy without reading them, also those of a later Kubernetes.
-type passedOn = map[string]any
+// otherFields holds the fields that we copy without reading them, also those of a later Kubernetes.
+type otherFields = map[string]any
 
 // proxySpec is the part of a kube-proxy DaemonSet's spec that one takes over from the other.
 type proxySpec struct {
-	UpdateStrategy  passedOn `yaml:"updateStrategy,omitempty"`
-	MinReadySeconds int      `yaml:"minReadySeconds,omitempty"`
+	UpdateStrategy  otherFields `yaml:"updateStrategy,omitempty"`
+	MinReadySeconds int         `yaml:"minReadySeconds,omitempty"`
 	Selector        struct {
 		MatchLabels map[string]string `yaml:"matchLabels"`
 	} `yaml:"selector"`
@@ -43,39 +43,39 @@ type proxyPod struct {
 	Affinity     struct {
 		Node struct {
 			Required nodeSelector `yaml:"requiredDuringSchedulingIgnoredDuringExecution,omitempty"`
-			Rest     passedOn     `yaml:",inline"`
+			Rest     otherFields  `yaml:",inline"`
 		} `yaml:"nodeAffinity,omitempty"`
-		Rest passedOn `yaml:",inline"`
+		Rest otherFields `yaml:",inline"`
 	} `yaml:"affinity,omitempty"`
-	Tolerations        []passedOn `yaml:"tolerations,omitempty"`
-	ServiceAccountName string     `yaml:"serviceAccountName,omitempty"`
+	Tolerations        []otherFields `yaml:"tolerations,omitempty"`
+	ServiceAccountName string        `yaml:"serviceAccountName,omitempty"`
 	// ServiceAccount is the old name of the former, which the API server fills in.
 	ServiceAccount   string           `yaml:"serviceAccount,omitempty"`
 	AutomountToken   *bool            `yaml:"automountServiceAccountToken,omitempty"`
 	ImagePullSecrets []named          `yaml:"imagePullSecrets,omitempty"`
 	Containers       []proxyContainer `yaml:"containers"`
 	Volumes          []proxyVolume    `yaml:"volumes"`
-	Rest             passedOn         `yaml:",inline"`
+	Rest             otherFields      `yaml:",inline"`
 }
 
 type named struct {
-	Name string   `yaml:"name"`
-	Rest passedOn `yaml:",inline"`
+	Name string      `yaml:"name"`
+	Rest otherFields `yaml:",inline"`
 }
 
 type proxyContainer struct {
-	Name         string   `yaml:"name"`
-	Image        string   `yaml:"image"`
-	Command      []string `yaml:"command,omitempty"`
-	Args         []string `yaml:"args,omitempty"`
-	VolumeMounts []named  `yaml:"volumeMounts,omitempty"`
-	Rest         passedOn `yaml:",inline"`
+	Name         string      `yaml:"name"`
+	Image        string      `yaml:"image"`
+	Command      []string    `yaml:"command,omitempty"`
+	Args         []string    `yaml:"args,omitempty"`
+	VolumeMounts []named     `yaml:"volumeMounts,omitempty"`
+	Rest         otherFields `yaml:",inline"`
 }
 
 type proxyVolume struct {
-	Name      string   `yaml:"name"`
-	ConfigMap *named   `yaml:"configMap,omitempty"`
-	Rest      passedOn `yaml:",inline"`
+	Name      string      `yaml:"name"`
+	ConfigMap *named      `yaml:"configMap,omitempty"`
+	Rest      otherFields `yaml:",inline"`
 }
 
 // ourVolume reports whether a volume is one of the two that bring kube-proxy its SVID.

@@ -29,20 +29,10 @@ func readResource[T any](o *unstructured.Unstructured) (value T) {
 	return value
 }
 
-func encodeResource[T any](kind string, value T) (*unstructured.Unstructured, error) {
-	o := new(unstructured.Unstructured)
-	text, err := json.Marshal(value)
-	if err == nil {
-		err = json.Unmarshal(text, &o.Object)
-	}
-	o.SetGroupVersionKind(fleetapi.GroupVersion.WithKind(kind))
-	return o, err
-}
-
 // PutMachine creates an object that has no version, and otherwise writes over that version.
 func (c *Client) PutMachine(ctx context.Context, m fleetapi.AttestedMachine) (fleetapi.AttestedMachine, error) {
 	in := c.api.Resource(AttestedMachines.resource)
-	o, err := encodeResource(machineKind, m)
+	o, err := encode(fleetapi.GroupVersion.WithKind(machineKind), m)
 	if err == nil && m.Metadata.ResourceVersion == "" {
 		o, err = in.Create(ctx, o, metav1.CreateOptions{FieldManager: SyncName})
 	} else if err == nil {
@@ -54,7 +44,7 @@ func (c *Client) PutMachine(ctx context.Context, m fleetapi.AttestedMachine) (fl
 	return AttestedMachines.read(o), nil
 }
 
-// Delete removes that very object, if it is still there.
+// Delete removes the object with this name and UID, if it is still there.
 func (k Collection[T]) Delete(ctx context.Context, c *Client, name string, uid types.UID) error {
 	return ignoreNotFound(c.api.Resource(k.resource).Delete(ctx, name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &uid}}))
 }
@@ -78,7 +68,7 @@ func (c *Client) RequestRevocation(ctx context.Context, r fleetapi.MachineRevoca
 		return r, fmt.Errorf("asking the cluster for your user name: %w", err)
 	}
 	r.Spec.RequestedBy, _, _ = unstructured.NestedString(self.Object, "status", "userInfo", "username")
-	o, err := encodeResource(revocationKind, r)
+	o, err := encode(fleetapi.GroupVersion.WithKind(revocationKind), r)
 	if err == nil {
 		o, err = c.api.Resource(MachineRevocations.resource).Create(ctx, o, metav1.CreateOptions{FieldManager: fieldManager})
 	}
@@ -88,7 +78,7 @@ func (c *Client) RequestRevocation(ctx context.Context, r fleetapi.MachineRevoca
 	return MachineRevocations.read(o), nil
 }
 
-// PutRevocationStatus writes over the status of that very object, whatever else has changed in it.
+// PutRevocationStatus writes over the status of the object with r's UID, whatever else has changed in it.
 func (c *Client) PutRevocationStatus(ctx context.Context, r fleetapi.MachineRevocation) error {
 	type operation struct {
 		Op    string `json:"op"`

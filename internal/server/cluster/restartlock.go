@@ -16,6 +16,9 @@ import (
 // ControlPlaneBinding is the RoleBinding in kube-system that gives the restart lock to control-plane Nodes.
 const ControlPlaneBinding = "spirelet-control-plane"
 
+// lockHolderKey, in the restart lock's ConfigMap, has the name of the Node that holds it.
+const lockHolderKey = "holder"
+
 // ControlPlaneNodes returns the sorted names of the Nodes that have kubeadm's control-plane
 // label. NodeRestriction keeps a kubelet from setting it.
 func (c *Client) ControlPlaneNodes(ctx context.Context) ([]string, error) {
@@ -47,7 +50,7 @@ func (c *Client) bindControlPlane(ctx context.Context, report Report) error {
 		object
 		Subjects []subject
 	}
-	resource := schema.GroupVersionResource{Group: "rbac.authorization.k8s.io", Version: "v1", Resource: "rolebindings"}
+	resource := schema.GroupVersionResource{Group: rbacGroup, Version: "v1", Resource: "rolebindings"}
 	// Without the binding, the cluster has the first release's RBAC, or is being given back to kubeadm.
 	if found, err := find(ctx, c.system(resource), ControlPlaneBinding, &binding); !found {
 		return err
@@ -75,7 +78,7 @@ func (c *Client) bindControlPlane(ctx context.Context, report Report) error {
 func (c *Client) freeStrayLock(ctx context.Context, report Report) error {
 	var lock configMap
 	_, err := find(ctx, c.system(configMaps), layout.RestartLock, &lock)
-	holder := lock.Data["holder"]
+	holder := lock.Data[lockHolderKey]
 	if holder == "" {
 		return err
 	}
@@ -88,4 +91,17 @@ func (c *Client) freeStrayLock(ctx context.Context, report Report) error {
 		report("freed the restart lock: %.253q is no control-plane Node", holder)
 	}
 	return err
+}
+
+// FreeRestartLock releases the API servers' restart lock if a node holds it, and reports whether it did.
+func (c *Client) FreeRestartLock(ctx context.Context, name string) (held bool, err error) {
+	err = retryOnConflict(ctx, func() error {
+		var lock configMap
+		_, err := find(ctx, c.system(configMaps), layout.RestartLock, &lock)
+		if held = lock.Data[lockHolderKey] == name; !held {
+			return err
+		}
+		return patchField(ctx, c.system(configMaps), layout.RestartLock, lock.Metadata.ResourceVersion, "", "data", lockHolderKey)
+	})
+	return held, err
 }

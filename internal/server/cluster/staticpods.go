@@ -54,7 +54,7 @@ type Probe struct {
 }
 
 // StaticPods returns a Node's static pods in kube-system, by the names in their manifests.
-// They are that node's own word, so ask only about control-plane Nodes.
+// The node itself writes their mirror pods, so ask only about control-plane Nodes.
 func (c *Client) StaticPods(ctx context.Context, node string) (map[string]StaticPod, error) {
 	var list struct{ Items []StaticPod }
 	stored, err := c.system(pods).List(ctx, metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector("spec.nodeName", node).String()})

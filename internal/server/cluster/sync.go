@@ -14,7 +14,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
 
@@ -25,11 +24,6 @@ import (
 
 // SyncName is the name of the sync's Lease and of its ConfigMap, in kube-system.
 const SyncName = "spirelet-sync"
-
-var (
-	syncLeases = schema.GroupVersionResource{Group: "coordination.k8s.io", Version: "v1", Resource: "leases"}
-	syncReview = schema.GroupVersionKind{Group: "authorization.k8s.io", Version: "v1", Kind: "SubjectAccessReview"}
-)
 
 // ConnectAsSync is ConnectAs for a client that is used for minutes, and so keeps its connection.
 func ConnectAsSync(server string, authorities certset.Set, certificate tls.Certificate) (*Client, error) {
@@ -48,38 +42,6 @@ func ConnectAsSync(server string, authorities certset.Set, certificate tls.Certi
 		// This also keeps client-go from caching a transport for each certificate.
 		Proxy: func(*http.Request) (*url.URL, error) { return nil, nil },
 	})
-}
-
-// Lease says which sync leads. Its JSON is the spec of a Kubernetes Lease.
-type Lease struct {
-	Holder  string           `json:"holderIdentity"`
-	Seconds int              `json:"leaseDurationSeconds,omitempty"`
-	Renewed metav1.MicroTime `json:"renewTime"`
-	// Version changes with each write. UID is for Events.
-	Version string    `json:"-"`
-	UID     types.UID `json:"-"`
-}
-
-// SyncLease reads the Lease, and first makes a free one if there is none.
-func (c *Client) SyncLease(ctx context.Context) (Lease, error) {
-	var stored struct {
-		object
-		Spec Lease
-	}
-	err := findOrCreate(ctx, c.system(syncLeases), syncLeases.GroupVersion().WithKind("Lease"), &stored)
-	if err != nil {
-		return Lease{}, fmt.Errorf("reading the Lease kube-system/%s: %w", SyncName, err)
-	}
-	stored.Spec.Version, stored.Spec.UID = stored.Metadata.ResourceVersion, stored.Metadata.UID
-	return stored.Spec, nil
-}
-
-// WriteSyncLease fails with a conflict if the Lease has changed since it had that Version.
-func (c *Client) WriteSyncLease(ctx context.Context, l Lease) error {
-	if err := patchField(ctx, c.system(syncLeases), SyncName, l.Version, l, "spec"); err != nil {
-		return fmt.Errorf("writing the Lease kube-system/%s: %w", SyncName, err)
-	}
-	return nil
 }
 
 // findOrCreate makes an empty object by an apply, which RBAC can limit to one name, unlike a create.
@@ -146,17 +108,15 @@ func (c *Client) stopSync(ctx context.Context, report Report) error {
 	if err := c.deleteAll(ctx, report, syncFile, values{}); err != nil {
 		return err
 	}
-	var review unstructured.Unstructured
-	review.Object = map[string]any{"spec": map[string]any{"user": identity.SyncUser, "resourceAttributes": map[string]any{
-		"verb": "patch", "group": admissionPolicies.Group, "resource": admissionPolicies.Resource, "name": layout.NoCSRPolicy,
-	}}}
-	review.SetGroupVersionKind(syncReview)
+	request := accessRequest{User: identity.SyncUser, Resource: &resourceAccess{
+		Verb: "patch", Group: admissionPolicies.Group, Resource: admissionPolicies.Resource, Name: layout.NoCSRPolicy,
+	}}
 	err := eventually(ctx, func() (string, error) {
-		answer, err := c.resourceOf(&review).Create(ctx, &review, metav1.CreateOptions{})
+		answer, err := c.reviewAccess(ctx, request)
 		if err != nil {
 			return "", fmt.Errorf("asking whether the sync has lost its rights: %w", err)
 		}
-		if allowed, _, _ := unstructured.NestedBool(answer.Object, "status", "allowed"); allowed {
+		if answer.Allowed {
 			return "a binding that is not spirelet's still lets the user " + identity.SyncUser + " write admission policies", nil
 		}
 		return "", nil

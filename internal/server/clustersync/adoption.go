@@ -9,14 +9,15 @@ import (
 	"github.com/spirelet/spirelet/internal/server/denial"
 )
 
-// offerEvery is for the names that denial.Adopt leaves out, since each call reads all of SPIRE's records.
+// offerEvery is how often denial.Adopt is given a name again that it has ignored. Each call reads all of SPIRE's records.
 const offerEvery = 5 * time.Minute
 
-// adoptionRecorder returns the task that ends the certificates which kubeadm gave to adopted
-// nodes. A node can say only of itself that it is adopted, and that shuts out only its own.
+// adoptionRecorder returns the task that denies the certificates which kubeadm gave to adopted nodes.
+// It can trust a node's report, since a false one denies only that node's own certificates.
 func (t *term) adoptionRecorder() func(context.Context, *cluster.Client) error {
+	// offered has the names that denial.Adopt was given lately.
 	offered := map[string]bool{}
-	// unadopted has, of each excepted Node, when it last did not say that it is adopted.
+	// unadopted has the last time at which each excepted Node was seen not to be adopted.
 	unadopted := map[string]time.Time{}
 	var cleared, due time.Time
 	return func(ctx context.Context, _ *cluster.Client) error {
@@ -31,7 +32,7 @@ func (t *term) adoptionRecorder() func(context.Context, *cluster.Client) error {
 		maps.DeleteFunc(offered, func(name string, _ bool) bool { return nodes[name] == nil || !nodes[name].Adopted })
 		for _, name := range list.Excepted {
 			if node := nodes[name]; node != nil && node.Adopted && !offered[name] {
-				// One that has left is not offered yet, and is asked about at each pass.
+				// A node that has gone back to kubeadm stays out of offered, so each pass asks about it again.
 				if left, err := denial.HasLeft(ctx, t.registry, name, unadopted[name]); err != nil {
 					return err
 				} else if left {

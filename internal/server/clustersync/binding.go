@@ -1,20 +1,15 @@
 package clustersync
 
 import (
-	"fmt"
-	"strings"
 	"time"
-
-	"k8s.io/apimachinery/pkg/api/meta"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/server/fleetapi"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// hourlyLimit is how many revocations, by any means, an hour may have had before a MachineRevocation
-// waits for the server. It keeps a stolen on-call kubeconfig or a bad script from emptying the cluster.
+// hourlyLimit is the number of revocations in an hour, by any means, after which a MachineRevocation
+// waits for `sync confirm`. It keeps a stolen on-call kubeconfig or a bad script from emptying the cluster.
 const hourlyLimit = 5
 
 // bind returns the machine that had the name when a revocation was created, or why there is none. shown may be zero.
@@ -34,7 +29,8 @@ func bind(r fleetapi.MachineRevocation, shown fleetapi.AttestedMachine) (machine
 	return shown.Status.Machine, ""
 }
 
-// overLimit counts the machines that were revoked within an hour, and those in begun. A time in the future counts too.
+// overLimit reports whether the machines in begun, and those that were revoked within
+// the last hour, reach hourlyLimit. A tombstone that is dated in the future counts too.
 func overLimit(tombstones map[identity.Machine]registry.Tombstone, begun []string, now time.Time) bool {
 	recent := map[string]bool{}
 	for machine, tombstone := range tombstones {
@@ -46,21 +42,4 @@ func overLimit(tombstones map[identity.Machine]registry.Tombstone, begun []strin
 		recent[machine] = true
 	}
 	return len(recent) >= hourlyLimit
-}
-
-func parseMachine(text string) identity.Machine {
-	kind, id, _ := strings.Cut(text, "/")
-	return identity.Machine{Kind: kind, ID: id}
-}
-
-func setOutcome(status *fleetapi.RevocationStatus, reason, message string) {
-	setCondition(status, fleetapi.Complete, reason == fleetapi.Revoked, reason, message)
-}
-
-func setCondition(status *fleetapi.RevocationStatus, kind string, met bool, reason, message string) {
-	condition := metav1.Condition{Type: kind, Status: metav1.ConditionFalse, Reason: reason, Message: fmt.Sprintf("%.2000s", message)}
-	if met {
-		condition.Status = metav1.ConditionTrue
-	}
-	meta.SetStatusCondition(&status.Conditions, condition)
 }

@@ -7,19 +7,19 @@ import (
 	"time"
 )
 
-// factMemory is how long a Node that lost a fact counts. Nodes attest one by one, so a slip that
-// takes a fact from all of them shows only in the sum.
-const factMemory = time.Hour
+// lostFactWindow is how long the brake counts a Node that lost one of factLabels. Nodes attest
+// one by one, so a mistake that takes the label from all of them shows only over time.
+const lostFactWindow = time.Hour
 
-// brake keeps a slip from becoming an outage. It holds harmful changes while their cause would
+// brake keeps a mistake from becoming an outage. It holds harmful changes while their cause would
 // affect more than a tenth of the Nodes, or more than one, and while the servers' policies differ.
 type brake struct {
-	// lostFact has the time at which each Node last did.
+	// lostFact has the time at which each Node last lost one of factLabels.
 	lostFact map[string]time.Time
 }
 
-// situation is all that the brake judges. The maps are by a Node's name.
-type situation struct {
+// nodePlan has the changes that Nodes need, by each Node's name, and what the brake judges them by.
+type nodePlan struct {
 	nodes   int
 	changes map[string][]change
 	// failingBoot counts the Nodes that fail an enforced profile, tainted or not.
@@ -29,8 +29,8 @@ type situation struct {
 }
 
 // holds returns a sentence for each cause whose harmful changes must wait.
-func (b *brake) holds(s situation, now time.Time) map[cause]string {
-	maps.DeleteFunc(b.lostFact, func(_ string, at time.Time) bool { return now.Sub(at) > factMemory })
+func (b *brake) holds(s nodePlan, now time.Time) map[cause]string {
+	maps.DeleteFunc(b.lostFact, func(_ string, at time.Time) bool { return now.Sub(at) > lostFactWindow })
 	limit, holds := max(1, s.nodes/10), map[cause]string{}
 	for _, why := range causes {
 		pending := harmed(s.changes, why)
@@ -69,7 +69,7 @@ func harmed(changes map[string][]change, why cause) (names []string) {
 	return names
 }
 
-// split separates the changes that may be made from those that the brake holds. An unrecorded one may be neither.
+// split separates the changes that may be made from those that the brake holds. An unrecorded change that is not held is left out.
 func split(changes []change, holds map[cause]string) (allowed, held []change) {
 	for _, c := range changes {
 		if c.harmful && holds[c.cause] != "" {

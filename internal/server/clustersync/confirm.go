@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
+	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/server/audit"
 	"github.com/spirelet/spirelet/internal/server/cluster"
 	"github.com/spirelet/spirelet/internal/server/fleet"
@@ -52,7 +53,7 @@ func ConfirmRevocations(ctx context.Context, o Options, console fleet.Console, n
 		}
 		for _, name := range names {
 			r := all[name]
-			audit.Write(o.Root, audit.Event{Action: "confirmed", Node: name, Machine: parseMachine(r.Status.Machine), By: audit.Operator(), Reason: "the MachineRevocation by " + r.Spec.RequestedBy})
+			audit.Write(o.Root, audit.Event{Action: "confirmed", Node: name, Machine: identity.ParseMachine(r.Status.Machine), By: audit.Operator(), Reason: "the MachineRevocation by " + r.Spec.RequestedBy})
 			setOutcome(&r.Status, fleetapi.Running, "confirmed on the server")
 			if err := c.PutRevocationStatus(ctx, r); err != nil {
 				return err
@@ -69,7 +70,7 @@ func ConfirmNodes(ctx context.Context, o Options, console fleet.Console) error {
 }
 
 func (s *server) confirmNodes(ctx context.Context, c *cluster.Client, p *policy.Policy, console fleet.Console) error {
-	seen, err := s.readScene(ctx, c, p)
+	seen, err := s.observe(ctx, c, p)
 	if err != nil {
 		return err
 	}
@@ -107,17 +108,17 @@ func (s *server) confirmNodes(ctx context.Context, c *cluster.Client, p *policy.
 	return err
 }
 
-func (s *server) readScene(ctx context.Context, c *cluster.Client, p *policy.Policy) (scene, error) {
+func (s *server) observe(ctx context.Context, c *cluster.Client, p *policy.Policy) (observed, error) {
 	members, err := fleet.ReadMembers(ctx, s.registry, p)
 	if err != nil {
-		return scene{}, err
+		return observed{}, err
 	}
 	nodes, err := cluster.NodeViews.List(ctx, c)
 	if err != nil {
-		return scene{}, err
+		return observed{}, err
 	}
 	machines, err := cluster.AttestedMachines.List(ctx, c)
-	return scene{&survey{members: members, policy: p}, pointers(nodes), pointers(machines)}, err
+	return observed{&survey{members: members, policy: p}, pointers(nodes), pointers(machines)}, err
 }
 
 func pointers[T any](values map[string]T) map[string]*T {

@@ -22,21 +22,21 @@ type connection struct {
 	mu      sync.Mutex
 	current *cluster.Client
 	// tried is the time of the last call of connect.
-	tried   time.Time
-	doubted bool
+	tried  time.Time
+	failed bool
 }
 
 // client goes on with the old client while SPIRE gives no new certificate.
 func (c *connection) client(ctx context.Context) (*cluster.Client, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if age := time.Since(c.tried); c.current != nil && (age < retryAfter || !c.doubted && age < renewAfter) {
+	if age := time.Since(c.tried); c.current != nil && (age < retryAfter || !c.failed && age < renewAfter) {
 		return c.current, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, mintTimeout)
 	defer cancel()
 	next, err := c.connect(ctx)
-	if c.tried, c.doubted = time.Now(), err != nil; err == nil {
+	if c.tried, c.failed = time.Now(), err != nil; err == nil {
 		c.current = next
 	} else if c.current == nil {
 		return nil, err
@@ -44,9 +44,9 @@ func (c *connection) client(ctx context.Context) (*cluster.Client, error) {
 	return c.current, nil
 }
 
-// doubt has the client replaced soon: the root, the cluster's CA or the clock may have changed.
-func (c *connection) doubt() {
+// noteFailure makes client connect again after retryAfter, because the root, the cluster's CA or the clock may have changed.
+func (c *connection) noteFailure() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.doubted = true
+	c.failed = true
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/spirelet/spirelet/internal/server/denial"
 )
 
-// spirePatience outlasts a restart of SPIRE. After it, the sync gives up the Lease.
-const spirePatience = 20 * time.Second
+// spireTimeout is how long SPIRE may fail before the sync gives up the Lease. A restart of SPIRE takes less.
+const spireTimeout = 20 * time.Second
 
 var errSPIRE = errors.New("SPIRE does not give the deny list")
 
@@ -49,15 +49,12 @@ func (f *listFollower) store(list denylist.List, err error) {
 		return
 	}
 	if list.Serial != f.list.Serial {
-		select {
-		case f.changed <- struct{}{}:
-		default:
-		}
+		notify(f.changed)
 	}
 	f.list, f.read = list, time.Now()
 }
 
-// current is shared: do not change it.
+// current returns the last list that was read. It is shared: do not change it.
 func (f *listFollower) current() denylist.List {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -69,7 +66,7 @@ func (f *listFollower) failure() error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	switch {
-	case time.Since(f.read) < spirePatience:
+	case time.Since(f.read) < spireTimeout:
 		return nil
 	case f.err != nil:
 		return fmt.Errorf("%w: %w", errSPIRE, f.err)

@@ -89,7 +89,7 @@ func waitingFor(err error) (state string, attributes []any) {
 
 // takeLease takes or renews the Lease. A server whose SPIRE is down leaves it to the others.
 func (s *server) takeLease(ctx context.Context, me *candidate, deadline time.Time) (err error) {
-	_, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog) // systemd acts on a missing one
+	_, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog) // if this fails, systemd restarts the sync
 	if err := s.list.failure(); err != nil {
 		return err
 	}
@@ -102,7 +102,7 @@ func (s *server) takeLease(ctx context.Context, me *candidate, deadline time.Tim
 	lease, err := c.SyncLease(ctx)
 	if err != nil {
 		if !apierrors.IsForbidden(err) {
-			s.connection.doubt()
+			s.connection.noteFailure()
 		}
 		return err
 	}
@@ -164,7 +164,7 @@ func (s *server) resign(ctx context.Context, me *candidate, cause error) {
 			cause = errors.New("the sync on " + s.peers.host + " has stopped")
 		}
 		if row, found, _ := cluster.AttestedMachines.Get(ctx, c, fleetapi.ViewRow); found {
-			_ = writeViewRow(ctx, c, &row, cause) // or else its age tells
+			_ = writeViewRow(ctx, c, &row, cause) // if this fails, the row's age shows that the view is stale
 		}
 		lease.Holder = ""
 		_ = c.WriteSyncLease(ctx, lease)

@@ -18,8 +18,8 @@ const (
 	// recheckEvery is for what GuardVersions does not cover: RBAC, the CRDs, and the age of the list's signature.
 	recheckEvery = time.Minute
 
-	// An object is contested after repairBurst repairs, and while it needs more than one in repairEvery.
-	// It is still put back at each pass, which alone bounds a fight with a GitOps tool, but with no more Events.
+	// An object is contested after repairBurst repairs, and while it needs more than one in repairEvery,
+	// as when a GitOps tool keeps reverting it. It is still put back at each pass, but gets no more Events.
 	repairBurst = 10
 	repairEvery = 30 * time.Second
 
@@ -27,20 +27,22 @@ const (
 	denyObjects = "the deny list"
 )
 
-// The causes of a drift that the sync cannot end.
+// driftCause says why the sync cannot keep an object as it should be.
+type driftCause string
+
 const (
-	notRestorable = "not-restorable"
-	contested     = "contested"
+	notRestorable driftCause = "not-restorable"
+	contested     driftCause = "contested"
 )
 
-// guardKeeper outlasts a term, because an etcd restore, which rolls the deny list back, also ends the term.
+// guardKeeper is the state of keepGuards. It outlasts a term, because an etcd restore, which rolls the deny list back, also ends the term.
 type guardKeeper struct {
 	guards []cluster.Guard
 	// stored has each guard's digest after a repair, since a later Kubernetes may add defaults that we do not know.
 	stored  map[string]string
 	repairs map[string]*rate.Limiter
 	// drift has the cause for each object that is wrong now, or keeps being changed.
-	drift map[string]string
+	drift map[string]driftCause
 
 	// checked is the last pass, if that found nothing to do.
 	checked   snapshot
@@ -58,11 +60,11 @@ type snapshot struct {
 
 // publication is a call of denial.Publish. It is zero before the first.
 type publication struct {
-	// first and last are the datastore's serial before and after it, so it published one from first to last.
-	// listed is the cluster's serial before it.
+	// first and last are the datastore's serials before and after the call, so the published one is in that range.
+	// listed is the cluster's serial before the call.
 	first, last, listed uint64
 	wrote               bool
-	// found and left are the objects' versions before and after it.
+	// found and left are the objects' versions before and after the call.
 	found, left map[string]string
 }
 
@@ -75,12 +77,12 @@ func (p publication) repaired(object string, earlier publication) bool {
 		// The object may have been changed before left was read.
 		return earlier.wrote || p.found[object] != earlier.found[object]
 	}
-	// A list in the cluster that may be later than the one published means that a revocation or a command is at work.
+	// If the cluster's list may be newer than the one that was last published here, a revocation or a command wrote it.
 	return p.listed <= earlier.first && p.found[object] != earlier.left[object]
 }
 
 func newGuardKeeper(guards []cluster.Guard) *guardKeeper {
-	return &guardKeeper{guards: guards, stored: map[string]string{}, repairs: map[string]*rate.Limiter{}, drift: map[string]string{}}
+	return &guardKeeper{guards: guards, stored: map[string]string{}, repairs: map[string]*rate.Limiter{}, drift: map[string]driftCause{}}
 }
 
 func (k *guardKeeper) limiter(object string) *rate.Limiter {
@@ -90,8 +92,8 @@ func (k *guardKeeper) limiter(object string) *rate.Limiter {
 	return k.repairs[object]
 }
 
-// noteRight ends an object's drift, unless it has lately been contested.
-func (k *guardKeeper) noteRight(object string) {
+// clearDrift ends an object's drift, unless it has lately been contested.
+func (k *guardKeeper) clearDrift(object string) {
 	if k.drift[object] != contested || k.limiter(object).Tokens() >= 2 {
 		delete(k.drift, object)
 	}
@@ -120,7 +122,7 @@ func (t *term) keepGuards(ctx context.Context, c *cluster.Client) error {
 	return err
 }
 
-// keepDenyList reports whether there was nothing to write. Only a repair waits for a pass, and never a new denial.
+// keepDenyList reports whether there was nothing to write. It puts a repair off for one pass, but never a new denial.
 func (t *term) keepDenyList(ctx context.Context, c *cluster.Client, now snapshot) (settled bool, err error) {
 	k, earlier := t.guards, t.guards.published
 	onlyRepair := earlier.left != nil && now.serial == earlier.first && (earlier.wrote || !maps.Equal(now.versions, earlier.found))
@@ -142,7 +144,7 @@ func (t *term) keepDenyList(ctx context.Context, c *cluster.Client, now snapshot
 	}
 	if p.left != nil {
 		k.published = p
-		k.noteRight(denyObjects)
+		k.clearDrift(denyObjects)
 	}
 	return !p.wrote, err
 }
@@ -157,7 +159,7 @@ func (t *term) publish(ctx context.Context, c *cluster.Client, versions map[stri
 	changed, err = denial.Publish(ctx, t.registry, c, &t.list.cache)
 	after, _, failure := denial.Current(ctx, t.registry, &t.list.cache)
 	if p.last, p.wrote, err = after.Serial, len(changed) > 0, errors.Join(err, failure); err == nil {
-		// Also if it wrote nothing, since another may have published the same list after found was read.
+		// Read them even after no write, since another process may have published the same list after found was read.
 		p.left, err = c.GuardVersions(ctx)
 	}
 	return p, changed, err
@@ -185,8 +187,8 @@ func (t *term) keepGuard(ctx context.Context, c *cluster.Client, g cluster.Guard
 	case err != nil:
 		return false, err
 	// During an upgrade, the cluster may have either release's guard.
-	case digest != "" && (digest == g.Digest || digest == k.stored[name] || t.peers.vouchFor(digest)):
-		k.noteRight(name)
+	case digest != "" && (digest == g.Digest || digest == k.stored[name] || t.peers.haveGuard(digest)):
+		k.clearDrift(name)
 		return true, nil
 	case !g.Restorable():
 		t.noteDrift(ctx, c, name, notRestorable)
@@ -219,7 +221,7 @@ func (t *term) noteRepairs(ctx context.Context, c *cluster.Client, group string,
 	}
 }
 
-func (t *term) noteDrift(ctx context.Context, c *cluster.Client, object, cause string) {
+func (t *term) noteDrift(ctx context.Context, c *cluster.Client, object string, cause driftCause) {
 	if t.guards.drift[object] == cause {
 		return
 	}

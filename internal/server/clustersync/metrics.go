@@ -1,6 +1,7 @@
 package clustersync
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
+	"github.com/spirelet/spirelet/internal/server/fleetapi"
 )
 
 const metricsRetry = time.Minute
@@ -25,7 +27,7 @@ type metrics struct {
 	lastRepair  *prometheus.GaugeVec
 	taskHealthy *prometheus.GaugeVec
 
-	guards, fleet, revocations board
+	guards, fleet, revocations gaugeSet
 }
 
 func newMetrics(trustDomain string) *metrics {
@@ -48,24 +50,24 @@ func newMetrics(trustDomain string) *metrics {
 // endTerm drops what only a leader knows, so that no machine is counted twice.
 func (m *metrics) endTerm() {
 	m.taskHealthy.Reset()
-	for _, b := range []*board{&m.guards, &m.fleet, &m.revocations} {
-		b.show(nil)
+	for _, set := range []*gaugeSet{&m.guards, &m.fleet, &m.revocations} {
+		set.show(nil)
 	}
 }
 
-// board has gauges that a pass replaces all at once.
-type board struct {
+// gaugeSet has gauges that a pass replaces all at once.
+type gaugeSet struct {
 	samples atomic.Pointer[[]prometheus.Metric]
 }
 
-func (b *board) show(samples []prometheus.Metric) { b.samples.Store(&samples) }
+func (set *gaugeSet) show(samples []prometheus.Metric) { set.samples.Store(&samples) }
 
 // Describe implements prometheus.Collector. The series come and go, so it names none.
-func (*board) Describe(chan<- *prometheus.Desc) {}
+func (*gaugeSet) Describe(chan<- *prometheus.Desc) {}
 
 // Collect implements prometheus.Collector.
-func (b *board) Collect(out chan<- prometheus.Metric) {
-	if samples := b.samples.Load(); samples != nil {
+func (set *gaugeSet) Collect(out chan<- prometheus.Metric) {
+	if samples := set.samples.Load(); samples != nil {
 		for _, sample := range *samples {
 			out <- sample
 		}
@@ -93,10 +95,10 @@ var (
 	enforcedDesc = describe("enforced", "1 if `enforce` is on, else 0.")
 )
 
-func (m *metrics) showGuards(list denylist.List, drift map[string]string) {
+func (m *metrics) showGuards(list denylist.List, drift map[string]driftCause) {
 	samples := []prometheus.Metric{sample(deniedDesc, len(list.Entries)), sample(enforcedDesc, oneIf(list.Enforce))}
 	for object, cause := range drift {
-		samples = append(samples, sample(driftDesc, 1, object, cause))
+		samples = append(samples, sample(driftDesc, 1, object, string(cause)))
 	}
 	m.guards.show(samples)
 }
@@ -116,4 +118,18 @@ func (m *metrics) serve(ctx context.Context, address string, log *slog.Logger) {
 		}
 		retry.Sleep(ctx, metricsRetry)
 	}
+}
+
+var revocationsDesc = describe("revocations", "MachineRevocations by state.", "state")
+
+func (m *metrics) showRevocations(all []*fleetapi.MachineRevocation) {
+	counts := map[string]int{fleetapi.Running: 0, fleetapi.Incomplete: 0, fleetapi.AwaitingConfirmation: 0, fleetapi.Revoked: 0, fleetapi.Rejected: 0, fleetapi.Readmitted: 0}
+	for _, r := range all {
+		counts[cmp.Or(r.Status.Outcome().Reason, fleetapi.Running)]++
+	}
+	var samples []prometheus.Metric
+	for state, count := range counts {
+		samples = append(samples, sample(revocationsDesc, count, state))
+	}
+	m.revocations.show(samples)
 }

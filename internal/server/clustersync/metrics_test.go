@@ -25,12 +25,12 @@ const checkout = "../../../"
 
 // oneOfEach returns a scrape with a sample of every metric.
 func oneOfEach() string {
-	m, counts := newMetrics("d"), newCensus()
+	m, counts := newMetrics("d"), newFleetCounts()
 	m.lastRepair.WithLabelValues("o").Set(1)
 	m.taskHealthy.WithLabelValues("t").Set(1)
-	m.showGuards(denylist.List{}, map[string]string{"o": contested})
+	m.showGuards(denylist.List{}, map[string]driftCause{"o": contested})
 	counts.add(fleet.Node{Name: "n", State: fleet.Refused, LastRefusal: &activity.Refusal{Refusal: attest.Refusal{Code: "c"}}}, fleet.RenewalOverdue)
-	m.showFleet(counts, situation{}, nil)
+	m.showFleet(counts, nodePlan{}, nil)
 	m.showRevocations(nil)
 	page := httptest.NewRecorder()
 	promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}).ServeHTTP(page, httptest.NewRequest(http.MethodGet, "/metrics", nil))

@@ -60,7 +60,7 @@ func (p *peers) read(ctx context.Context, c *cluster.Client) (said cluster.SyncS
 	return said, silent
 }
 
-// exchange is read, and also says what this server has if that is new or due.
+// exchange calls read. It then writes this server's own entry, if that has changed or is older than announceEvery.
 func (p *peers) exchange(ctx context.Context, c *cluster.Client, inForce *policy.Policy) {
 	said, silent := p.read(ctx, c)
 	own := cluster.SyncServer{Host: p.host, Seen: time.Now().UTC().Truncate(time.Second), Policy: policyHash(inForce), Guards: p.guards}
@@ -85,8 +85,8 @@ func (p *peers) disagreement(inForce *policy.Policy) string {
 	return ""
 }
 
-// vouchFor reports whether a guard is as another server's release has it.
-func (p *peers) vouchFor(digest string) bool {
+// haveGuard reports whether another server's release has a guard with this digest.
+func (p *peers) haveGuard(digest string) bool {
 	others := p.others.Load()
 	return others != nil && slices.ContainsFunc(*others, func(other cluster.SyncServer) bool { return slices.Contains(other.Guards, digest) })
 }

@@ -24,7 +24,7 @@ var (
 	bootTaint  = attest.Taint{Key: "spirelet/boot-profile", Value: "failed", Effect: "NoSchedule"}
 )
 
-// target is what a name's Node should have. The zero value, for a name that is no machine's, is nothing of ours.
+// target is the labels and taints that a Node should have. With the zero value, it has none of ours.
 type target struct {
 	policy.Placement
 	facts     map[string]string
@@ -35,7 +35,7 @@ type target struct {
 	passedOn bool
 }
 
-// cause is why a Node changes. Each has its own brake, so that a slip in one does not hold up another.
+// cause is why a Node changes. Each has its own brake, so that a mistake in one does not hold up another.
 type cause string
 
 const (
@@ -55,7 +55,8 @@ type change struct {
 	remove       bool
 	// harmful is set if it can keep pods off the Node, evict them, or open a dedicated Node to all.
 	harmful bool
-	// unrecorded is set until the AttestedMachine names it as the policy's. It waits for that, but the brake counts it.
+	// unrecorded is set until the AttestedMachine lists the label or taint in Placed.
+	// The change waits for that, but the brake counts it already.
 	unrecorded bool
 }
 
@@ -79,7 +80,7 @@ func summary(changes []change) string {
 	return strings.Join(texts, ", ")
 }
 
-// taintID is what a Node can have only once.
+// taintID identifies a taint. A Node has at most one with each key and effect.
 func taintID(t attest.Taint) string { return t.Key + ":" + t.Effect }
 
 func findTaint(node *cluster.NodeView, id string) (attest.Taint, bool) {
@@ -91,8 +92,8 @@ func findTaint(node *cluster.NodeView, id string) (attest.Taint, bool) {
 	return attest.Taint{}, false
 }
 
-// changesFor compares a Node with its target. Of the policy's labels and taints only those in
-// placed may be touched. So each is on record before it is on the Node, and others' are left alone.
+// changesFor compares a Node with its target. A label or taint of the policy may be changed only once it is
+// in placed. So each is on record before it is on the Node, and those that others have set are left alone.
 func changesFor(node *cluster.NodeView, want target, placed fleetapi.Placed) (changes []change) {
 	label := func(why cause, key string, from map[string]string) {
 		have, has := node.Labels[key]
@@ -116,7 +117,7 @@ func changesFor(node *cluster.NodeView, want target, placed fleetapi.Placed) (ch
 		for _, key := range factLabels {
 			label(why, key, want.facts)
 		}
-		// Only a good boot or another machine lifts it, and not the loss of the policy's row.
+		// The taint goes after a good boot, or when another machine gets the name. Dropping the policy's row leaves it.
 		if want.failsBoot || want.facts != nil || want.passedOn {
 			taint(why, taintID(bootTaint), taints)
 		}

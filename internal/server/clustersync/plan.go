@@ -15,14 +15,15 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// scene is all that one pass compares. The maps are by name.
-type scene struct {
+// observed is the survey and the cluster's objects, as one pass sees them. The maps are by name.
+type observed struct {
 	*survey
 	nodes    map[string]*cluster.NodeView
 	machines map[string]*fleetapi.AttestedMachine
 }
 
-func (s scene) shown(name string) fleetapi.MachineStatus {
+// shown returns the status of the AttestedMachine with a name, or the zero value.
+func (s observed) shown(name string) fleetapi.MachineStatus {
 	if m := s.machines[name]; m != nil {
 		return m.Status
 	}
@@ -30,12 +31,12 @@ func (s scene) shown(name string) fleetapi.MachineStatus {
 }
 
 // target returns what the Node of a name should have.
-func (s scene) target(name string) (want target) {
+func (s observed) target(name string) (want target) {
 	m, known := s.members[name]
 	shown := s.shown(name).Machine
 	want.passedOn = known && shown != "" && shown != m.Holder.String()
 	if !m.Enrolled || m.Revoked || m.Holder != m.Machine {
-		// The row's taints are the name's, whichever machine has it. This server's policy may only be behind.
+		// The Node keeps the row's taints, whichever machine has the name: this server's policy may be out of date.
 		want.Taints = alreadyOn(s.nodes[name], m.Placement).Taints
 		return want
 	}
@@ -97,8 +98,8 @@ func alreadyOn(node *cluster.NodeView, p policy.Placement) policy.Placement {
 }
 
 // plan returns every change that the Nodes need, before the brake.
-func (s scene) plan() situation {
-	plan := situation{nodes: len(s.nodes), changes: map[string][]change{}}
+func (s observed) plan() nodePlan {
+	plan := nodePlan{nodes: len(s.nodes), changes: map[string][]change{}}
 	for name, node := range s.nodes {
 		want := s.target(name)
 		if changes := changesFor(node, want, s.shown(name).Placed); len(changes) > 0 {
@@ -119,7 +120,7 @@ func changeNode(ctx context.Context, c *cluster.Client, name string, node cluste
 		}
 	}
 	if taints := changedTaints(node.Taints, changes); !slices.Equal(taints, node.Taints) {
-		return c.SetNodeTaints(ctx, name, node.Version, taints)
+		return c.SetNodeTaints(ctx, name, node.ResourceVersion, taints)
 	}
 	return nil
 }

@@ -61,7 +61,7 @@ func (o *oneNode) settle(t *testing.T) (has string, harmful bool) {
 	}
 	p.Pools = o.pools
 	for range 3 {
-		s := scene{&survey{members: map[string]fleet.Member{"n": o.member}, policy: p},
+		s := observed{&survey{members: map[string]fleet.Member{"n": o.member}, policy: p},
 			map[string]*cluster.NodeView{"n": &o.node}, map[string]*fleetapi.AttestedMachine{"n": {Status: o.shown}}}
 		changes, _ := split(s.plan().changes["n"], nil)
 		o.shown.Placed = nextPlaced(&o.node, s.target("n"), o.shown.Placed)
@@ -139,24 +139,24 @@ func TestTheBrakeHoldsEachCauseBeyondATenthOrOne(t *testing.T) {
 	}
 	now := time.Now()
 	for name, c := range map[string]struct {
-		situation
+		nodePlan
 		lost time.Time
 		want []cause
 	}{
-		"one of three":              {situation: situation{nodes: 3, changes: changes(byPolicy, 1)}},
-		"two of nineteen":           {situation: situation{nodes: 19, changes: changes(byPolicy, 2)}, want: []cause{byPolicy}},
-		"ten of a hundred":          {situation: situation{nodes: 100, changes: changes(byPolicy, 10)}},
-		"eleven of a hundred":       {situation: situation{nodes: 100, changes: changes(byPolicy, 11)}, want: []cause{byPolicy}},
-		"the tenth to fail":         {situation: situation{nodes: 100, changes: changes(byBoot, 1), failingBoot: 10}},
-		"the eleventh to fail":      {situation: situation{nodes: 100, changes: changes(byBoot, 1), failingBoot: 11}, want: []cause{byBoot}},
-		"another cause":             {situation: situation{nodes: 3, changes: changes(byPolicy, 1), failingBoot: 3}},
-		"the second to lose a fact": {situation: situation{nodes: 3, changes: changes(byFacts, 1)}, lost: now, want: []cause{byFacts}},
-		"the second, hours later":   {situation: situation{nodes: 3, changes: changes(byFacts, 1)}, lost: now.Add(-2 * time.Hour)},
-		"policies that differ":      {situation: situation{nodes: 100, changes: changes(byBoot, 1), failingBoot: 1, disagreement: "they differ"}, want: []cause{byBoot}},
+		"one of three":              {nodePlan: nodePlan{nodes: 3, changes: changes(byPolicy, 1)}},
+		"two of nineteen":           {nodePlan: nodePlan{nodes: 19, changes: changes(byPolicy, 2)}, want: []cause{byPolicy}},
+		"ten of a hundred":          {nodePlan: nodePlan{nodes: 100, changes: changes(byPolicy, 10)}},
+		"eleven of a hundred":       {nodePlan: nodePlan{nodes: 100, changes: changes(byPolicy, 11)}, want: []cause{byPolicy}},
+		"the tenth to fail":         {nodePlan: nodePlan{nodes: 100, changes: changes(byBoot, 1), failingBoot: 10}},
+		"the eleventh to fail":      {nodePlan: nodePlan{nodes: 100, changes: changes(byBoot, 1), failingBoot: 11}, want: []cause{byBoot}},
+		"another cause":             {nodePlan: nodePlan{nodes: 3, changes: changes(byPolicy, 1), failingBoot: 3}},
+		"the second to lose a fact": {nodePlan: nodePlan{nodes: 3, changes: changes(byFacts, 1)}, lost: now, want: []cause{byFacts}},
+		"the second, hours later":   {nodePlan: nodePlan{nodes: 3, changes: changes(byFacts, 1)}, lost: now.Add(-2 * time.Hour)},
+		"policies that differ":      {nodePlan: nodePlan{nodes: 100, changes: changes(byBoot, 1), failingBoot: 1, disagreement: "they differ"}, want: []cause{byBoot}},
 	} {
 		b := newViewKeeper().brake
 		b.note("earlier", changes(byFacts, 1)["0"], c.lost)
-		holds := b.holds(c.situation, now)
+		holds := b.holds(c.nodePlan, now)
 		if got := slices.Sorted(maps.Keys(holds)); !slices.Equal(got, c.want) {
 			t.Errorf("%s: held %v, want %v", name, got, c.want)
 		}
@@ -169,7 +169,7 @@ func TestTheBrakeHoldsEachCauseBeyondATenthOrOne(t *testing.T) {
 // One pass has time to record a new taint in only some AttestedMachines of a large fleet.
 func TestTheBrakeCountsTheNodesWhoseChangeIsNotOnRecordYet(t *testing.T) {
 	for _, c := range []struct{ tainted, recorded, want int }{{100, 5, 0}, {11, 10, 0}, {10, 5, 5}, {10, 10, 10}} {
-		s := scene{&survey{members: map[string]fleet.Member{}, policy: &policy.Policy{Pools: []policy.Pool{
+		s := observed{&survey{members: map[string]fleet.Member{}, policy: &policy.Policy{Pools: []policy.Pool{
 			{Name: "plain"}, {Name: "tainted", Placement: policy.Placement{Taints: []attest.Taint{gpuTaint}}},
 		}}}, map[string]*cluster.NodeView{}, map[string]*fleetapi.AttestedMachine{}}
 		for i := range 100 {
@@ -232,7 +232,7 @@ func TestAnotherServersReleaseAndPolicyAreRespected(t *testing.T) {
 		t.Error("servers that were not read count as agreeing")
 	}
 	p.others.Store(&[]cluster.SyncServer{{Policy: policyHash(inForce), Guards: []string{"newer"}}})
-	if p.disagreement(inForce) != "" || p.disagreement(&policy.Policy{Hash: [32]byte{1}}) == "" || !p.vouchFor("newer") || p.vouchFor("edited") {
+	if p.disagreement(inForce) != "" || p.disagreement(&policy.Policy{Hash: [32]byte{1}}) == "" || !p.haveGuard("newer") || p.haveGuard("edited") {
 		t.Error("the other server's word is misread")
 	}
 }

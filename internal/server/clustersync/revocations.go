@@ -12,9 +12,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
@@ -29,24 +27,23 @@ import (
 const (
 	// maxResumed bounds the runs for machines that are revoked already. hourlyLimit bounds the others.
 	maxResumed = 5
-	// maxCredentials keeps the status within the size of an object. The sync's log has them all.
-	maxCredentials = 1500
-	// commandTime is left to a `revoke` on the server, which must list the pods' Secrets before anyone deletes the pods.
-	commandTime = 10 * time.Minute
+	// commandGrace is how long the sync leaves a machine to a `revoke` that has begun on a server.
+	// That command must list the pods' Secrets before anyone deletes the pods.
+	commandGrace = 10 * time.Minute
 
-	passedOn   = "the name has passed to another machine; delete this, and create it again if you mean that one"
-	readmitted = "the machine was readmitted on a server"
+	passedOnMessage   = "the name has passed to another machine; delete this, and create it again if you mean that one"
+	readmittedMessage = "the machine was readmitted on a server"
 )
 
 // revoker is the state of the task that carries out MachineRevocations.
 type revoker struct {
 	*term
 	running *sync.WaitGroup
-	// runs has those that this term has begun, while they exist or run.
+	// runs has each revocation that this term has begun, until it has ended and its goroutine has returned.
 	runs map[types.UID]*revocationRun
 }
 
-// revocationRun is one MachineRevocation's goroutine. Until done is closed, only that uses waits and retryAt.
+// revocationRun is one MachineRevocation's goroutine. Until done is closed, only that goroutine uses waits and retryAt.
 type revocationRun struct {
 	machine string
 	resumed bool
@@ -80,7 +77,7 @@ func (k *revoker) pass(ctx context.Context, c *cluster.Client) error {
 		return !run.busy() && !slices.ContainsFunc(open, func(r *fleetapi.MachineRevocation) bool { return r.Metadata.UID == uid })
 	})
 	for _, cached := range open {
-		if time.Since(began) > writeFor || !k.due(cached) {
+		if time.Since(began) > writeBudget || !k.due(cached) {
 			continue
 		}
 		// The cache may not have this task's last write yet.
@@ -93,7 +90,7 @@ func (k *revoker) pass(ctx context.Context, c *cluster.Client) error {
 	return err
 }
 
-// noteReadmissions keeps a revocation that has ended from saying that a readmitted machine is shut out.
+// noteReadmissions sets the outcome Readmitted on each finished revocation whose machine was readmitted since.
 func (k *revoker) noteReadmissions(ctx context.Context, c *cluster.Client, all []*fleetapi.MachineRevocation) error {
 	s := k.surveyor.current.Load()
 	if s == nil {
@@ -105,11 +102,11 @@ func (k *revoker) noteReadmissions(ctx context.Context, c *cluster.Client, all [
 			continue
 		}
 		// The survey may be older than the revocation.
-		err := k.checkStillRevoked(ctx, parseMachine(cached.Status.Machine))
+		err := k.checkStillRevoked(ctx, identity.ParseMachine(cached.Status.Machine))
 		if errors.Is(err, fleet.ErrReadmitted) {
 			r := *cached
 			r.Status.Conditions = slices.Clone(r.Status.Conditions)
-			setOutcome(&r.Status, fleetapi.Readmitted, readmitted)
+			setOutcome(&r.Status, fleetapi.Readmitted, readmittedMessage)
 			if err = c.PutRevocationStatus(ctx, r); err == nil {
 				k.announceOutcome(ctx, c, r)
 			}
@@ -128,14 +125,10 @@ func (k *revoker) due(r *fleetapi.MachineRevocation) bool {
 	}
 	if r.Status.Outcome().Reason == fleetapi.AwaitingConfirmation {
 		return slices.ContainsFunc(k.list.current().Entries, func(e denylist.Entry) bool {
-			return e.Machine == r.Status.Machine && time.Since(e.Time) > commandTime
+			return e.Machine == r.Status.Machine && time.Since(e.Time) > commandGrace
 		})
 	}
 	return !lockedOut(r.Status) || len(k.busyWith(true)) < maxResumed
-}
-
-func lockedOut(status fleetapi.RevocationStatus) bool {
-	return meta.IsStatusConditionTrue(status.Conditions, string(fleet.StepLockedOut))
 }
 
 // busyWith returns the machines of the runs that have resumed a revocation, or of those that have begun one.
@@ -185,7 +178,7 @@ func (k *revoker) judge(ctx context.Context, c *cluster.Client, r *fleetapi.Mach
 			return nil
 		}
 	}
-	machine := parseMachine(r.Status.Machine)
+	machine := identity.ParseMachine(r.Status.Machine)
 	about, err := k.registry.ReadAbout(ctx, machine, r.Metadata.Name)
 	if err != nil {
 		return err
@@ -203,7 +196,7 @@ func (k *revoker) judge(ctx context.Context, c *cluster.Client, r *fleetapi.Mach
 	}
 	switch {
 	case !state.Revoked(machine) && denial.PassedOn(about, r.Metadata.Name, machine):
-		setOutcome(&r.Status, fleetapi.Rejected, passedOn)
+		setOutcome(&r.Status, fleetapi.Rejected, passedOnMessage)
 	case state.Revoked(machine):
 		setCondition(&r.Status, string(fleet.StepLockedOut), true, "Done", "the machine was revoked already")
 		setOutcome(&r.Status, fleetapi.Running, "the machine was revoked already, so the Secrets of pods that are gone are not listed here")
@@ -220,7 +213,7 @@ func (k *revoker) judge(ctx context.Context, c *cluster.Client, r *fleetapi.Mach
 func (k *revoker) carryOut(ctx context.Context, c *cluster.Client, r fleetapi.MachineRevocation) {
 	save := func() error { return c.PutRevocationStatus(ctx, r) }
 	request := fleet.Revocation{
-		Nodes: []fleet.Target{{Node: r.Metadata.Name, Machine: parseMachine(r.Status.Machine)}},
+		Nodes: []fleet.Target{{Node: r.Metadata.Name, Machine: identity.ParseMachine(r.Status.Machine)}},
 		By:    r.Spec.RequestedBy + " (MachineRevocation " + string(r.Metadata.UID) + ")", Reason: r.Spec.Reason, Resume: lockedOut(r.Status),
 	}
 	err := fleet.ShutOut(ctx, k.registry, c, request, func(step fleet.Step) {
@@ -229,7 +222,7 @@ func (k *revoker) carryOut(ctx context.Context, c *cluster.Client, r fleetapi.Ma
 			_ = save() // a later save has this step too
 		}
 	})
-	if err == nil {
+	if err == nil { // the run may have waited for minutes
 		err = k.checkStillRevoked(ctx, request.Nodes[0].Machine)
 	}
 	if ctx.Err() != nil {
@@ -240,11 +233,11 @@ func (k *revoker) carryOut(ctx context.Context, c *cluster.Client, r fleetapi.Ma
 	case err == nil:
 		setOutcome(&r.Status, fleetapi.Revoked, "the machine is shut out; now rotate the Secrets that its pods had")
 	case errors.Is(err, fleet.ErrReadmitted):
-		setOutcome(&r.Status, fleetapi.Readmitted, readmitted)
+		setOutcome(&r.Status, fleetapi.Readmitted, readmittedMessage)
 	case errors.Is(err, fleet.ErrControlPlane):
 		setOutcome(&r.Status, fleetapi.Rejected, "it is a control-plane host, which only `spirelet-server revoke --force` on a server revokes")
 	case errors.Is(err, fleet.ErrOtherMachine):
-		setOutcome(&r.Status, fleetapi.Rejected, passedOn)
+		setOutcome(&r.Status, fleetapi.Rejected, passedOnMessage)
 	default:
 		setOutcome(&r.Status, fleetapi.Incomplete, strings.ReplaceAll(err.Error(), "\n", "; "))
 	}
@@ -265,7 +258,7 @@ func (k *revoker) carryOut(ctx context.Context, c *cluster.Client, r fleetapi.Ma
 	}
 }
 
-// checkStillRevoked is for the end of a run, which may have waited for minutes.
+// checkStillRevoked returns fleet.ErrReadmitted if the machine has no tombstone now.
 func (k *revoker) checkStillRevoked(ctx context.Context, machine identity.Machine) error {
 	state, err := k.registry.ReadAbout(ctx, machine, "")
 	if err == nil && !state.Revoked(machine) {
@@ -285,59 +278,10 @@ func logStep(log *slog.Logger, step fleet.Step) {
 	}
 }
 
-// noteStep reports whether the step is one that the status holds.
-func noteStep(status *fleetapi.RevocationStatus, step fleet.Step) bool {
-	switch step.Kind {
-	case fleet.StepProgress:
-		return false
-	case fleet.StepWarning:
-		setCondition(status, "Warning", true, "Warned", step.Message)
-	case fleet.StepCredentials:
-		for _, credential := range step.Credentials {
-			list, name := &status.ServiceAccounts, credential.Namespace+"/"+credential.Name
-			if credential.Kind == "Secret" {
-				list = &status.Secrets
-			}
-			if known := slices.Contains(*list, name); !known && len(*list) < maxCredentials {
-				*list = append(*list, name)
-			} else if !known {
-				setCondition(status, "ListCut", true, "TooLong", "only the sync's log has all the Secrets and service accounts")
-			}
-		}
-	case fleet.StepLockedOut:
-		// Once true it stays so, since it is what keeps a later run from revoking a readmitted machine.
-		if lockedOut(*status) && step.Err != nil {
-			return false
-		}
-		fallthrough
-	default:
-		if step.Err != nil {
-			setCondition(status, string(step.Kind), false, "Failed", step.Message+": "+step.Err.Error())
-		} else {
-			setCondition(status, string(step.Kind), true, "Done", step.Message)
-		}
-	}
-	return true
-}
-
 func (k *revoker) announceOutcome(ctx context.Context, c *cluster.Client, r fleetapi.MachineRevocation) {
 	outcome := r.Status.Outcome()
 	k.event(ctx, c, cluster.Event{
 		About: cluster.RevocationSubject(r.Metadata), Warning: outcome.Reason != fleetapi.Running && outcome.Reason != fleetapi.Revoked,
 		Reason: outcome.Reason, Message: outcome.Message + " (asked for by " + r.Spec.RequestedBy + ")",
 	})
-}
-
-var revocationsDesc = describe("revocations", "MachineRevocations by state.", "state")
-
-func (m *metrics) showRevocations(all []*fleetapi.MachineRevocation) {
-	counts := map[string]int{fleetapi.Running: 0, fleetapi.Incomplete: 0, fleetapi.AwaitingConfirmation: 0, fleetapi.Revoked: 0, fleetapi.Rejected: 0, fleetapi.Readmitted: 0}
-	for _, r := range all {
-		counts[cmp.Or(r.Status.Outcome().Reason, fleetapi.Running)]++
-	}
-	var samples []prometheus.Metric
-	for state, count := range counts {
-		samples = append(samples, sample(revocationsDesc, count, state))
-	}
-	m.revocations.show(samples)
 }

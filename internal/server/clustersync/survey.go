@@ -31,7 +31,7 @@ const (
 
 var errNoPolicy = errors.New("neither the policy nor its last good copy can be read; see `spirelet-server policy check`")
 
-// survey is SPIRE's and the policy's word on every name. It is shared: do not change it.
+// survey is what SPIRE and the policy say of every name. It is shared: do not change it.
 type survey struct {
 	members map[string]fleet.Member
 	policy  *policy.Policy
@@ -92,7 +92,7 @@ func (t *term) keepSurvey(ctx context.Context, _ *cluster.Client) (err error) {
 	return nil
 }
 
-// digest changes when a Node comes or goes, starts to report, or stops. SPIRE then has news too.
+// digest changes when a Node comes or goes, starts to report, or stops. SPIRE's data has then probably changed too.
 func (s *surveyor) digest(nodes map[string]*cluster.NodeView) (sum uint64) {
 	for name, node := range nodes {
 		sum += maphash.Comparable(s.seed, struct {
@@ -146,10 +146,7 @@ func (s *surveyor) followTrouble(ctx context.Context, r *registry.Registry) erro
 
 func (s *surveyor) publish(next *survey) {
 	s.current.Store(next)
-	select {
-	case s.changed <- struct{}{}:
-	default:
-	}
+	notify(s.changed)
 }
 
 // err returns why the survey may be out of date.
@@ -165,12 +162,13 @@ func (s *survey) outdated(now denylist.List) map[string]bool {
 	if now.Serial == s.list.Serial {
 		return nil
 	}
-	names, known := map[string]bool{}, map[[2]string]bool{}
+	type denied struct{ node, enrolment string }
+	names, known := map[string]bool{}, map[denied]bool{}
 	for _, e := range s.list.Entries {
-		known[[2]string{e.Node, e.Enrolment}] = true
+		known[denied{e.Node, e.Enrolment}] = true
 	}
 	for _, e := range now.Entries {
-		if !known[[2]string{e.Node, e.Enrolment}] {
+		if !known[denied{e.Node, e.Enrolment}] {
 			names[e.Node] = true
 		}
 	}

@@ -20,7 +20,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// tick is the pause of each task between two passes. Every pass compares all that is with all that should be.
+// tick is the pause of each task between two passes. Every pass compares the whole actual state with the desired one.
 const tick = 3 * time.Second
 
 // Options say which server to follow.
@@ -149,7 +149,15 @@ func (t *term) repeat(ctx context.Context, task string, wake <-chan struct{}, pa
 	}
 }
 
-// event logs an Event and records it in the cluster. The log line is the one that lasts.
+// notify wakes the task that repeats on this channel, unless it is about to wake already.
+func notify(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}
+
+// event records an Event in the cluster. It logs it too, since Kubernetes deletes Events after an hour.
 func (t *term) event(ctx context.Context, c *cluster.Client, e cluster.Event) {
 	level := slog.LevelInfo
 	if e.Warning {

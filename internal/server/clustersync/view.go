@@ -19,9 +19,9 @@ import (
 )
 
 const (
-	// writeFor ends the writes to Nodes, and those to AttestedMachines, so that a long backlog holds up no new taint.
-	writeFor  = 2 * time.Second
-	beatEvery = 30 * time.Second
+	// writeBudget is how long one pass may write objects of one kind, so that a long backlog holds up no new taint.
+	writeBudget    = 2 * time.Second
+	heartbeatEvery = 30 * time.Second
 
 	// A node can cause writes about itself, so each name has a rate of its own.
 	writeBurst        = 10
@@ -58,7 +58,7 @@ func (l limiters) allow(name string) bool {
 	return l.byName[name].Allow()
 }
 
-func (l limiters) forgetRested() {
+func (l limiters) forgetIdle() {
 	maps.DeleteFunc(l.byName, func(_ string, limiter *rate.Limiter) bool { return limiter.Tokens() >= writeBurst })
 }
 
@@ -67,7 +67,7 @@ func (t *term) keepView(ctx context.Context, c *cluster.Client) error {
 	if t.surveyor.current.Load() == nil || !t.nodes.Ready() || !t.machines.Ready() {
 		return errors.Join(t.surveyor.err(), t.nodes.Err(), t.machines.Err())
 	}
-	s := scene{t.surveyor.current.Load(), t.nodes.All(), t.machines.All()}
+	s := observed{t.surveyor.current.Load(), t.nodes.All(), t.machines.All()}
 	row := s.machines[fleetapi.ViewRow]
 	delete(s.machines, fleetapi.ViewRow)
 	if err := errors.Join(t.surveyor.err(), t.nodes.Err(), t.machines.Err()); err != nil {
@@ -75,7 +75,7 @@ func (t *term) keepView(ctx context.Context, c *cluster.Client) error {
 	}
 	outdated, plan := s.outdated(t.list.current()), s.plan()
 	maps.DeleteFunc(plan.changes, func(name string, _ []change) bool { return outdated[name] })
-	// A Node that takes no change does not make the view stale, and a backlog is no failure.
+	// A failed write to a Node does not make the view stale. A backlog does, but is not a failure of the task.
 	nodeErr := t.keepNodes(ctx, c, s, plan)
 	err := t.keepMachines(ctx, c, s, plan, outdated)
 	rowErr := writeViewRow(ctx, c, row, err)
@@ -85,15 +85,15 @@ func (t *term) keepView(ctx context.Context, c *cluster.Client) error {
 	return errors.Join(nodeErr, err, rowErr)
 }
 
-// passing reports whether a write failed only because the cache was behind, which the next pass makes up for.
-func passing(err error) bool {
+// cacheWasStale reports whether a write failed only because the cache was out of date. The next pass tries again.
+func cacheWasStale(err error) bool {
 	return apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
 }
 
 // keepNodes takes the changes that it has made out of the plan.
-func (t *term) keepNodes(ctx context.Context, c *cluster.Client, s scene, plan situation) (first error) {
+func (t *term) keepNodes(ctx context.Context, c *cluster.Client, s observed, plan nodePlan) (first error) {
 	v, began := t.view, time.Now()
-	v.nodeWrites.forgetRested()
+	v.nodeWrites.forgetIdle()
 	plan.disagreement = t.peers.disagreement(s.policy)
 	holds := v.brake.holds(plan, began)
 	for _, why := range causes {
@@ -107,11 +107,11 @@ func (t *term) keepNodes(ctx context.Context, c *cluster.Client, s scene, plan s
 	done := map[string]bool{}
 	for _, name := range slices.AppendSeq(urgent, maps.Keys(plan.changes)) {
 		changes, held := split(plan.changes[name], holds)
-		if done[name] || len(changes) == 0 || time.Since(began) > writeFor || !v.nodeWrites.allow(name) {
+		if done[name] || len(changes) == 0 || time.Since(began) > writeBudget || !v.nodeWrites.allow(name) {
 			continue
 		}
 		done[name] = true
-		if err := changeNode(ctx, c, name, *s.nodes[name], changes); passing(err) {
+		if err := changeNode(ctx, c, name, *s.nodes[name], changes); cacheWasStale(err) {
 			continue
 		} else if err != nil {
 			first = cmp.Or(first, err)
@@ -129,14 +129,14 @@ func (t *term) keepNodes(ctx context.Context, c *cluster.Client, s scene, plan s
 }
 
 // keepMachines returns errBacklog if it ran out of time.
-func (t *term) keepMachines(ctx context.Context, c *cluster.Client, s scene, plan situation, outdated map[string]bool) (first error) {
-	v, now, counts := t.view, time.Now(), newCensus()
-	v.machineWrites.forgetRested()
+func (t *term) keepMachines(ctx context.Context, c *cluster.Client, s observed, plan nodePlan, outdated map[string]bool) (first error) {
+	v, now, counts := t.view, time.Now(), newFleetCounts()
+	v.machineWrites.forgetIdle()
 	write := func(name string, do func() error) {
-		if time.Since(now) > writeFor {
+		if time.Since(now) > writeBudget {
 			first = cmp.Or(first, errBacklog)
 		} else if !outdated[name] && v.machineWrites.allow(name) {
-			if err := do(); !passing(err) {
+			if err := do(); !cacheWasStale(err) {
 				first = cmp.Or(first, err)
 			}
 		}
@@ -155,8 +155,8 @@ func (t *term) keepMachines(ctx context.Context, c *cluster.Client, s scene, pla
 			status.Since = old.Status.Since
 		}
 		switch {
-		// The view shows the earlier machine until its Node has lost what was that machine's.
-		// One write is enough, or a kubelet that keeps undoing it could never be revoked with kubectl.
+		// The view shows the earlier machine until that machine's labels and taints have been taken off the Node once.
+		// Waiting until they stay off would let a kubelet that keeps putting one back escape a MachineRevocation.
 		case want.passedOn && len(left) > 0:
 		case old == nil || !sameStatus(old.Status, status):
 			write(name, func() error { return t.putMachine(ctx, c, name, old, status) })
@@ -221,13 +221,13 @@ func writeViewRow(ctx context.Context, c *cluster.Client, old *fleetapi.Attested
 		return nil
 	case stale != nil:
 		row.Status.State, row.Status.Message = fleetapi.ViewStale, fmt.Sprintf("%.500s", stale)
-	case row.Status.State == fleetapi.ViewSynced && time.Since(row.Status.Since).Abs() < beatEvery:
+	case row.Status.State == fleetapi.ViewSynced && time.Since(row.Status.Since).Abs() < heartbeatEvery:
 		return nil
 	default:
 		row.Status = fleetapi.MachineStatus{State: fleetapi.ViewSynced, Since: time.Now().UTC().Truncate(time.Second),
 			Message: "no machine: the whole view is stale if this row's SINCE is over 2m"}
 	}
-	if _, err := c.PutMachine(ctx, row); !passing(err) {
+	if _, err := c.PutMachine(ctx, row); !cacheWasStale(err) {
 		return err
 	}
 	return nil

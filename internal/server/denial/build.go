@@ -20,9 +20,9 @@ import (
 const maxJSON = (signed.MaxSize - 32<<10) * 3 / 4
 
 // build makes the list, without its serial. It depends on the records alone, and not on the clock.
-func build(state *registry.State) word {
-	w := word{reserved: slices.Sorted(maps.Keys(state.Reservations)), enforcement: state.Enforcement}
-	list := &w.list
+func build(state *registry.State) desiredState {
+	desired := desiredState{reserved: slices.Sorted(maps.Keys(state.Reservations)), enforcement: state.Enforcement}
+	list := &desired.list
 	byName, seen := map[string]bool{}, map[denylist.Entry]bool{}
 	for _, d := range state.Denials() {
 		list.CloseFrom = max(list.CloseFrom, d.CloseFrom)
@@ -32,7 +32,7 @@ func build(state *registry.State) word {
 			byName[entry.Node] = byName[entry.Node] || entry.ByName
 		}
 	}
-	for _, name := range w.reserved {
+	for _, name := range desired.reserved {
 		if !byName[name] {
 			list.Entries = append(list.Entries, denylist.Entry{Reason: denylist.Revoked, Node: name, ByName: true, Until: state.Reservations[name].Until})
 		}
@@ -41,7 +41,7 @@ func build(state *registry.State) word {
 		switch state.Kubeadm[name].Rule {
 		case registry.KubeadmDefault:
 		case registry.KubeadmExcepted, registry.KubeadmLeft:
-			list.Excepted, w.mayRequest = append(list.Excepted, name), append(w.mayRequest, identity.NodeUserPrefix+name)
+			list.Excepted, desired.mayRequest = append(list.Excepted, name), append(desired.mayRequest, identity.NodeUserPrefix+name)
 		case registry.KubeadmTolerated:
 			list.Excepted = append(list.Excepted, name)
 		default:
@@ -50,14 +50,14 @@ func build(state *registry.State) word {
 	}
 	if e := state.Enforcement; e != nil {
 		// An excepted token joins nodes under any name, and they must work.
-		list.Enforce, w.mayRequest = e.On && len(e.Tokens) == 0, append(w.mayRequest, e.Tokens...)
+		list.Enforce, desired.mayRequest = e.On && len(e.Tokens) == 0, append(desired.mayRequest, e.Tokens...)
 	}
 	shrink(list)
-	return w
+	return desired
 }
 
-// stands reports whether a denial is that of a revocation which has not been undone.
-func stands(state *registry.State, d registry.Denial) bool {
+// stillRevoked reports whether a denial is that of a revocation which has not been undone.
+func stillRevoked(state *registry.State, d registry.Denial) bool {
 	if d.Machine == (identity.Machine{}) {
 		_, reserved := state.Reservations[d.Node]
 		return d.Reason == denylist.Revoked && reserved && !d.Lapsed
@@ -74,7 +74,7 @@ func entryOf(state *registry.State, d registry.Denial) (entry denylist.Entry, li
 			entry.Enrolment = d.Enrolment
 		}
 	}
-	switch revoked := stands(state, d); {
+	switch revoked := stillRevoked(state, d); {
 	case revoked && known:
 		entry.Machine, entry.Time = d.Machine.String(), d.Since
 	case !revoked && d.Reason == denylist.Revoked:
@@ -135,7 +135,7 @@ type revocation struct {
 	unix    int64
 }
 
-// revocationsIn returns all that the records know of, also those that were undone.
+// revocationsIn returns every revocation in the records, also those that were undone.
 func revocationsIn(state *registry.State) map[revocation]bool {
 	known := map[revocation]bool{}
 	for _, d := range state.Denials() {
@@ -158,7 +158,7 @@ func missingDenials(state *registry.State, now time.Time) (missing []registry.De
 			Enrolment: state.Enrolment(machine, t.Node), Reason: denylist.Revoked, Machine: machine, Node: t.Node,
 			Since: t.Time, Until: t.Time.Add(policy.MaxLifetime + registry.IssueMargin),
 		}
-		// A revocation that is under way is about to store the same, and this must not undo that.
+		// A new tombstone may be that of a running revocation. It denies by name, which this denial must not overwrite.
 		d.ByName = now.Sub(t.Time).Abs() < time.Minute
 		if reservation, ok := state.Reservations[t.Node]; ok && reservation.Machine == instance && reservation.Until.After(now) {
 			d.ByName, d.Until = true, reservation.Until
@@ -168,7 +168,7 @@ func missingDenials(state *registry.State, now time.Time) (missing []registry.De
 	return missing
 }
 
-// withoutCloseFrom returns the revocations that have no CloseFrom yet, with this one. The caller stores
+// withoutCloseFrom returns the revocations that have no CloseFrom yet, with serial as theirs. The caller stores
 // them only if the list with that serial has them, so every list with such a CloseFrom has them too.
 func withoutCloseFrom(state *registry.State, serial uint64) (denials []registry.Denial) {
 	for _, d := range state.Denials() {

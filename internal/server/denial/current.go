@@ -31,21 +31,21 @@ const (
 	maxRounds   = 30
 )
 
-// ErrRestoring passes within seconds of the server's start.
+// ErrRestoring means that a backup waits to be loaded. The server does that within seconds of its start.
 var ErrRestoring = errors.New("the server has not loaded its backup yet")
 
-// Cache lets a process that asks often pay for one small query. The zero value is ready, and nil caches nothing.
+// Cache reduces most calls of Current to one small query. The zero value is ready, and nil caches nothing.
 type Cache struct {
 	mu       sync.Mutex
-	word     word
+	desired  desiredState
 	version  registry.ListVersion
 	rereadAt time.Time
 	signer   tls.Certificate
 	resignAt time.Time
 }
 
-// word is all that the cluster is to be told.
-type word struct {
+// desiredState is what the cluster's deny list and admission policies should say.
+type desiredState struct {
 	list   denylist.List
 	signed string
 	// reserved are the names that no machine may use.
@@ -57,61 +57,61 @@ type word struct {
 
 // Current returns the list, and the list signed. The caller must not change the list.
 func Current(ctx context.Context, r *registry.Registry, cache *Cache) (denylist.List, string, error) {
-	w, err := cmp.Or(cache, new(Cache)).current(ctx, r, 0)
-	return w.list, w.signed, err
+	desired, err := cmp.Or(cache, new(Cache)).current(ctx, r, 0)
+	return desired.list, desired.signed, err
 }
 
 // current returns a list whose serial is at least floor.
-func (c *Cache) current(ctx context.Context, r *registry.Registry, floor uint64) (word, error) {
+func (c *Cache) current(ctx context.Context, r *registry.Registry, floor uint64) (desiredState, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err := prepare(ctx, r); err != nil {
-		return word{}, err
+		return desiredState{}, err
 	}
 	version, err := r.ListVersion(ctx)
 	if err != nil {
-		return word{}, err
+		return desiredState{}, err
 	}
 	if began := time.Now(); version != c.version || version.Serial < floor || began.After(c.rereadAt) {
-		w, version, err := settle(ctx, r, floor)
+		desired, version, err := settle(ctx, r, floor)
 		if err != nil {
-			return word{}, err
+			return desiredState{}, err
 		}
 		if version == c.version {
-			w.signed = c.word.signed
+			desired.signed = c.desired.signed
 		}
-		c.word, c.version = w, version
+		c.desired, c.version = desired, version
 		c.rereadAt = time.Now().Add(min(max(rereadFactor*time.Since(began), shortestReread), longestReread))
 	}
 	if time.Now().After(c.resignAt) {
 		if c.signer, err = r.MintID(ctx, signed.SignerID(r.Domain()), policy.MaxLifetime); err != nil {
-			return word{}, err
+			return desiredState{}, err
 		}
-		c.word.signed, c.resignAt = "", time.Now().Add(resignAfter)
+		c.desired.signed, c.resignAt = "", time.Now().Add(resignAfter)
 	}
-	if c.word.signed == "" {
-		if c.word.signed, err = signed.Sign(c.signer, c.word.list); err != nil {
-			return word{}, fmt.Errorf("signing the deny list: %w", err)
+	if c.desired.signed == "" {
+		if c.desired.signed, err = signed.Sign(c.signer, c.desired.list); err != nil {
+			return desiredState{}, fmt.Errorf("signing the deny list: %w", err)
 		}
 	}
-	return c.word, nil
+	return c.desired, nil
 }
 
-// forgetRecords makes the next call read them, in case a command of the first release has just written one.
+// forgetRecords makes the next call read the records again, in case a command of the first release has just written one.
 func (c *Cache) forgetRecords() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.rereadAt = time.Time{}
 }
 
-// forgetSigner is for a signature that no longer verifies.
+// forgetSigner makes the next call mint a new signer, as it must when the signature no longer verifies.
 func (c *Cache) forgetSigner() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.resignAt = time.Time{}
 }
 
-// prepare gives the datastore what this host knows and it does not.
+// prepare fails while a backup waits to be loaded, and stores an `enforce --undo` that ran while SPIRE was down.
 func prepare(ctx context.Context, r *registry.Registry) error {
 	if registry.Staged(r.Root()) {
 		return hint.Wrap(ErrRestoring, "if that lasts, restart %s", layout.ServerUnit)
@@ -119,26 +119,27 @@ func prepare(ctx context.Context, r *registry.Registry) error {
 	return finishUndo(ctx, r)
 }
 
-// settle returns the records' list under a serial of its own. It returns only when it has read the highest version,
-// and after that records with the same digest. So a serial has one content, and a higher one was true later.
-func settle(ctx context.Context, r *registry.Registry, floor uint64) (word, registry.ListVersion, error) {
+// settle builds the list from the records, and gives it a new serial if it has changed. It returns only once the
+// latest version, and the records that were read after it, have the same digest. So each serial
+// stands for one content, and a list with a higher serial is always the newer one.
+func settle(ctx context.Context, r *registry.Registry, floor uint64) (desiredState, registry.ListVersion, error) {
 	repaired := false
 	for range maxRounds {
 		version, err := r.ListVersion(ctx)
 		if err != nil {
-			return word{}, version, err
+			return desiredState{}, version, err
 		}
 		state, err := r.ReadRecords(ctx)
 		if err != nil {
-			return word{}, version, err
+			return desiredState{}, version, err
 		}
-		w := build(state)
-		digest, missing, unclosed := digestOf(w.list), missingDenials(state, time.Now()), withoutCloseFrom(state, version.Serial)
+		desired := build(state)
+		digest, missing, unclosed := digestOf(desired.list), missingDenials(state, time.Now()), withoutCloseFrom(state, version.Serial)
 		outdated := version.Digest != digest || version.Serial < floor
 		switch {
 		case !outdated && len(missing)+len(unclosed) == 0:
-			w.list.Serial = version.Serial
-			return w, version, nil
+			desired.list.Serial = version.Serial
+			return desired, version, nil
 		case !repaired:
 			repaired, err = true, repair(ctx, r)
 		case len(missing) > 0:
@@ -151,13 +152,14 @@ func settle(ctx context.Context, r *registry.Registry, floor uint64) (word, regi
 			err = r.PutDenials(ctx, unclosed...)
 		}
 		if err != nil {
-			return word{}, version, err
+			return desiredState{}, version, err
 		}
 	}
-	return word{}, registry.ListVersion{}, errors.New("the deny list does not settle: its records keep changing")
+	return desiredState{}, registry.ListVersion{}, errors.New("the deny list does not settle: its records keep changing")
 }
 
-// repair comes before any new list. One made from a datastore that was just lost would let every machine back in.
+// repair puts back the records that this server's copy has and the datastore lacks. It must come before
+// any new list, since a list that is built from a lost datastore would let every machine back in.
 func repair(ctx context.Context, r *registry.Registry) error {
 	if err := registry.SaveRecords(ctx, r.Root(), r); !errors.Is(err, registry.ErrNotSaved) {
 		return err

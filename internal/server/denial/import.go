@@ -6,7 +6,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
@@ -77,20 +76,16 @@ func unknownRevocations(ctx context.Context, r *registry.Registry, list denylist
 		return nil, err
 	}
 	known := revocationsIn(state)
-	return slices.DeleteFunc(revoked, func(e denylist.Entry) bool { return known[revocation{machineOf(e), e.Time.Unix()}] }), nil
-}
-
-func machineOf(e denylist.Entry) identity.Machine {
-	kind, id, _ := strings.Cut(e.Machine, "/")
-	return identity.Machine{Kind: kind, ID: id}
+	return slices.DeleteFunc(revoked, func(e denylist.Entry) bool { return known[revocation{identity.ParseMachine(e.Machine), e.Time.Unix()}] }), nil
 }
 
 func importEntry(ctx context.Context, r *registry.Registry, p *policy.Policy, entry denylist.Entry, theirs denylist.List) error {
-	state, err := r.ReadAbout(ctx, machineOf(entry), "")
+	instance := identity.ParseMachine(entry.Machine)
+	state, err := r.ReadAbout(ctx, instance, "")
 	if err != nil {
 		return err
 	}
-	machine := state.WithKey(machineOf(entry))
+	machine := state.WithKey(instance)
 	// The name may have a new holder by now, whom the backup does not know. So only the entry says whether to deny by name.
 	if _, err := revoke(ctx, r, p, Revocation{Node: entry.Node, Machine: machine, By: byCluster}, entry.Time, false); err != nil {
 		return err
@@ -115,8 +110,9 @@ func importEntry(ctx context.Context, r *registry.Registry, p *policy.Policy, en
 	return r.PutDenials(ctx, d)
 }
 
-// importNames revokes the names in the admission policies, and ends registry.Restored. The first release has its
-// revocations only there, and so has a `revoke` that ran without SPIRE. Nothing signs them, so they count only after a restore.
+// importNames revokes the names in the admission policies, and ends registry.Restored. The cluster has no other
+// record of a revocation by the first release, or by a `revoke` that ran without SPIRE. The
+// names are not signed, so they count only after a restore or such a `revoke`.
 func importNames(ctx context.Context, r *registry.Registry, client *cluster.Client, theirs denylist.List) error {
 	p, err := policyInForce(r)
 	if err != nil {
@@ -144,7 +140,7 @@ func revokeNames(ctx context.Context, r *registry.Registry, p *policy.Policy, na
 	for _, name := range slices.Sorted(maps.Keys(names)) {
 		machine, _ := FindMachine(p, state, name)
 		if i := slices.IndexFunc(theirs.Entries, func(e denylist.Entry) bool { return e.Node == name && e.Machine != "" && e.ByName }); i >= 0 {
-			if machine = state.WithKey(machineOf(theirs.Entries[i])); !state.Revoked(machine) {
+			if machine = state.WithKey(identity.ParseMachine(theirs.Entries[i].Machine)); !state.Revoked(machine) {
 				continue // importList has left it out, so it was readmitted
 			}
 		}

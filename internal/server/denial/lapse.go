@@ -75,7 +75,8 @@ func overdue(state *registry.State, uptime time.Duration, now time.Time) (lapsed
 	return lapsed, forgotten, waiting
 }
 
-// releasable leaves a reservation of the first release's to `prune`: only that keeps out copies of the node's kubeadm certificate.
+// releasable returns the names whose reservations are over. It leaves those of the first release to `prune`,
+// since for such a name only the reservation keeps out copies of the node's kubeadm certificate.
 func releasable(p *policy.Policy, state *registry.State, now time.Time) (names []string) {
 	inForce := map[string]bool{}
 	for _, d := range state.Denials() {

@@ -53,7 +53,7 @@ func lostEnrolments(p *policy.Policy, state *registry.State, machine identity.Ma
 	}
 	first, current := 0, state.Enrolment(machine, name)
 	for ; machine.Enrolment(name, first) != current; first++ {
-		if d, ok := state.Denial(machine.Enrolment(name, first), denylist.Revoked); ok && stands(state, d) {
+		if d, ok := state.Denial(machine.Enrolment(name, first), denylist.Revoked); ok && stillRevoked(state, d) {
 			break
 		}
 	}

@@ -1,7 +1,6 @@
 package denial
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/identity"
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
-	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/audit"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
@@ -23,62 +21,6 @@ type Revocation struct {
 	Machine identity.Machine
 	// By is who asked, and Reason why.
 	By, Reason string
-}
-
-// FindMachine returns the machine that has, or last had, certificates with a name.
-// The policy comes late: it may already name the machine's replacement.
-func FindMachine(p *policy.Policy, state *registry.State, name string) (machine identity.Machine, found bool) {
-	for _, entry := range state.Named(name) {
-		if entry.Machine != (identity.Machine{}) {
-			return entry.Machine, true
-		}
-	}
-	if reservation, ok := state.Reservations[name]; ok {
-		return state.WithKey(reservation.Machine), true
-	}
-	var latest time.Time
-	for _, d := range state.Denials() {
-		// A machine that was renamed is not this name's to revoke.
-		renamed := len(state.EntriesOf(d.Machine)) > 0
-		if d.Node == name && !d.Lapsed && (!d.Final() && !renamed || stands(state, d)) && d.Since.After(latest) {
-			machine, latest = d.Machine, d.Since
-		}
-	}
-	if node, ok := p.NodeByName(name); ok && latest.IsZero() {
-		return admit.Machine(node), true
-	}
-	for _, pin := range state.Pins {
-		if pin.Node == name && pin.Time.After(latest) {
-			machine, latest = pin.Machine, pin.Time
-		}
-	}
-	return machine, !latest.IsZero()
-}
-
-// FindName returns the name that a machine has or last had, and the machine with its host key.
-func FindName(p *policy.Policy, state *registry.State, instance identity.Machine) (name string, machine identity.Machine) {
-	machine = state.WithKey(instance)
-	if own := state.EntriesOf(machine); len(own) > 0 {
-		return own[0].Name, machine
-	}
-	name = cmp.Or(state.Tombstones[instance].Node, state.Pins[instance].Node)
-	if name != "" {
-		return name, machine
-	}
-	var latest time.Time
-	for _, d := range state.Denials() {
-		if d.Machine.Instance() == instance && d.Since.After(latest) {
-			name, machine, latest = d.Node, d.Machine, d.Since
-		}
-	}
-	row, _ := admit.Enrolled(p, machine)
-	return cmp.Or(name, row.Name), machine
-}
-
-// PassedOn reports whether a name's entries are another machine's.
-func PassedOn(state *registry.State, name string, machine identity.Machine) bool {
-	holder := state.MachineOf(name)
-	return holder != identity.Machine{} && holder.Instance() != machine.Instance()
 }
 
 // Revoke keeps a machine from attesting, and denies its certificates. It can be repeated. It returns
@@ -157,7 +99,7 @@ func putTombstone(ctx context.Context, r *registry.Registry, request Revocation,
 }
 
 // denialsOf returns what a revocation must store, once its tombstone is in state. It also returns until when
-// certificates with the name and no machine group are about, if any are or if the server cannot tell.
+// certificates with the name and no machine group may be valid, which is zero if the server knows that there are none.
 //
 // A revocation denies by name in any case. A server of the first release leaves the
 // machine group out, and the machine may have had a certificate of kubeadm's.
@@ -189,7 +131,7 @@ func denialsOf(p *policy.Policy, state *registry.State, request Revocation, fres
 	for _, d := range state.Denials() {
 		own := d.Machine.Instance() == machine.Instance() && (d.Node == name || machine != identity.Machine{})
 		switch {
-		case own && stands(state, d):
+		case own && stillRevoked(state, d):
 			// An earlier run stored it, or a list was made in the moment after the tombstone.
 			if stored = true; fresh || byName && d.Node == name && !d.ByName && !d.Lapsed {
 				add(d)
@@ -220,72 +162,4 @@ func later(a, b time.Time) time.Time {
 		return a
 	}
 	return b
-}
-
-// Readmit undoes a revocation. The machine gets a new enrolment, and its earlier certificates stay denied.
-func Readmit(ctx context.Context, r *registry.Registry, machine identity.Machine, by string) error {
-	// This gives a revocation of the first release's the denial that outlasts its tombstone.
-	if _, _, err := Current(ctx, r, nil); err != nil {
-		return err
-	}
-	state, err := r.ReadRecords(ctx)
-	if err != nil {
-		return err
-	}
-	name := state.Tombstones[machine.Instance()].Node
-	if reservation, ok := state.Reservations[name]; ok && reservation.Machine == machine.Instance() {
-		for _, d := range state.Denials() {
-			if stands(state, d) && d.Machine.Instance() == machine.Instance() && d.InForce() && !d.ByName && reservation.Until.After(time.Now()) {
-				d.ByName = true
-				err = errors.Join(err, r.PutDenials(ctx, d))
-			}
-		}
-		if err == nil {
-			err = EndReservation(ctx, r, name)
-		}
-	}
-	if err == nil {
-		err = r.DeleteTombstone(ctx, machine)
-	}
-	if err == nil {
-		audit.Write(r.Root(), audit.Event{Action: "readmitted", Node: name, Machine: machine, By: by})
-	}
-	return err
-}
-
-// EndReservation frees a revoked name for other machines. Kubeadm's certificates outlast
-// ours, and after a revocation by the first release only the reservation denies them.
-func EndReservation(ctx context.Context, r *registry.Registry, name string) error {
-	if err := denyKubeadm(ctx, r, name); err != nil {
-		return err
-	}
-	return r.DeleteReservation(ctx, name)
-}
-
-// NameIsDenied reports whether ReleaseName would change anything.
-func NameIsDenied(state *registry.State, name string) bool {
-	_, reserved := state.Reservations[name]
-	return reserved || len(deniedByName(state, name)) > 0 || state.Kubeadm[name].Rule == registry.KubeadmDenied
-}
-
-func deniedByName(state *registry.State, name string) []registry.Denial {
-	return slices.DeleteFunc(state.Denials(), func(d registry.Denial) bool { return d.Node != name || !d.ByName || !d.InForce() })
-}
-
-// ReleaseName lets certificates with a name and no machine group work again, kubeadm's too. It readmits no machine.
-func ReleaseName(ctx context.Context, r *registry.Registry, name, by string) error {
-	state, err := r.ReadAbout(ctx, identity.Machine{}, name)
-	if err != nil {
-		return err
-	}
-	denials := deniedByName(state, name)
-	for i := range denials {
-		denials[i].ByName = false
-	}
-	err = errors.Join(r.PutDenials(ctx, denials...), r.DeleteReservation(ctx, name))
-	if state.Kubeadm[name].Rule == registry.KubeadmDenied {
-		err = errors.Join(err, r.PutKubeadm(ctx, state.NewKubeadm(name, registry.KubeadmDefault)))
-	}
-	audit.Write(r.Root(), audit.Event{Action: "name-released", Node: name, By: by})
-	return err
 }

@@ -19,7 +19,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-const makeMarked = `Make the changes that are marked "!"?`
+const markedQuestion = `Make the changes that are marked "!"?`
 
 // Apply brings the entries of the policy's nodes and of cloud nodes in line with it. Prune handles the rest.
 // A file, if one is named, becomes this server's policy, unless it has a mistake or the operator declines.
@@ -65,7 +65,7 @@ func (f *Fleet) Apply(ctx context.Context, file string) error {
 	}
 	for _, line := range f.replacedControlPlane(ctx, agreed, s.state, before, p) {
 		f.Report("%s", line)
-		question = cmp.Or(question, makeMarked)
+		question = cmp.Or(question, markedQuestion)
 	}
 	if f.Print != nil {
 		return f.Print(text)
@@ -139,7 +139,7 @@ func (f *Fleet) review(ctx context.Context, p *policy.Policy, s survey) (questio
 		f.Report("! it would refuse %v", r.err)
 	}
 	if diff.Risky+len(refused) > 0 {
-		question = makeMarked
+		question = markedQuestion
 	}
 	return question, nil
 }
@@ -152,7 +152,7 @@ func (c Console) ShowDiff(diff policy.Diff) {
 	c.Report("changes to the policy: %d, of which %d drop or move a node or weaken a check", len(diff.Changes), diff.Risky)
 }
 
-// takesMoreThan reports whether pl takes a name or a role from a machine that other leaves it.
+// takesMoreThan reports whether pl takes a name or a role from a machine, and other does not.
 func (pl plan) takesMoreThan(other plan) bool {
 	moves, lost := map[string]bool{}, map[identity.Node]bool{}
 	for _, move := range other.moves {

@@ -19,7 +19,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// Check returns an error that names each working node which p is the cause of refusing. A node that is refused
+// Check returns an error that names each working node which is refused because of p. A node that is refused
 // anyway gets a warning. With isDraft, p is not this server's policy file, but one that may replace it.
 func (f *Fleet) Check(ctx context.Context, p *policy.Policy, isDraft bool) error {
 	WarnAboutHost(f.root, p, f.Warn)
@@ -57,7 +57,7 @@ func (f *Fleet) Check(ctx context.Context, p *policy.Policy, isDraft bool) error
 		refused, anyway = f.splitByCause(ctx, old, s, refused)
 	} else if since, ok := policy.InForceSince(f.root, p); ok {
 		// If this very policy has admitted a node, it is the node that changed. The manufacturer CAs may have too.
-		refused, anyway = split(refused, func(r refusedNode) bool { return r.attested.After(since) && r.code != wire.CodeEKCertificate })
+		refused, anyway = partition(refused, func(r refusedNode) bool { return r.attested.After(since) && r.code != wire.CodeEKCertificate })
 	}
 	for _, r := range anyway {
 		f.Warn("refused, but not by a change of the policy: %v", r.err)
@@ -128,10 +128,10 @@ func (f *Fleet) splitByCause(ctx context.Context, old *policy.Policy, s survey, 
 	for _, r := range before {
 		codes[r.name] = r.code
 	}
-	return split(refused, func(r refusedNode) bool { return codes[r.name] == r.code })
+	return partition(refused, func(r refusedNode) bool { return codes[r.name] == r.code })
 }
 
-func split(all []refusedNode, test func(refusedNode) bool) (fail, pass []refusedNode) {
+func partition(all []refusedNode, test func(refusedNode) bool) (fail, pass []refusedNode) {
 	for _, r := range all {
 		if test(r) {
 			pass = append(pass, r)

@@ -81,7 +81,7 @@ func (f *Fleet) Unenforce(ctx context.Context, client *cluster.Client) error {
 	return errors.Join(f.BackOut(ctx, client), client.Unenforce(ctx, f.Report))
 }
 
-// BackOut is the server's part of Unenforce. It gives no list to a cluster that has none of ours.
+// BackOut is the server's part of Unenforce. It publishes the deny list only if the cluster has one of ours already.
 func (f *Fleet) BackOut(ctx context.Context, client *cluster.Client) error {
 	err := denial.Unenforce(ctx, f.registry, audit.Operator())
 	if errors.Is(err, registry.ErrDown) {
@@ -146,15 +146,4 @@ func (f *Fleet) enforceIfNew(ctx context.Context, client *cluster.Client) error 
 		f.Report("excepted until they are adopted: %s", strings.Join(hosts, ", "))
 	}
 	return err
-}
-
-func (f *Fleet) publish(ctx context.Context, client *cluster.Client) error {
-	changed, err := denial.Publish(ctx, f.registry, client, nil)
-	for _, object := range changed {
-		f.Report("updated %s", object)
-	}
-	if err != nil {
-		return err
-	}
-	return registry.SaveRecords(ctx, f.root, f.registry)
 }

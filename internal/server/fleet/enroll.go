@@ -49,7 +49,7 @@ func (f *Fleet) Enroll(ctx context.Context, e Enrolment) error {
 	for _, line := range asks {
 		f.Report("%s", line)
 	}
-	if err := f.Confirm(makeMarked); err != nil {
+	if err := f.Confirm(markedQuestion); err != nil {
 		return err
 	}
 	return f.enroll(ctx, e, asks)
@@ -63,7 +63,7 @@ func (unconfirmed) Error() string {
 	return "the policy was changed meanwhile, so nothing was enrolled: run the command again"
 }
 
-// unnamedRights finds what comes from a cell of an inventory, or with a label, and so is easily overlooked.
+// unnamedRights lists the rights that nodes would get from an inventory's cell or through a label. Those are easily overlooked.
 func (e Enrolment) unnamedRights(nodes []policy.Node, before, after *policy.Policy) (lines unconfirmed) {
 	for _, node := range nodes {
 		old, _ := before.NodeByName(node.Name)

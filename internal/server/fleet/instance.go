@@ -3,6 +3,7 @@ package fleet
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
@@ -59,4 +60,28 @@ func (f *Fleet) findGone(ctx context.Context, p *policy.Policy, state *registry.
 		err = fmt.Errorf("some instances were not checked, and stay: %w", err)
 	}
 	return gone, err
+}
+
+// findPools asks the clouds for the pools of those running nodes that may have identities.
+func (f *Fleet) findPools(ctx context.Context, p *policy.Policy, state *registry.State) map[identity.Machine]policy.Pool {
+	names := map[identity.Machine]string{}
+	for _, name := range state.Names() {
+		if machine := state.MachineOf(name); isInstance(machine) && len(p.Grantable(name)) > 0 {
+			names[machine] = name
+		}
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	described, err := f.askClouds(ctx, p, slices.Collect(maps.Keys(names)))
+	if err != nil {
+		f.Warn("the pools of some cloud nodes are not known, so they keep each identity that a pool grants to their names: %v", err)
+	}
+	pools := map[identity.Machine]policy.Pool{}
+	for machine, i := range described {
+		if i.State == cloud.Running {
+			pools[machine], _, _ = admit.FindPool(p, machine, i, names[machine])
+		}
+	}
+	return pools
 }

@@ -8,8 +8,6 @@ import (
 
 	"github.com/spirelet/spirelet/internal/base/cli"
 	"github.com/spirelet/spirelet/internal/base/identity"
-	"github.com/spirelet/spirelet/internal/base/yamlfile"
-	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 	"github.com/spirelet/spirelet/internal/server/activity"
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/cluster"
@@ -105,7 +103,7 @@ func (s survey) member(p *policy.Policy, name string, machine identity.Machine) 
 	return m
 }
 
-// SetStanding ignores one from before the machine had this name.
+// SetStanding sets Standing. It ignores a standing from before the machine had this name.
 func (m *Member) SetStanding(standing registry.Standing) {
 	if m.Standing = standing; standing.Node != m.row.Name {
 		m.Standing = registry.Standing{}
@@ -166,8 +164,8 @@ func (m Member) lastRefusal() (last *activity.Refusal, refused bool) {
 	return last, shared.Refused && last != nil
 }
 
-// expiry is what the node reports. For a node of the first release, or without the cluster, SPIRE
-// gives an upper bound. That is shown only when it is bad news, and while the node still asks for certificates.
+// expiry returns the end of the certificate, as the node reports it. Without a report, SPIRE gives an upper
+// bound. That is returned only if it shows an overdue renewal, and the node still asks for certificates.
 func (m Member) expiry(view cluster.NodeView, now time.Time) time.Time {
 	switch bound := m.Renewal(m.lastExpiry, now); {
 	case !view.Expires.IsZero():
@@ -176,50 +174,6 @@ func (m Member) expiry(view cluster.NodeView, now time.Time) time.Time {
 		return time.Time{}
 	}
 	return m.lastExpiry
-}
-
-// Renewal says how a node's certificate stands. It is empty if that is not known.
-type Renewal string
-
-// The values of Renewal, from the best to the worst.
-const (
-	RenewalCurrent  Renewal = "current"
-	RenewalOverdue  Renewal = "overdue"
-	RenewalExpiring Renewal = "expiring"
-	RenewalExpired  Renewal = "expired"
-)
-
-// Renewal judges a Node.Expires as the node's own daemon does.
-func (m Member) Renewal(expires, now time.Time) Renewal {
-	switch left := expires.Sub(now); {
-	case expires.IsZero():
-		return ""
-	case left <= 0:
-		return RenewalExpired
-	case left < lifetime.Critical(m.lifetime):
-		return RenewalExpiring
-	case left < m.leastLeft():
-		return RenewalOverdue
-	}
-	return RenewalCurrent
-}
-
-// leastLeft is the least time that a certificate has left while it is renewed on time.
-func (m Member) leastLeft() time.Duration {
-	return lifetime.Overdue(m.lifetime, lifetime.AvailabilityTarget(m.lifetime))
-}
-
-// timeLeft rounds down.
-func timeLeft(left time.Duration) string {
-	switch {
-	case left <= 0:
-		return "none"
-	case left >= 10*time.Hour:
-		left = left.Truncate(time.Hour)
-	case left >= 10*time.Minute:
-		left = left.Truncate(time.Minute)
-	}
-	return yamlfile.Duration(left.Truncate(time.Second)).String()
 }
 
 // nodeSays marks a text that the server did not write.

@@ -104,10 +104,16 @@ func (f *Fleet) Unattested(ctx context.Context) ([]Node, error) {
 		}
 		return views, err
 	}, true)
-	return slices.DeleteFunc(nodes, func(n Node) bool { return n.State == Attested || n.State == Revoked }), err
+	return OnlyUnattested(nodes), err
 }
 
-// nodes takes a nil map from ask for a cluster that was not read. With others, it adds the Nodes that are no machine's.
+// OnlyUnattested removes the nodes that are attested or revoked.
+func OnlyUnattested(nodes []Node) []Node {
+	return slices.DeleteFunc(nodes, func(n Node) bool { return n.State == Attested || n.State == Revoked })
+}
+
+// nodes joins the members with the Nodes from ask, which returns a nil map if the cluster
+// was not read. With others, it adds the Nodes that belong to no machine.
 func (f *Fleet) nodes(ctx context.Context, ask func(*policy.Policy) (map[string]cluster.NodeView, error), others bool) ([]Node, error) {
 	p, err := f.policyInForce()
 	if err != nil {
@@ -130,16 +136,16 @@ func (f *Fleet) nodes(ctx context.Context, ask func(*policy.Policy) (map[string]
 		m.addRecord(p, s.records[m.Machine])
 		nodes = append(nodes, m.Row(view, time.Now()))
 	}
-	for name, view := range views {
-		if others {
+	if others {
+		for name, view := range views {
 			nodes = append(nodes, Node{Name: name, State: NotEnrolled, Readiness: view.Readiness})
 		}
 	}
 	return sortNodes(nodes), nil
 }
 
-// nodeViews asks as the sync, since a default kubeconfig may be another cluster's. That
-// fails before `cluster apply`, and it then tries the kubeconfig. One that is named comes first.
+// nodeViews reads the Nodes with --kubeconfig, if that was given. Otherwise it connects as the sync, since a
+// default kubeconfig may be another cluster's, and tries that only if this fails, as before `cluster apply`.
 func (f *Fleet) nodeViews(ctx context.Context, p *policy.Policy) (map[string]cluster.NodeView, error) {
 	read := func(client *cluster.Client, err error) (map[string]cluster.NodeView, error) {
 		if err != nil {

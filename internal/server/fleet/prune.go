@@ -78,7 +78,7 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 	if len(due.reservations) > 0 {
 		err = errors.Join(err, f.release(ctx, due.reservations))
 	} else if len(gone) > 0 {
-		f.spread(ctx)
+		f.saveAndPublish(ctx)
 	}
 	if err == nil {
 		f.Report("pruned")
@@ -88,7 +88,7 @@ func (f *Fleet) Prune(ctx context.Context, dryRun bool) error {
 
 // release ends expired reservations. It ends no denial, since only this host's clock says that the certificates have expired.
 func (f *Fleet) release(ctx context.Context, names []string) error {
-	return f.publishing(ctx, names, func() error {
+	return f.changeAndPublish(ctx, names, func() error {
 		for _, name := range names {
 			if err := denial.EndReservation(ctx, f.registry, name); err != nil {
 				return err

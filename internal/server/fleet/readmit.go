@@ -41,7 +41,7 @@ func (f *Fleet) Readmit(ctx context.Context, nameOrEK string, nameOnly bool) err
 	tombstone, err := findTombstone(state, nameOrEK)
 	reservation, reserved := state.Reservations[nameOrEK]
 	if nameOnly || errors.Is(err, errNotRevoked) || reserved && state.Tombstones[reservation.Machine].Node != nameOrEK {
-		// A healthy node that was adopted is not what `readmit NAME` is for.
+		// Every adopted node's kubeadm certificates are denied. Only --name-only lifts that.
 		if nameOnly && denial.NameIsDenied(state, nameOrEK) || reserved || inCluster[nameOrEK] {
 			return f.releaseName(ctx, nameOrEK)
 		}
@@ -57,7 +57,7 @@ func (f *Fleet) Readmit(ctx context.Context, nameOrEK string, nameOnly bool) err
 	if reservation, ok := state.Reservations[tombstone.Node]; ok && reservation.Machine == tombstone.Machine {
 		released = []string{tombstone.Node}
 	}
-	if err := f.publishing(ctx, released, func() error { return denial.Readmit(ctx, f.registry, tombstone.Machine, audit.Operator()) }); err != nil {
+	if err := f.changeAndPublish(ctx, released, func() error { return denial.Readmit(ctx, f.registry, tombstone.Machine, audit.Operator()) }); err != nil {
 		return err
 	}
 	f.Report("%s is no longer revoked, and its old certificates stay denied; if the policy admits it, run the join line on it", describe(tombstone.Machine))
@@ -68,44 +68,10 @@ func (f *Fleet) releaseName(ctx context.Context, name string) error {
 	if err := f.Confirm("Let certificates with the name " + name + " and no machine group work again, kubeadm's and any copy included?"); err != nil {
 		return err
 	}
-	if err := f.publishing(ctx, []string{name}, func() error { return denial.ReleaseName(ctx, f.registry, name, audit.Operator()) }); err != nil {
+	if err := f.changeAndPublish(ctx, []string{name}, func() error { return denial.ReleaseName(ctx, f.registry, name, audit.Operator()) }); err != nil {
 		return err
 	}
 	f.Report("the name %s is released", name)
-	return nil
-}
-
-// publishing makes a change, and returns once the cluster no longer denies the names that it releases.
-// It needs the cluster only if there are such names: a machine must not get one that it cannot use.
-func (f *Fleet) publishing(ctx context.Context, released []string, change func() error) error {
-	if len(released) == 0 {
-		if err := change(); err != nil {
-			return err
-		}
-		f.spread(ctx)
-		return nil
-	}
-	client, err := cluster.Connect(f.kubeconfig)
-	if err == nil {
-		err = denial.Import(ctx, f.registry, client) // afterwards, the cluster's word would undo the change
-	}
-	if err != nil {
-		return fmt.Errorf("the name %s is still reserved: %w", strings.Join(released, ", "), err)
-	}
-	if err := change(); err != nil {
-		return err
-	}
-	if err := registry.SaveRecords(ctx, f.root, f.registry); err != nil {
-		f.Warn("%v", err) // the server saves its copy within a minute, and an older one lets no machine in
-	}
-	if _, err = denial.PublishDenials(ctx, f.registry, client); err == nil {
-		for _, name := range released {
-			err = errors.Join(err, client.AwaitName(ctx, name, false))
-		}
-	}
-	if err != nil {
-		return hint.Wrap(fmt.Errorf("the cluster still denies %s: %w", strings.Join(released, ", "), err), "the sync lifts that, and so does `spirelet-server cluster apply`")
-	}
 	return nil
 }
 

@@ -24,7 +24,7 @@ const (
 )
 
 // RequestRevocation is Revoke for someone who has only a kubeconfig. It creates a
-// MachineRevocation, or returns one that is unfinished or still stands.
+// MachineRevocation, or returns the existing one if that is unfinished or its machine is still revoked.
 func (c Console) RequestRevocation(ctx context.Context, client *cluster.Client, name, reason string) (created fleetapi.Meta, err error) {
 	machine, found, err := cluster.AttestedMachines.Get(ctx, client, name)
 	if err != nil {
@@ -34,9 +34,9 @@ func (c Console) RequestRevocation(ctx context.Context, client *cluster.Client, 
 	if err != nil {
 		return created, explainView(client, err)
 	}
-	// An ended one stands only while its machine is still revoked.
-	stands := request.Status.Outcome().Reason == fleetapi.Revoked && (!found || machine.Status.State == string(Revoked) && machine.Status.Machine == request.Status.Machine)
-	if exists && (stands || !request.Status.Ended()) {
+	// A finished MachineRevocation counts only while its machine is still revoked.
+	stillRevoked := request.Status.Outcome().Reason == fleetapi.Revoked && (!found || machine.Status.State == string(Revoked) && machine.Status.Machine == request.Status.Machine)
+	if exists && (stillRevoked || !request.Status.Ended()) {
 		c.Report("%s has asked for this already", request.Spec.RequestedBy)
 		return request.Metadata, nil
 	}

@@ -84,17 +84,16 @@ func (f *Fleet) handOver(ctx context.Context, client *cluster.Client, names []st
 	}
 }
 
-// ParseMachine reads an EK hash, or an instance as KIND/ID.
-func ParseMachine(text string) (machine identity.Machine, ok bool) {
+// ParseEKOrInstance reads an EK hash, or an instance as KIND/ID.
+func ParseEKOrInstance(text string) (machine identity.Machine, ok bool) {
 	if ek, err := identity.ParseDigest(text); err == nil {
 		return admit.Machine(policy.Node{EK: ek}), true
 	}
-	machine.Kind, machine.ID, ok = strings.Cut(text, "/")
-	return machine, ok
+	return identity.ParseMachine(text), strings.Contains(text, "/")
 }
 
 func (f *Fleet) findGiven(p *policy.Policy, state *registry.State, text string, force bool) (Target, error) {
-	if given, ok := ParseMachine(text); ok && len(state.Named(text)) == 0 {
+	if given, ok := ParseEKOrInstance(text); ok && len(state.Named(text)) == 0 {
 		name, machine := denial.FindName(p, state, given)
 		if name == "" {
 			return Target{}, hint.Wrap(fmt.Errorf("SPIRE knows no machine %.200s", text), "the audit log has the machines that lost a name")
@@ -135,4 +134,21 @@ func (f *Fleet) reportStep(step Step) {
 	case step.Err == nil:
 		f.Report("%s", step.Message)
 	}
+}
+
+// warnAboutPrivileges says what revoking a node does to its privileged identities, and what it cannot do.
+func (f *Fleet) warnAboutPrivileges(p *policy.Policy, state *registry.State, name string) {
+	var privileged []string
+	for _, entry := range state.Named(name) {
+		// An identity that is no longer in the policy may have been privileged.
+		if defined, ok := p.Identities[entry.Role]; !entry.Role.IsBuiltIn() && (defined.Privileged || !ok) {
+			privileged = append(privileged, string(entry.Role))
+		}
+	}
+	if len(privileged) == 0 {
+		return
+	}
+	f.Warn("%s has privileged identities: %s", name, strings.Join(privileged, ", "))
+	f.Warn("a control plane that runs on them stops: its controller-manager and scheduler lose their leases now, and its API server loses etcd and the kubelets when they expire")
+	f.Warn("until then etcd still accepts its client")
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// DefaultPatience covers one API server's restart several times.
-const DefaultPatience = 5 * time.Minute
+// DefaultTimeout covers one API server's restart several times.
+const DefaultTimeout = 5 * time.Minute
 
 const hasPods = "its Node and pods remain"
 
@@ -38,8 +38,8 @@ type Revocation struct {
 	Force bool
 	// Resume finishes a revocation, and begins none.
 	Resume bool
-	// Patience is how long to wait for the next API server to restart. Zero means DefaultPatience.
-	Patience time.Duration
+	// Timeout is how long to wait for the next API server to restart. Zero means DefaultTimeout.
+	Timeout time.Duration
 }
 
 // Target is a machine under its name. Machine is zero for a name that SPIRE knows no machine by.
@@ -105,7 +105,7 @@ func ShutOut(ctx context.Context, r *registry.Registry, client *cluster.Client, 
 			return fmt.Errorf("%s: %w", t.Node, ErrOtherMachine)
 		}
 	}
-	// With no operator to judge, a cluster that does not answer is not taken to have no such host.
+	// No operator is asked here, so it fails unless the cluster says which Nodes are control-plane hosts.
 	if s.controlPlane, err = client.ControlPlaneNodes(ctx); err != nil {
 		return err
 	}
@@ -193,19 +193,19 @@ func (s *shutOut) run(ctx context.Context) (lockout, error) {
 		return locked, errors.Join(s.left...)
 	}
 	servers := s.client.WatchAPIServers()
-	err = errors.Join(s.checkListed(ctx, list), servers.AwaitLoaded(ctx, list.Serial, s.patience()))
+	err = errors.Join(s.checkListed(ctx, list), servers.AwaitLoaded(ctx, list.Serial, s.timeout()))
 	s.step(StepReadsDenied, "every API server denies its certificates, reads too", canRead, err)
 	s.deleteNodes(ctx, locked)
 
 	if err := s.client.AllowRestarts(ctx, s.note(StepProgress)); err != nil {
 		s.note(StepWarning)("%v", err)
 	}
-	err = servers.AwaitClosed(ctx, list.CloseFrom, s.patience(), s.note(StepProgress))
+	err = servers.AwaitClosed(ctx, list.CloseFrom, s.timeout(), s.note(StepProgress))
 	s.step(StepConnectionsClosed, "every API server has restarted since, so its connections are closed", staysOpen, err)
 	return locked, errors.Join(s.left...)
 }
 
-func (s *shutOut) patience() time.Duration { return cmp.Or(s.request.Patience, DefaultPatience) }
+func (s *shutOut) timeout() time.Duration { return cmp.Or(s.request.Timeout, DefaultTimeout) }
 
 // lockOut does SPIRE's part.
 func (s *shutOut) lockOut(ctx context.Context) (locked lockout) {

@@ -12,13 +12,9 @@ import (
 	"github.com/spirelet/spirelet/internal/server/admit"
 	"github.com/spirelet/spirelet/internal/server/audit"
 	"github.com/spirelet/spirelet/internal/server/cluster"
-	"github.com/spirelet/spirelet/internal/server/denial"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
-
-// publishTimeout keeps a silent cluster from holding up a command that holds the policy's lock.
-const publishTimeout = 10 * time.Second
 
 // rememberDeparted stores a dormant denial for each machine that a plan takes a name from.
 // That denies nothing yet: a row may be missing from the policy by mistake.
@@ -41,12 +37,12 @@ func (f *Fleet) rememberDeparted(ctx context.Context, pl plan, state *registry.S
 	if err != nil {
 		return err
 	}
-	records, _ := activity.Read(f.root) // the agents and the standings say nearly as much
+	records, _ := activity.Read(f.root) // without them, the agents and the standings decide
 	var denials []registry.Denial
 	var machines []identity.Machine
 	for _, h := range departed {
 		d := state.Dormant(h.machine, h.name, time.Now())
-		// The first release enrolled it, perhaps by a wrong hash, and it never attested. A
+		// A machine that never attested may have been enrolled by a wrong hash. A
 		// denial by name would only cut off the node that still runs on kubeadm's certificate.
 		_, hasAgent := agents[h.machine]
 		_, hasStanding := state.Standings[h.machine.Instance()]
@@ -133,21 +129,6 @@ func (f *Fleet) denyReplaced(ctx context.Context, pl plan, state *registry.State
 	if slices.ContainsFunc(denials, func(d registry.Denial) bool { return d.ByName }) {
 		f.Report("some have no machine group, so until they expire only this release of spirelet can join under such a name")
 	}
-	f.spread(ctx)
+	f.saveAndPublish(ctx)
 	return nil
-}
-
-// spread saves a change of the deny list on this server's disk, and publishes it. The server and the sync
-// would both do that within seconds, so it only warns. It leaves alone a cluster that is not seen to be ours.
-func (f *Fleet) spread(ctx context.Context) {
-	if err := registry.SaveRecords(ctx, f.root, f.registry); err != nil {
-		f.Warn("%v", err)
-	}
-	ctx, cancel := context.WithTimeout(ctx, publishTimeout)
-	defer cancel()
-	if client, err := cluster.Connect(f.kubeconfig); err == nil && denial.HasOurList(ctx, f.registry, client) {
-		if _, err := denial.PublishDenials(ctx, f.registry, client); err != nil {
-			f.Warn("the deny list is left for the sync to publish: %v", err)
-		}
-	}
 }

@@ -67,7 +67,7 @@ type Refusal struct {
 }
 
 // Placed names, sorted, the labels and taints that the sync has put on a Node for the policy.
-// It is not on the Node, whose kubelet could edit it to keep a label or to shed someone else's.
+// It is not stored on the Node, whose kubelet could edit it to keep a label, or to have someone else's removed.
 type Placed struct {
 	Labels []string `json:"labels,omitempty"`
 	Taints []string `json:"taints,omitempty"`
@@ -76,8 +76,8 @@ type Placed struct {
 // IsZero reports whether it names nothing.
 func (p Placed) IsZero() bool { return len(p.Labels)+len(p.Taints) == 0 }
 
-// A stopped sync cannot say so, and a time in each object would cost a write for each. So one more
-// AttestedMachine, the view's own row, has the time of the sync's last pass as its Since.
+// One more AttestedMachine, the view's own row, has the time of the sync's last pass as its Since. Its
+// age shows that the sync has stopped. A time in every object would cost a write for each machine.
 const (
 	// ViewRow can be no node's name, and comes last in a table.
 	ViewRow = "zz-sync." + identity.Zone

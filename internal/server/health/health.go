@@ -5,7 +5,6 @@ package health
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/spirelet/spirelet/internal/base/diagnosis"
@@ -65,9 +64,5 @@ func (f Facts) CertificateFault() error {
 	return hint.Wrap(errors.New(results[i].Message), "%s", results[i].Remedy)
 }
 
-func result(verdict diagnosis.Verdict, format string, args ...any) diagnosis.Result {
-	return diagnosis.Result{Verdict: verdict, Message: fmt.Sprintf(format, args...)}
-}
-
-// after is the result of a check whose fault would be the consequence of another's.
-func after(cause string) diagnosis.Result { return result(diagnosis.Skipped, "fix %s first", cause) }
+// causedBy is the result of a check whose fault would be the consequence of another's.
+func causedBy(cause string) diagnosis.Result { return diagnosis.Skipped.Because("fix %s first", cause) }

@@ -37,17 +37,17 @@ type protection struct {
 	listErr error
 }
 
-// apiServer is what one of them answered.
+// apiServer is what one API server answered.
 type apiServer struct {
 	address string
-	// hasList is for any deny list, and current for the server's.
+	// hasList is set if it has loaded any deny list, and current if it has this server's latest.
 	hasList, current bool
 	listErr          error
 	restrictsNodes   bool
 	restrictionErr   error
 }
 
-// askProtection reads as the sync does, and tries NodeRestriction as node.
+// askProtection reads the cluster as the sync's user. It tests NodeRestriction with node, a client that has a node's certificate.
 func (o Observer) askProtection(ctx context.Context, server string, clusterCA certset.Set, node *kubeapi.Client) *protection {
 	p := &protection{flags: map[string]cluster.Flags{}}
 	p.listErr = bounded(ctx, func(ctx context.Context) (err error) {

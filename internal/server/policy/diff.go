@@ -179,7 +179,7 @@ func (s subject) duration(key string, from, to time.Duration, why danger) {
 	s.key(key, text(from), text(to), why)
 }
 
-// words spells a list whose order means nothing.
+// words returns a list as text, sorted and without duplicates.
 func words[T ~string](list []T) string {
 	sorted := texts(list)
 	slices.Sort(sorted)
@@ -388,7 +388,7 @@ func (d *differ) pools() {
 		weakensIf(len(promoted) > 0, "VMs of other pools may get the privileges of %s", words(promoted)))
 }
 
-// counterpart returns the node of to that n of from is: the one with its name, or else its TPM under a new name.
+// counterpart finds n, a node of the policy from, in the policy to: by its name, or else by its TPM under a new name.
 func counterpart(n Node, from, to *Policy) (Node, bool) {
 	if same, ok := to.NodeByName(n.Name); ok {
 		return same, true

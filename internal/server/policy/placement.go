@@ -50,7 +50,7 @@ func (p Placement) Summary() string {
 	return strings.Join(parts, ", ")
 }
 
-// check judges the settings together. Its error reads on from the name of a node or pool.
+// check judges the settings together. Its error is worded to follow the name of a node or pool.
 func (p Placement) check() error {
 	if len(p.Labels) > maxLabels {
 		return fmt.Errorf("has %d labels, and may have %d", len(p.Labels), maxLabels)
@@ -105,7 +105,8 @@ func (p *Placement) readTaints(v yamlfile.Value) error {
 	})
 }
 
-// write changes a row that has the settings old. It leaves no key without a setting, since the first release knows none of them.
+// write changes a row that has the settings old. It deletes a key that has no
+// setting, so that a server of the first release can read a policy that uses none.
 func (p Placement) write(row yamlfile.Value, old Placement) {
 	if !p.ControlPlane {
 		row.Delete("controlPlane")

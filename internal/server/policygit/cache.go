@@ -21,8 +21,8 @@ import (
 const (
 	gitTimeout = 2 * time.Minute
 	fetchedRef = "refs/fetched"
-	// maxComplaint bounds what is kept of git's errors, which the remote host can add to.
-	maxComplaint = 1000
+	// maxErrorText bounds what is kept of git's errors, which the remote host can add to.
+	maxErrorText = 1000
 )
 
 // cache is the path of a bare repository. Nothing is ever checked out, so no hook, filter or submodule of the remote one runs.
@@ -79,7 +79,7 @@ func (c cache) read(ctx context.Context, commit, path string) ([]byte, error) {
 	return c.git(ctx, "cat-file", "blob", object)
 }
 
-// descends is also false if the cache lacks the ancestor, which it then never had from this branch.
+// descends reports whether commit has that ancestor. If the cache lacks the ancestor, it is not in the branch's history.
 func (c cache) descends(ctx context.Context, commit, ancestor string) bool {
 	_, err := c.git(ctx, "merge-base", "--is-ancestor", ancestor, commit)
 	return err == nil
@@ -89,7 +89,7 @@ func (c cache) git(ctx context.Context, args ...string) ([]byte, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, gitTimeout, fmt.Errorf("git did not end within %v", gitTimeout))
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "git", append([]string{"--git-dir", string(c)}, args...)...)
-	// Without the caller's terminal and environment, a pull from a shell works only if the timer's will.
+	// Git gets neither the caller's terminal nor its environment, so that a pull from a shell behaves as the timer's does.
 	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "HOME=" + os.Getenv("HOME"), "GIT_TERMINAL_PROMPT=0", "GIT_ALLOW_PROTOCOL=https:ssh:file"}
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGTERM) }
@@ -99,7 +99,7 @@ func (c cache) git(ctx context.Context, args ...string) ([]byte, error) {
 		return nil, hint.Wrap(err, "install git")
 	}
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok && len(bytes.TrimSpace(exit.Stderr)) > 0 {
-		err = fmt.Errorf("%.*s", maxComplaint, bytes.Join(bytes.Fields(exit.Stderr), []byte(" ")))
+		err = fmt.Errorf("%.*s", maxErrorText, bytes.Join(bytes.Fields(exit.Stderr), []byte(" ")))
 	}
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)

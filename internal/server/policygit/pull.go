@@ -101,11 +101,11 @@ func (p Puller) pull(ctx context.Context, state *State, approved string) error {
 	// With no policy in force there is nothing to compare, and Apply asks.
 	if inForce, err := policy.LoadInForce(p.Root, func(error) {}); err == nil {
 		diff := policy.Compare(inForce, next.policy)
-		doubts := append(last.doubts(inForce, diff), fleetWide(inForce, next.policy)...)
-		for _, doubt := range doubts {
-			p.Report("! %s", doubt)
+		reasons := append(last.undone(inForce, diff), fleetWide(inForce, next.policy)...)
+		for _, reason := range reasons {
+			p.Report("! %s", reason)
 		}
-		if len(doubts) > 0 {
+		if len(reasons) > 0 {
 			if err := confirm(""); err != nil {
 				for _, change := range diff.Changes { // an approval covers these too
 					p.Report("%s", change)
@@ -147,18 +147,4 @@ func (p Puller) fetch(ctx context.Context, s Source) (h head, err error) {
 		return h, hint.Wrap(fmt.Errorf("commit %.12s: %w", h.commit, err), "%s", cmp.Or(hint.Of(err), fixInGit))
 	}
 	return h, nil
-}
-
-// checkApproval lets an approval outlast commits that leave the policy as it is, as in a repository with other files.
-func (p Puller) checkApproval(ctx context.Context, path string, next head, approved string) error {
-	err := fmt.Errorf("commit %.12s needs an approval, so nothing was changed", next.commit)
-	if approved != "" {
-		text, readErr := p.cache().read(ctx, approved, path)
-		if readErr == nil && bytes.Equal(text, next.text) {
-			p.Report("commit %s is approved", next.commit)
-			return nil
-		}
-		err = fmt.Errorf("%w: its policy is not that of commit %.12s", err, approved)
-	}
-	return hint.Wrap(err, "`spirelet-server policy pull` shows what it changes; revert it in Git, or run: spirelet-server policy pull --approve %s", next.commit)
 }

@@ -89,20 +89,17 @@ func CheckEditable(root layout.Root) error {
 
 // Check is the server's health check for its pulls. No fault of theirs stops a node, so it only warns.
 func Check(root layout.Root, now time.Time) diagnosis.Result {
-	result := func(verdict diagnosis.Verdict, format string, args ...any) diagnosis.Result {
-		return diagnosis.Result{Verdict: verdict, Message: fmt.Sprintf(format, args...)}
-	}
 	switch state, err := ReadState(root); {
 	case errors.Is(err, ErrNotFollowing):
-		return result(diagnosis.Skipped, "%v", err)
+		return diagnosis.Skipped.Because("%v", err)
 	case err != nil:
-		return result(diagnosis.Warning, "%v", err).WithRemedy("run `spirelet-server policy follow` again")
+		return diagnosis.Warning.Because("%v", err).WithRemedy("run `spirelet-server policy follow` again")
 	case now.Sub(state.Pulled).Abs() > staleAfter:
-		return result(diagnosis.Warning, "no pull has ended in the last %v", yamlfile.Duration(staleAfter)).
+		return diagnosis.Warning.Because("no pull has ended in the last %v", yamlfile.Duration(staleAfter)).
 			WithRemedy("see `journalctl -u %s`, and run: systemctl enable --now %s", layout.PolicyPullUnit, layout.PolicyPullTimer)
 	case state.Problem != "":
-		return result(diagnosis.Warning, "%s", state.Problem).WithRemedy("%s", state.Remedy)
+		return diagnosis.Warning.Because("%s", state.Problem).WithRemedy("%s", state.Remedy)
 	default:
-		return result(diagnosis.OK, "the policy is %s, at commit %.12s", state.Source, state.Applied)
+		return diagnosis.OK.Because("the policy is %s, at commit %.12s", state.Source, state.Applied)
 	}
 }

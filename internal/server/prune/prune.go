@@ -200,7 +200,8 @@ func deny(ctx context.Context, r *registry.Registry, state *registry.State, mach
 	return nil
 }
 
-// reopen lets a VM that joins with a token have the name of one that is gone, unless a command has shut a holder of that name out.
+// reopen stops denying kubeadm's certificates under the name of a VM that is gone, so that a VM which
+// joins with a token can have it. It does nothing if a machine with that name was revoked or retired.
 func reopen(ctx context.Context, r *registry.Registry, machine identity.Machine, name string) error {
 	state, err := r.ReadAbout(ctx, machine, name)
 	if err != nil {

@@ -41,8 +41,8 @@ type Approval struct {
 
 // ParseApproval reads KIND/ID and the hash of a host key.
 func ParseApproval(instance, hostKey string) (a Approval, err error) {
-	kind, id, _ := strings.Cut(instance, "/")
-	if a.Kind, a.Instance = strings.ToLower(kind), id; id == "" || !slices.Contains(cloud.Kinds(), a.Kind) {
+	machine := identity.ParseMachine(instance)
+	if a.Kind, a.Instance = strings.ToLower(machine.Kind), machine.ID; a.Instance == "" || !slices.Contains(cloud.Kinds(), a.Kind) {
 		return a, fmt.Errorf("%.300q is not KIND/ID, where KIND is one of: %s", instance, strings.Join(cloud.Kinds(), ", "))
 	}
 	if a.HostKey, err = identity.ParseDigest(hostKey); err != nil {

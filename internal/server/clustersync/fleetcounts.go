@@ -17,23 +17,23 @@ var (
 	heldDesc         = describe("held_nodes", "Nodes that the brake keeps from being tainted or unlabelled, by cause: policy, boot-profile or facts.", "cause")
 )
 
-// census counts the fleet for the metrics. Only a machine in trouble gets a series of its own.
-type census struct {
+// fleetCounts counts the fleet for the metrics. Only a machine in trouble gets a series of its own.
+type fleetCounts struct {
 	states   map[fleet.State]int
 	renewals map[fleet.Renewal]int
 	versions map[string]int
 	troubled []prometheus.Metric
 }
 
-func newCensus() *census {
-	return &census{
+func newFleetCounts() *fleetCounts {
+	return &fleetCounts{
 		states:   map[fleet.State]int{fleet.Attested: 0, fleet.Unattested: 0, fleet.Refused: 0, fleet.Expired: 0, fleet.Unreachable: 0, fleet.Revoked: 0, fleet.NotEnrolled: 0},
 		renewals: map[fleet.Renewal]int{fleet.RenewalCurrent: 0, fleet.RenewalOverdue: 0, fleet.RenewalExpiring: 0, fleet.RenewalExpired: 0},
 		versions: map[string]int{},
 	}
 }
 
-func (c *census) add(n fleet.Node, renewal fleet.Renewal) {
+func (c *fleetCounts) add(n fleet.Node, renewal fleet.Renewal) {
 	c.states[n.State]++
 	c.versions[cmp.Or(n.Version, "unknown")]++
 	if renewal != "" {
@@ -47,7 +47,7 @@ func (c *census) add(n fleet.Node, renewal fleet.Renewal) {
 	}
 }
 
-func (m *metrics) showFleet(c *census, plan situation, holds map[cause]string) {
+func (m *metrics) showFleet(c *fleetCounts, plan nodePlan, holds map[cause]string) {
 	samples := c.troubled
 	for state, count := range c.states {
 		samples = append(samples, sample(machinesDesc, count, string(state)))

@@ -11,23 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/dynamic"
-
-	"github.com/spirelet/spirelet/internal/base/layout"
 )
-
-// FreeRestartLock releases the API servers' restart lock if a node holds it, and reports whether it did.
-func (c *Client) FreeRestartLock(ctx context.Context, name string) (held bool, err error) {
-	const holderKey = "holder"
-	err = retryOnConflict(ctx, func() error {
-		var lock configMap
-		_, err := find(ctx, c.system(configMaps), layout.RestartLock, &lock)
-		if held = lock.Data[holderKey] == name; !held {
-			return err
-		}
-		return patchField(ctx, c.system(configMaps), layout.RestartLock, lock.Metadata.ResourceVersion, "", "data", holderKey)
-	})
-	return held, err
-}
 
 // DeleteNode deletes a Node and, by force, its pods: while a pod exists, its
 // node may read its Secrets. It reports each of the pods' credentials once, and
