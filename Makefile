@@ -25,7 +25,7 @@ ifndef VERSION
 VERSION := $(shell tools/version.sh)
 endif
 
-# Every target compiles with the same settings, so nothing is compiled twice.
+# Every target compiles with the same settings, so they share Go's cache.
 export CGO_ENABLED := 0
 export GOFLAGS := -buildvcs=false -trimpath
 LDFLAGS := -s -w -X github.com/spirelet/spirelet/internal/base/version.Version=$(VERSION)
@@ -45,8 +45,7 @@ build: product ## Build the three programs into bin/
 	go build -ldflags '$(LDFLAGS)' -o bin/spirelet-lab ./cmd/lab
 
 product:
-	go build -ldflags '$(LDFLAGS)' -o bin/spirelet ./cmd/agent
-	go build -ldflags '$(LDFLAGS)' -o bin/spirelet-server ./cmd/server
+	tools/programs.sh bin '$(LDFLAGS)'
 
 # SPIRE's SQLite needs a C compiler.
 spire:

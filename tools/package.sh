@@ -21,8 +21,7 @@ trap 'rm -rf "$stage"' EXIT
 out=$(realpath -m "${PACKAGES_DIR:-build/packages}")
 mkdir -p "$out"
 
-GOARCH=$arch go build -ldflags "$ldflags" -o "$stage/spirelet" ./cmd/agent
-GOARCH=$arch go build -ldflags "$ldflags" -o "$stage/spirelet-server" ./cmd/server
+GOARCH=$arch tools/programs.sh "$stage" "$ldflags"
 cp -r LICENSE deploy/{systemd,examples,packaging} tools/sbom/merge.jq "$stage"
 cp -r "$spire" "$stage/spire"
 for shell in bash zsh fish; do
