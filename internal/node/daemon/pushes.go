@@ -8,8 +8,9 @@ import (
 	"github.com/spirelet/spirelet/pkg/workload"
 )
 
-// pushGap is how far apart the agent's pushes of one renewal may be.
-const pushGap = 5 * time.Millisecond
+// pushGap is how far apart the agent's pushes of one renewal may be. They usually
+// come within half a millisecond, and a later one costs only another attestation.
+const pushGap = 2 * time.Millisecond
 
 func (d *daemon) watch(ctx context.Context, updates chan<- workload.Update) error {
 	pushes := make(chan workload.Update)

@@ -4,8 +4,10 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
 	"io"
+	"sync"
 
 	agentv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/agent/v1"
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
@@ -52,6 +54,7 @@ func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request att
 		return attest.Grant{}, err
 	}
 	defer conn.Close()
+	prover = identifyEarly(ctx, prover)
 	call, err := agentv1.NewAgentClient(conn).AttestAgent(ctx)
 	if err != nil {
 		return attest.Grant{}, explain(serverError(s.Address, err))
@@ -62,6 +65,20 @@ func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request att
 	}
 	return grant, err
 }
+
+// earlyProver has begun to gather its evidence, so that the TPM works during the handshake.
+type earlyProver struct {
+	attest.Prover
+	evidence func() (json.RawMessage, error)
+}
+
+func identifyEarly(ctx context.Context, prover attest.Prover) earlyProver {
+	evidence := sync.OnceValues(func() (json.RawMessage, error) { return prover.Identify(ctx) })
+	go func() { _, _ = evidence() }() // Identify returns the result
+	return earlyProver{prover, evidence}
+}
+
+func (p earlyProver) Identify(context.Context) (json.RawMessage, error) { return p.evidence() }
 
 func (s *attestStream) run(ctx context.Context, prover attest.Prover, request attest.Request) (attest.Grant, error) {
 	grant, err := attest.Run(ctx, s, prover, request)
