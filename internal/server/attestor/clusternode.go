@@ -19,9 +19,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
-const (
-	maxNodeSize = 4 << 20
-)
+const maxNodeSize = 4 << 20
 
 // nodeFor returns the Node of that name. If there is none, it looks for a Node of
 // this instance under its other names: kubeadm on AWS names a Node after the hostname.

@@ -65,7 +65,7 @@ func (a *attestor) watchDatastore(ctx context.Context) {
 	}
 }
 
-// revokeDenied holds up no attestation if it fails, since the cluster may need SPIRE to start.
+// revokeDenied imports the cluster's revocations after a restore. A failure holds up no attestation, since the cluster may need SPIRE to start.
 func (a *attestor) revokeDenied(ctx context.Context, m *registry.Mirror, firstTry bool) error {
 	p := a.policy.Current()
 	err := fleet.RevokeDenied(ctx, a.registry, p)

@@ -9,13 +9,13 @@ import (
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
 
-// listPatience is the longest that the deny list delays a grant.
-const listPatience = 2 * time.Second
+// listTimeout is the longest that the deny list delays a grant.
+const listTimeout = 2 * time.Second
 
 // signedList returns the deny list for a grant, or "". No attestation fails for the lack of it.
-// All who ask at one time share one call, so a crowd costs no more than one host.
+// All who ask at one time share one call, so many hosts cost no more than one.
 func (a *attestor) signedList(ctx context.Context) string {
-	// It may lack revocations that the host's own list has, and would replace that list.
+	// A restored datastore's list may lack revocations that the host's own list has, and would replace that list.
 	if registry.Restored(a.root) {
 		return ""
 	}
@@ -31,7 +31,7 @@ func (a *attestor) signedList(ctx context.Context) string {
 		if !registry.Restored(a.root) {
 			return result.Val.(string)
 		}
-	case <-time.After(listPatience):
+	case <-time.After(listTimeout):
 	}
 	return ""
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/server/health"
 	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/metricsserver"
 )
 
 const (
@@ -75,7 +76,7 @@ func (a *attestor) watchHealth(ctx context.Context) {
 		// Until a node attests, the API server may not trust the root yet, and has nothing to guard.
 		if time.Now().After(nextAsk) && a.activity.AnyAttested() {
 			cluster = observer.AskCluster(ctx, facts)
-			if nextAsk = time.Now().Add(clusterRecheckInterval); facts.WithCluster(cluster).ClusterIsWell() {
+			if nextAsk = time.Now().Add(clusterRecheckInterval); facts.WithCluster(cluster).ClusterIsHealthy() {
 				nextAsk = time.Now().Add(clusterInterval)
 			}
 		}
@@ -159,7 +160,7 @@ var checkDesc = prometheus.NewDesc(metricsPrefix+"check", "1 for the present ver
 func (a *attestor) checkMetrics(out chan<- prometheus.Metric) {
 	for _, result := range a.health.current().Checks {
 		for _, verdict := range diagnosis.Verdicts() {
-			out <- prometheus.MustNewConstMetric(checkDesc, prometheus.GaugeValue, oneIf(verdict == result.Verdict), result.Code, string(verdict))
+			out <- prometheus.MustNewConstMetric(checkDesc, prometheus.GaugeValue, metricsserver.OneIf(verdict == result.Verdict), result.Code, string(verdict))
 		}
 	}
 }

@@ -3,20 +3,15 @@ package attestor
 import (
 	"context"
 	"encoding/hex"
-	"net/http"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/metricsserver"
 )
 
-const (
-	metricsPrefix = "spirelet_server_"
-	metricsRetry  = time.Minute
-)
+const metricsPrefix = "spirelet_server_"
 
 // The names and labels of metrics are stable. Their help is also docs/reference/metrics.md.
 type metrics struct {
@@ -65,20 +60,13 @@ func (a *attestor) bootMismatches(mode string, reportOnly bool) prometheus.Colle
 	}, func() float64 { return float64(a.activity.BootMismatches(a.policy.Current(), reportOnly)) })
 }
 
-func oneIf(set bool) float64 {
-	if set {
-		return 1
-	}
-	return 0
-}
-
 // serveMetrics keeps trying while the port is taken, since that must not stop attestations.
 func (a *attestor) serveMetrics(ctx context.Context) {
 	gauge := func(name, help string, value func() float64) prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricsPrefix + name, Help: help}, value)
 	}
 	flag := func(name, help string, set func() bool) prometheus.Collector {
-		return gauge(name, help, func() float64 { return oneIf(set()) })
+		return gauge(name, help, func() float64 { return metricsserver.OneIf(set()) })
 	}
 	collected := prometheus.NewRegistry()
 	collected.MustRegister(a.metrics.attestations, a.metrics.duration, a.metrics.unlogged,
@@ -103,14 +91,5 @@ func (a *attestor) serveMetrics(ctx context.Context) {
 			return float64(root.NotAfter.Unix())
 		}),
 	)
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(collected, promhttp.HandlerOpts{}))
-	server := &http.Server{Addr: a.metricsAddress, Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 5 * time.Minute}
-	context.AfterFunc(ctx, func() { _ = server.Close() })
-	for ctx.Err() == nil {
-		if err := server.ListenAndServe(); ctx.Err() == nil {
-			a.log.Warn("metrics are not served", "reason", err.Error())
-		}
-		retry.Sleep(ctx, metricsRetry)
-	}
+	metricsserver.Run(ctx, a.metricsAddress, collected, a.log.Warn)
 }

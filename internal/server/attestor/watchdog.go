@@ -32,28 +32,28 @@ func freezeLimits(l policy.Lifetimes, unit time.Duration) (silence, timeout time
 	return max(kill-timeout, minSilence), timeout
 }
 
-// pulse follows a counter that changes while a process lives.
-type pulse struct {
+// heartbeat follows a counter that changes while a process lives.
+type heartbeat struct {
 	count   int64
 	changed time.Time
 }
 
 // silence returns for how long the counter has had this value.
-func (p *pulse) silence(count int64, now time.Time) time.Duration {
+func (p *heartbeat) silence(count int64, now time.Time) time.Duration {
 	if count != p.count || p.changed.IsZero() {
 		p.count, p.changed = count, now
 	}
 	return now.Sub(p.changed)
 }
 
-// spireSigns counts SPIRE's answers, and the looks that found it at work. In a crowd
+// spireLiveness counts SPIRE's answers, and the checks that found it using CPU. Under load
 // an answer can wait behind thousands of handshakes, and a restart would only bring them all again.
-type spireSigns struct {
+type spireLiveness struct {
 	count atomic.Int64
 	cpu   time.Duration
 }
 
-func (s *spireSigns) look(cpu time.Duration) int64 {
+func (s *spireLiveness) look(cpu time.Duration) int64 {
 	if cpu-s.cpu >= busyCPU {
 		s.count.Add(1)
 	}
@@ -79,7 +79,7 @@ func (a *attestor) feedWatchdog(ctx context.Context) {
 		return
 	}
 	systemd.NotifyReady()
-	var signs spireSigns
+	var signs spireLiveness
 	a.spawn(func(ctx context.Context) {
 		for retry.Sleep(ctx, time.Second) {
 			if a.registry.Ping(ctx) == nil {
@@ -99,7 +99,7 @@ func (a *attestor) feedWatchdog(ctx context.Context) {
 	microseconds, _ := strconv.ParseInt(os.Getenv("WATCHDOG_USEC"), 10, 64) // zero without a watchdog
 	unit := time.Duration(microseconds) * time.Microsecond
 	inForce, logged := unit, ""
-	var spire, composer pulse
+	var spire, composer heartbeat
 	systemd.FeedWatchdog(ctx, func() bool {
 		limit, timeout := freezeLimits(*lifetimes.Load(), unit)
 		if timeout != inForce {

@@ -22,8 +22,8 @@ func TestAFrozenProcessIsKilledWithinAMinuteOrAQuarterOfTheLifetime(t *testing.T
 }
 
 func TestSPIREIsSilentOnlyWhileItNeitherAnswersNorWorks(t *testing.T) {
-	var signs spireSigns
-	var spire pulse
+	var signs spireLiveness
+	var spire heartbeat
 	var cpu time.Duration
 	now := time.Now()
 	minute := func(cpuEachSecond time.Duration, answers int64) (silence time.Duration) {

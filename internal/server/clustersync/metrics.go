@@ -4,19 +4,14 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"net/http"
 	"sync/atomic"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/protocol/denylist"
 	"github.com/spirelet/spirelet/internal/server/fleetapi"
+	"github.com/spirelet/spirelet/internal/server/metricsserver"
 )
-
-const metricsRetry = time.Minute
 
 // The names and labels of metrics are stable. Their help is also docs/reference/metrics.md.
 type metrics struct {
@@ -82,13 +77,6 @@ func sample[N int | int64 | float64](d *prometheus.Desc, value N, labels ...stri
 	return prometheus.MustNewConstMetric(d, prometheus.GaugeValue, float64(value), labels...)
 }
 
-func oneIf(set bool) float64 {
-	if set {
-		return 1
-	}
-	return 0
-}
-
 var (
 	driftDesc    = describe("drift", "1 for each object that is wrong now. The cause is not-restorable, as for RBAC, or contested.", "object", "cause")
 	deniedDesc   = describe("denied_machines", "Entries of the deny list.")
@@ -96,28 +84,18 @@ var (
 )
 
 func (m *metrics) showGuards(list denylist.List, drift map[string]driftCause) {
-	samples := []prometheus.Metric{sample(deniedDesc, len(list.Entries)), sample(enforcedDesc, oneIf(list.Enforce))}
+	samples := []prometheus.Metric{sample(deniedDesc, len(list.Entries)), sample(enforcedDesc, metricsserver.OneIf(list.Enforce))}
 	for object, cause := range drift {
 		samples = append(samples, sample(driftDesc, 1, object, string(cause)))
 	}
 	m.guards.show(samples)
 }
 
-// serve keeps trying while the port is taken, since that must not stop repairs.
 func (m *metrics) serve(ctx context.Context, address string, log *slog.Logger) {
 	if address == "" {
 		return
 	}
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{}))
-	server := &http.Server{Addr: address, Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 5 * time.Minute}
-	context.AfterFunc(ctx, func() { _ = server.Close() })
-	for ctx.Err() == nil {
-		if err := server.ListenAndServe(); ctx.Err() == nil {
-			log.Warn("metrics are not served", "reason", err.Error())
-		}
-		retry.Sleep(ctx, metricsRetry)
-	}
+	metricsserver.Run(ctx, address, m.registry, log.Warn)
 }
 
 var revocationsDesc = describe("revocations", "MachineRevocations by state.", "state")

@@ -16,6 +16,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/fleet"
 	"github.com/spirelet/spirelet/internal/server/fleetapi"
 	"github.com/spirelet/spirelet/internal/server/host"
+	"github.com/spirelet/spirelet/internal/server/metricsserver"
 	"github.com/spirelet/spirelet/internal/server/policy"
 	"github.com/spirelet/spirelet/internal/server/registry"
 )
@@ -132,7 +133,7 @@ func (t *term) repeat(ctx context.Context, task string, wake <-chan struct{}, pa
 		if ctx.Err() != nil {
 			return
 		}
-		t.metrics.taskHealthy.WithLabelValues(task).Set(oneIf(err == nil))
+		t.metrics.taskHealthy.WithLabelValues(task).Set(metricsserver.OneIf(err == nil))
 		if err != nil && err.Error() != failure {
 			failure = err.Error()
 			t.Log.Warn("a task fails", "task", task, "reason", failure)
