@@ -1,9 +1,11 @@
 package main
 
 import (
+	"bytes"
 	"context"
 	"os"
 	"regexp"
+	"slices"
 	"testing"
 	"time"
 
@@ -18,8 +20,21 @@ const (
 	shippedRound, releaseRound = time.Minute, 20 * time.Second
 )
 
-// cacheSettings are all that the first release's server.conf lacks.
-var cacheSettings = regexp.MustCompile(`(?s)experimental \{.*?\}`)
+// settings are how a server and its agents run. A poll of 0 is the shipped one.
+type settings struct {
+	label       string
+	config      []byte
+	env         []string
+	poll, round time.Duration
+}
+
+// ofRelease takes away what the first release lacked: the event cache, the options
+// that `run` adds to SQLite's path, the lower GOGC and the slow poll.
+func (s settings) ofRelease(root layout.Root) settings {
+	config := regexp.MustCompile(`(?s)experimental \{.*?\}`).ReplaceAll(s.config, nil)
+	config = bytes.Replace(config, []byte("${SPIRELET_DATABASE}"), []byte(root.Path(layout.ServerStateDir+"/spire/datastore.sqlite3")), 1)
+	return settings{"the release's settings", config, append(slices.Clone(s.env), "GOGC=100"), lifetime.QuickPoll, releaseRound}
+}
 
 func serverIdleCPU(ctx context.Context) (result, error) {
 	s, err := runAsTest[samples](ctx, idleRun)
@@ -33,28 +48,30 @@ func measureIdle(t *testing.T) (s samples) {
 		agents, err := loadgen.AttestAgents(ctx, f.nodes)
 		must(t, err)
 		sync, path := f.startSync(t), f.Root.Path(layout.ServerConfigFile)
-		shipped, err := os.ReadFile(path)
+		config, err := os.ReadFile(path)
 		must(t, err)
-		measure := func(label string, config []byte, poll, length time.Duration) (cores float64) {
+		shipped := settings{"the shipped settings", config, f.Env, 0, shippedRound}
+		measure := func(with settings) (cores float64) {
 			f.Stop()
-			must(t, os.WriteFile(path, config, 0o600))
+			f.Env = with.env
+			must(t, os.WriteFile(path, with.config, 0o600))
 			must(t, f.Start(ctx))
-			must(t, agents.Rest(ctx, poll, func() error {
+			must(t, agents.Rest(ctx, with.poll, func() error {
 				began, polls := time.Now(), agents.Polls()
-				each, err := cpuDuring(append(f.processes(), sync), func() error { time.Sleep(length); return nil })
+				each, err := cpuDuring(append(f.processes(), sync), func() error { time.Sleep(with.round); return nil })
 				for i := range each {
 					each[i] /= time.Since(began).Seconds()
 					cores += each[i]
 				}
 				progress("%s: %.3f cores for %.0f polls a second; SPIRE, its plugins and the sync: %.3f",
-					label, cores, float64(agents.Polls()-polls)/time.Since(began).Seconds(), each)
+					with.label, cores, float64(agents.Polls()-polls)/time.Since(began).Seconds(), each)
 				return err
 			}))
 			return cores
 		}
 		for range rounds {
-			s.Baselines = append(s.Baselines, measure("the release's settings", cacheSettings.ReplaceAll(shipped, nil), lifetime.QuickPoll, releaseRound))
-			s.Values = append(s.Values, measure("the shipped settings", shipped, 0, shippedRound))
+			s.Baselines = append(s.Baselines, measure(shipped.ofRelease(f.Root)))
+			s.Values = append(s.Values, measure(shipped))
 		}
 		return nil
 	}))
