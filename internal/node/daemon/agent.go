@@ -20,7 +20,7 @@ func (d *daemon) newAgentWatcher() *restart.Watcher {
 }
 
 func (d *daemon) probeAgent(ctx context.Context) restart.Need {
-	// A watcher probes twice, so this restarts the agent within a quarter of the lifetime, or a minute.
+	// A watcher probes twice before it restarts. With this timeout, a hung agent is restarted within a quarter of the lifetime, or a minute.
 	patience := min(max(d.granted().Lifetime(identity.KubeletClient)/16, 3*time.Second), 20*time.Second)
 	switch err := spireagent.Ping(ctx, d.Root, patience); {
 	case err == nil:
@@ -28,7 +28,7 @@ func (d *daemon) probeAgent(ctx context.Context) restart.Need {
 	case errors.Is(err, spireagent.ErrHung):
 		return restart.Need{Reason: err.Error()}
 	}
-	// It opens its socket only once it has attested, which may take any time.
+	// The agent opens its socket only once it has attested, which may take any time.
 	if pid, err := systemd.MainPID(ctx, layout.AgentUnit); err == nil && pid != 0 && isFrozen(pid) {
 		return restart.Need{Reason: "a signal has stopped its process"}
 	}
@@ -44,7 +44,7 @@ func (d *daemon) restartAgent(ctx context.Context) error {
 	return err
 }
 
-// isFrozen is false for a process that a debugger has stopped.
+// isFrozen reports whether a signal has stopped the process. A stop by a debugger does not count.
 func isFrozen(pid int) bool {
 	proc, err := procfs.NewProc(pid)
 	if err != nil {

@@ -185,7 +185,7 @@ func (d *daemon) loopConfig(ctx context.Context) (rotate.Config, error) {
 			})
 			d.metrics.Attested(time.Since(start), err)
 			d.authorizer.Offer(grant.DenyList)
-			grant.DenyList = "" // the loop keeps its grants
+			grant.DenyList = "" // the loop keeps its grants in memory, and the list is large
 			if err == nil {
 				_ = spireagent.EndPause(d.Root) // if this fails, the pause ends by itself
 			}

@@ -25,7 +25,7 @@ import (
 
 const (
 	folderTick = 5 * time.Second
-	// The wait before a restart doubles with each that follows the last within longestHoldOff.
+	// The wait before the daemon restarts itself doubles while restarts follow each other, up to longestHoldOff.
 	longestHoldOff  = 10 * time.Minute
 	handoverVersion = 1
 )
@@ -33,7 +33,7 @@ const (
 var (
 	// The daemon makes these, or systemd does for it.
 	ownPaths = []string{layout.StateDir, layout.RunDir, layout.StatusSocket}
-	// These are opened to the daemon if they exist at its start.
+	// systemd lets the daemon write these, if they exist at its start.
 	sharedFolders = []string{layout.ConfigDir, filepath.Dir(layout.KubeletKubeconfig)}
 	// rememberedFiles are what a new daemon could not make again by itself, or not while SPIRE is down.
 	rememberedFiles = []string{
@@ -104,7 +104,7 @@ func (f *folders) hold() (release func()) {
 	}
 }
 
-// remember keeps a file that is gone: rm deletes a folder's files before the folder.
+// remember reads rememberedFiles. It keeps the last content of a missing one, since rm deletes a folder's files before the folder.
 func (f *folders) remember() {
 	for _, path := range rememberedFiles {
 		if data, err := os.ReadFile(f.root.Path(path)); err == nil {

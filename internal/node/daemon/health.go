@@ -21,7 +21,7 @@ func (d *daemon) newMonitor() *health.Monitor {
 	return health.New(health.Config{
 		Root: d.Root, Log: d.Log,
 		Report:    func() status.Report { return d.loop.Report() },
-		Served:    d.servedLately,
+		Served:    d.servedCached,
 		KubeProxy: d.kubeProxyProbe(),
 		Cluster:   health.API{Connect: d.connect},
 	})
@@ -63,7 +63,7 @@ func (d *daemon) kubeProxyProbe() func(context.Context) error {
 
 // newAddressWatcher holds the kubelet to a granted address, once it has chosen another.
 func (d *daemon) newAddressWatcher() *restart.Watcher {
-	toHold := func(ctx context.Context) (netip.Addr, bool) {
+	toPin := func(ctx context.Context) (netip.Addr, bool) {
 		if !d.Config.Kubelet.Restart || !d.health.Has(status.CodeAddressNotGranted) {
 			return netip.Addr{}, false
 		}
@@ -73,23 +73,23 @@ func (d *daemon) newAddressWatcher() *restart.Watcher {
 		if errors.Join(pidErr, argsErr, localErr) != nil {
 			return netip.Addr{}, false
 		}
-		return kubelet.AddressToHold(d.Root, args, d.granted(), d.health.Address(), local)
+		return kubelet.AddressToPin(d.Root, args, d.granted(), d.health.Address(), local)
 	}
 	return &restart.Watcher{
 		Name: "the kubelet", Log: d.Log,
 		Probe: func(ctx context.Context) restart.Need {
-			if address, ok := toHold(ctx); ok {
+			if address, ok := toPin(ctx); ok {
 				return restart.Need{Reason: fmt.Sprintf("it reports an address that is not granted, and gets --node-ip=%s", address)}
 			}
-			// Only a Node that is in order ends the backoff.
+			// Unreachable keeps the watcher's backoff, until the kubelet runs and the Node has a granted address.
 			return restart.Need{Unreachable: d.health.Suspects(status.CodeAddressNotGranted) || d.health.Suspects(status.CodeKubeletDown)}
 		},
 		Restart: func(ctx context.Context) error {
-			address, ok := toHold(ctx)
+			address, ok := toPin(ctx)
 			if !ok {
 				return restart.ErrPostponed
 			}
-			if err := kubelet.HoldAddress(d.Root, d.granted(), address); err != nil {
+			if err := kubelet.PinAddress(d.Root, d.granted(), address); err != nil {
 				return err
 			}
 			return d.restartKubelet(ctx)

@@ -15,7 +15,7 @@ type handshake struct {
 	at    time.Time
 }
 
-// served makes a handshake. A decision to restart must not rest on an old one.
+// served returns the kubelet's chain from a new handshake. A decision to restart must not rest on an old one.
 func (d *daemon) served(ctx context.Context) ([]*x509.Certificate, error) {
 	chain, err := kubelet.ServedChain(ctx, d.Root, d.granted())
 	if err != nil {
@@ -26,8 +26,8 @@ func (d *daemon) served(ctx context.Context) ([]*x509.Certificate, error) {
 	return chain, nil
 }
 
-// servedLately spares the kubelet a second handshake in each tick.
-func (d *daemon) servedLately(ctx context.Context) ([]*x509.Certificate, error) {
+// servedCached is served, but reuses a handshake from the current tick.
+func (d *daemon) servedCached(ctx context.Context) ([]*x509.Certificate, error) {
 	if last := d.handshake.Load(); last != nil && time.Since(last.at) < health.Tick {
 		return last.chain, nil
 	}

@@ -20,7 +20,7 @@ type watchdog struct {
 	timeout time.Duration
 }
 
-// follow sets the time so that a restart is over within a quarter of the lifetime, or a minute.
+// follow records a round of the loop, and sets the timeout so that a restart is over within a quarter of the lifetime, or a minute.
 func (w *watchdog) follow(granted state.State) {
 	w.lastRound.Store(new(time.Now()))
 	const restartTime = 5 * time.Second

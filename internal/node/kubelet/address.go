@@ -14,10 +14,10 @@ import (
 	"github.com/spirelet/spirelet/internal/node/state"
 )
 
-// AddressToHold returns the --node-ip for a kubelet whose Node reports an address that is not granted. args is the
+// AddressToPin returns the --node-ip for a kubelet whose Node reports an address that is not granted. args is the
 // kubelet's command line. It returns false if the machine has no granted address of that family, if the operator or a
 // cloud's controller chooses the address, or if the drop-in cannot pass one.
-func AddressToHold(root layout.Root, args []string, granted state.State, reported netip.Addr, local []netip.Addr) (netip.Addr, bool) {
+func AddressToPin(root layout.Root, args []string, granted state.State, reported netip.Addr, local []netip.Addr) (netip.Addr, bool) {
 	dropIn, _ := os.ReadFile(root.Path(layout.KubeletDropIn))
 	held, _ := os.ReadFile(root.Path(layout.KubeletAddressFile))
 	given, _ := process.Flag(args, "node-ip")
@@ -35,8 +35,8 @@ func AddressToHold(root layout.Root, args []string, granted state.State, reporte
 	return address, address.String() != given
 }
 
-// HoldAddress makes the kubelet report address from its next start.
-func HoldAddress(root layout.Root, granted state.State, address netip.Addr) error {
+// PinAddress makes the kubelet report address from its next start.
+func PinAddress(root layout.Root, granted state.State, address netip.Addr) error {
 	variable, args := argsVariable, ourArgs
 	if dropIn, _ := os.ReadFile(root.Path(layout.KubeletDropIn)); bytes.Contains(dropIn, []byte(appendedVariable)) {
 		variable, args = appendedVariable, appendedArgs

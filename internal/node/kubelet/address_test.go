@@ -17,7 +17,7 @@ func TestTheKubeletIsHeldOnlyToAGrantedAddressThatNobodyElseHasChosen(t *testing
 	old, own, other := netip.MustParseAddr("10.0.0.1"), netip.MustParseAddr("10.0.0.2"), netip.MustParseAddr("10.9.9.9")
 	granted := state.State{Grant: attest.Grant{Addresses: []netip.Addr{old, own}}}
 	write(t, root, layout.KubeletDropIn, kubelet.RenderDropIn(false))
-	if err := kubelet.HoldAddress(root, granted, old); err != nil {
+	if err := kubelet.PinAddress(root, granted, old); err != nil {
 		t.Fatal(err)
 	}
 	held, _ := os.ReadFile(root.Path(layout.KubeletAddressFile))
@@ -27,11 +27,11 @@ func TestTheKubeletIsHeldOnlyToAGrantedAddressThatNobodyElseHasChosen(t *testing
 	for flags, want := range map[string]bool{
 		"": true, "--node-ip=10.0.0.1": true, "--node-ip=10.0.0.1 --node-ip=10.9.9.9": false, "--node-ip=10.0.0.2": false, "--cloud-provider=external": false,
 	} {
-		if got, ok := kubelet.AddressToHold(root, strings.Fields(flags), granted, other, []netip.Addr{other, own}); ok != want || ok && got != own {
+		if got, ok := kubelet.AddressToPin(root, strings.Fields(flags), granted, other, []netip.Addr{other, own}); ok != want || ok && got != own {
 			t.Errorf("with %q: %s, %t", flags, got, ok)
 		}
 	}
-	if got, ok := kubelet.AddressToHold(root, nil, granted, other, []netip.Addr{other}); ok {
+	if got, ok := kubelet.AddressToPin(root, nil, granted, other, []netip.Addr{other}); ok {
 		t.Errorf("with no granted address on the machine: %s", got)
 	}
 }
@@ -51,7 +51,7 @@ func TestTheKubeletIsNeverMovedToTheOtherFamily(t *testing.T) {
 		"a temporary IPv6 address": {reported: new6, local: []netip.Addr{v4, v6, new6}, want: v6},
 		"a second IPv4 address":    {reported: new4, local: []netip.Addr{v4, v6, new4}, want: v4},
 	} {
-		if got, ok := kubelet.AddressToHold(root, nil, granted, tc.reported, tc.local); got != tc.want || ok != tc.want.IsValid() {
+		if got, ok := kubelet.AddressToPin(root, nil, granted, tc.reported, tc.local); got != tc.want || ok != tc.want.IsValid() {
 			t.Errorf("%s: it is held to %s: %t", name, got, ok)
 		}
 	}

@@ -92,7 +92,7 @@ func TestTheDropInChangesCredentialsAndNothingElse(t *testing.T) {
 			if changed, err := kubelet.WriteDropIn(root, true); changed || err != nil {
 				t.Errorf("a second join: changed %t, %v", changed, err)
 			}
-			if err := kubelet.HoldAddress(root, state.State{}, netip.MustParseAddr("10.0.0.1")); err != nil {
+			if err := kubelet.PinAddress(root, state.State{}, netip.MustParseAddr("10.0.0.1")); err != nil {
 				t.Fatal(err)
 			}
 			if args = commandLine(t, root); kubelet.CheckFlags(args) != nil || !slices.Contains(args, "--node-ip=10.0.0.1") || !strings.Contains(strings.Join(args, " "), c.keeps) {

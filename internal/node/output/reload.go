@@ -44,7 +44,7 @@ func (w *worker) keepReloaded(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		if errors.Is(err, restart.ErrPostponed) { // no failure: whoever holds it back reports that
+		if errors.Is(err, restart.ErrPostponed) { // not a failure: controlplane.Member reports the wait
 			w.record(&w.reloadProblem, status.CodeReloadFailed, nil)
 			again = time.After(tick)
 			continue

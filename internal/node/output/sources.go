@@ -21,7 +21,7 @@ type sources struct {
 	stale error
 }
 
-// readCopy publishes whatever the file holds, so another user's link must not choose the file.
+// readCopy follows no link that another user could have placed, because whatever the file holds is published.
 func (s *sources) readCopy(path string) ([]byte, error) {
 	data, err := safedir.ReadFile(s.root, path)
 	return s.keep(path, data, err, nonEmpty)

@@ -76,7 +76,7 @@ func (a *agent) receive(update workload.Update, now time.Time) (changed []identi
 	return changed
 }
 
-// newer prefers the SVID with a machine group among those of one second.
+// newer reports whether a was issued after b. Of two issued in the same second, the one with a machine group is newer.
 func newer(a, b *workload.Credential) bool {
 	order := a.Leaf().NotBefore.Compare(b.Leaf().NotBefore)
 	return order > 0 || order == 0 && machineGroup(a) != "" && machineGroup(b) == ""
@@ -99,7 +99,7 @@ func (a *agent) restartStuck(ctx context.Context, message string) {
 	}
 }
 
-// renewing ends the backoff of restartStuck.
+// renewing records that the agent renews again, which ends the backoff of restartStuck.
 func (a *agent) renewing() {
 	a.stuckWaits.Reset()
 	a.stuckUntil, a.wasOverdue = time.Time{}, false

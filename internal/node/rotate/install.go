@@ -97,7 +97,7 @@ func (in *installer) finish(t trial) {
 	}
 }
 
-// refusalCode tells a denial apart, because a join waits for that to end: the SVID with the machine group may be on its way.
+// refusalCode gives a denial by the deny list its own code. A join waits for such a denial to end, since an SVID with the machine group may follow.
 func refusalCode(answer error) string {
 	if errors.Is(answer, kubeapi.ErrDenied) {
 		return status.CodeAPIDenied

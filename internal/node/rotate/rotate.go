@@ -191,18 +191,18 @@ func (l *Loop) unstickAgent(ctx context.Context, afterOutage bool) {
 	now, serverTime := time.Now(), l.grants.latest.Time
 	switch {
 	case !serverTime.IsZero() && l.installer.datedAfter(serverTime) && l.installer.datedAfter(now):
-		// The agent would keep them until half their lifetime is over, counted from that date.
+		// The agent would keep these SVIDs until half their lifetime is over, counted from their future start.
 		l.agent.restartStuck(ctx, "restarting the SPIRE agent, whose SVIDs are from a time when the server's clock was ahead")
 	case !slices.ContainsFunc(l.installer.overdue(now), l.installer.isCurrent):
 		l.agent.renewing()
 	case afterOutage:
-		// It has backed off by half the outage, up to eight minutes, which is more than a short-lived certificate has left.
+		// The agent has backed off by half the outage, up to eight minutes, which is more than a short-lived certificate has left.
 		l.agent.renewing()
 		l.agent.restartStuck(ctx, "restarting the SPIRE agent, which has not renewed since an outage")
 	case l.agent.wasOverdue:
 		l.agent.restartStuck(ctx, "restarting the SPIRE agent, which does not renew")
 	default:
-		l.agent.wasOverdue = true // after a suspend, it may be about to
+		l.agent.wasOverdue = true // after a suspend the agent may be about to renew, so wait for one more check
 	}
 }
 

@@ -171,7 +171,7 @@ func (s *Schedule) EndRound(now time.Time, unfinished bool, timeLeft time.Durati
 	}
 	s.retries.Max = max(min(timeLeft/10, relaxedRetry), urgentRetry)
 	s.nextRound = now.Add(s.retries.NextBackOff())
-	// An SVID that is not valid yet is unfinished work too, and its own pace must not add to the backoff.
+	// An SVID that is not valid yet counts as unfinished work. The backoff must not delay the check at clockCheckAt.
 	if !s.lastFailed && s.clockCheckAt.After(now) && s.clockCheckAt.Before(s.nextRound) {
 		s.nextRound = s.clockCheckAt
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
-// leaveTime is how long after a node has said that it leaves its agent may still attest.
+// leaveTime is how long a node's agent may still attest after the node has said that it leaves.
 const leaveTime = time.Minute
 
 // WithEnrolment adds to an admission all that the deny list needs: the machine group on
@@ -40,7 +40,7 @@ func (d Decision) WithEnrolment(state *registry.State, c Candidate, now time.Tim
 	for _, holder := range d.Displace {
 		d.Deny = append(d.Deny, state.Dormant(holder, d.Node, now))
 	}
-	// Only once the name is this machine's, or the earlier holder could get a new enrolment under it.
+	// Deny the earlier holder only once the name is this machine's. Before that, it could get a new enrolment under the name.
 	if len(d.Displace) == 0 && state.MachineOf(d.Node) == c.Machine {
 		replaced, rules := Succeed(state, d.Node, c.Machine)
 		d.Deny, d.Kubeadm = append(d.Deny, replaced...), rules
@@ -51,7 +51,7 @@ func (d Decision) WithEnrolment(state *registry.State, c Candidate, now time.Tim
 	return d.stamp(state, c, byName != nil, now)
 }
 
-// Succeed returns what ends the certificates that other machines had under a name, which is now successor's.
+// Succeed returns the denials and rules that end other machines' certificates under a name, which is now successor's.
 func Succeed(state *registry.State, name string, successor identity.Machine) (replaced []registry.Denial, rules []registry.Kubeadm) {
 	for _, denial := range state.Denials() {
 		if denial.Node == name && denial.Reason == registry.Dormant && denial.Machine != successor {

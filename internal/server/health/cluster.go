@@ -73,8 +73,8 @@ func (f Facts) WithCluster(c Cluster) Facts {
 	return f
 }
 
-// ClusterIsWell reports whether the API server's answers showed no fault.
-func (f Facts) ClusterIsWell() bool {
+// ClusterIsHealthy reports whether the API server's answers showed no fault.
+func (f Facts) ClusterIsHealthy() bool {
 	faulty := slices.ContainsFunc(f.Report().Checks, func(r diagnosis.Result) bool {
 		return r.Verdict != diagnosis.OK && slices.Contains([]string{"admission-policy", "sync", "deny-list", "token-lifetime", "node-restriction"}, r.Code)
 	})

@@ -90,7 +90,7 @@ func (r *Registry) finish(ctx context.Context, wanted []*types.Entry, results []
 		case !ours, !isUnfinished(stored):
 		case node.Role.IsBuiltIn():
 			builtIn = append(builtIn, &types.Entry{Id: want.GetId(), Selectors: encodeSelectors(daemonSelectors)})
-		// The agent has a certificate for the draft already. That of another definition must not go to these selectors.
+		// The agent has a certificate for the draft already. If that is of another definition, it must not go to these selectors.
 		case FindStamp(stored.GetDnsNames()) == FindStamp(want.GetDnsNames()):
 			named, finished = append(named, want), append(finished, decodeEntry(node, want))
 		}

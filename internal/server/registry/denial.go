@@ -31,7 +31,7 @@ const (
 	longestDenial = 8 * 24 * time.Hour
 )
 
-// Denial is about the certificates of one enrolment. An enrolment has at most one for each reason.
+// Denial records why and until when the certificates of one enrolment are refused. An enrolment has at most one for each reason.
 type Denial struct {
 	Enrolment string
 	Reason    denylist.Reason

@@ -31,7 +31,7 @@ const (
 	KubeadmLeft KubeadmRule = "left"
 )
 
-// Kubeadm is a name's rule. One that may have been an exception is never deleted, or an older copy could bring that back.
+// Kubeadm is a name's rule. A rule that may have been an exception is never deleted, or an older copy of the records could bring the exception back.
 type Kubeadm struct {
 	Node string
 	Rule KubeadmRule

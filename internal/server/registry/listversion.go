@@ -69,7 +69,7 @@ func (r *Registry) AddListVersion(ctx context.Context, v ListVersion) error {
 	return r.delete(ctx, older...)
 }
 
-// outdateList follows each write that changes the deny list, and takes that write's error.
+// outdateList must follow each write that changes the deny list. It returns that write's err, if there is one.
 // It lets those who poll ListVersion know that they must read the records again.
 func (r *Registry) outdateList(ctx context.Context, err error) error {
 	if err != nil {

@@ -31,7 +31,7 @@ const (
 	lockRetry   = 20 * time.Millisecond
 )
 
-// ErrNotSaved means that the datastore is well, but the Mirror's copy on disk may be out of date.
+// ErrNotSaved means that the datastore works, but the Mirror's copy on disk may be out of date.
 var ErrNotSaved = errors.New("the copy of the records was not saved")
 
 // Mirror keeps a Snapshot of the records on this server's own disk. It merges
@@ -117,7 +117,7 @@ func (m *Mirror) Sync(ctx context.Context) (repaired bool, err error) {
 	return repaired, nil
 }
 
-// Restored is the function Restored, and also works on a disk that cannot be written.
+// Restored is like the package's Restored, but also works on a disk that cannot be written.
 func (m *Mirror) Restored() bool { return m.restored || Restored(m.root) }
 
 // ForgetRestore ends Restored.

@@ -151,8 +151,9 @@ func (s *State) decode(domain spiffeid.TrustDomain, stored *types.Entry) {
 	}
 	machineOf := func(recordKind string) (identity.Machine, bool) {
 		key, ok := keyOf(recordKind)
-		kind, machineID, _ := strings.Cut(key, "/")
-		return identity.Machine{Kind: kind, ID: machineID, HostKey: body.HostKey}, ok
+		machine := identity.ParseMachine(key)
+		machine.HostKey = body.HostKey
+		return machine, ok
 	}
 	if machine, ok := machineOf(tombstoneKind); ok {
 		s.Tombstones[machine] = Tombstone{machine, body.Node, body.Time}
