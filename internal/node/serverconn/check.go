@@ -55,6 +55,8 @@ func (s Server) checkOnce(ctx context.Context, prover attest.Prover, request att
 	}
 	defer conn.Close()
 	prover = identifyEarly(ctx, prover)
+	// A command may exit after a failure, and /dev/tpm0 keeps the keys of a program that ends in the middle of a call.
+	defer func() { _, _ = prover.Identify(ctx) }()
 	call, err := agentv1.NewAgentClient(conn).AttestAgent(ctx)
 	if err != nil {
 		return attest.Grant{}, explain(serverError(s.Address, err))

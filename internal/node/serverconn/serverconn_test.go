@@ -111,6 +111,28 @@ func TestAGrantCountsOnlyIfSPIREConcludesTheAttestation(t *testing.T) {
 	}
 }
 
+// slowProver takes as long as a chip does to load its keys.
+type slowProver struct {
+	emptyProver
+	finished atomic.Bool
+}
+
+func (p *slowProver) Identify(ctx context.Context) (json.RawMessage, error) {
+	time.Sleep(300 * time.Millisecond)
+	p.finished.Store(true)
+	return p.emptyProver.Identify(ctx)
+}
+
+// A command exits after a failed check, and /dev/tpm0 would keep its keys in the chip's few slots until a reboot.
+func TestAFailedCheckLeavesNoWorkRunningInTheTPM(t *testing.T) {
+	p := startFake(t, svidtest.NewCA(t).Issue(identity.ServerID(svidtest.Domain), time.Hour), nil)
+	prover := new(slowProver)
+	_, err := serverconn.Server{Address: p.address, Bundle: svidtest.NewCA(t).Bundle()}.Check(t.Context(), prover, "")
+	if finished := prover.finished.Load(); err == nil || !finished {
+		t.Errorf("the check returned %v, and the TPM had finished: %t", err, finished)
+	}
+}
+
 func TestOnlyAFaultWithTheBusyMarkerIsABusyError(t *testing.T) {
 	ca := svidtest.NewCA(t)
 	p := startFake(t, ca.Issue(identity.ServerID(svidtest.Domain), time.Hour), nil)
