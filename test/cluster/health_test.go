@@ -87,6 +87,7 @@ func TestANodeReadsAndWritesItsHealthWithTheKubeletsRightsAlone(t *testing.T) {
 	shows(conditions, layout.ReadyCondition)
 	shows("describe node node1", "NotEnrolled", "an unknown TPM (not-enrolled); hint: enrol it", "SpireletNotReady")
 	shows("get events --field-selector source=spirelet", "Warning", "node/node1")
+	shows("events --for node/node1", "SpireletNotReady")
 
 	own, _, err := api.Connect()
 	check(err)

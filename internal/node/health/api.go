@@ -151,9 +151,10 @@ type event struct {
 		GenerateName string `json:"generateName"`
 	} `json:"metadata"`
 	Object struct {
-		Kind string `json:"kind"`
-		Name string `json:"name"`
-		UID  string `json:"uid"`
+		APIVersion string `json:"apiVersion"`
+		Kind       string `json:"kind"`
+		Name       string `json:"name"`
+		UID        string `json:"uid"`
 	} `json:"involvedObject"`
 	Source struct {
 		Component string `json:"component"`
@@ -173,7 +174,8 @@ func newEvent(node string, condition Condition) event {
 		e.Type, e.Reason = "Warning", "SpireletNotReady"
 	}
 	e.Metadata.GenerateName = "spirelet-"
-	e.Object.Kind, e.Object.Name, e.Object.UID = "Node", node, node // the kubelet's events have the name as the UID too
+	// `kubectl events --for` selects by the API version, and `kubectl describe node` accepts the name as the UID.
+	e.Object.APIVersion, e.Object.Kind, e.Object.Name, e.Object.UID = "v1", "Node", node, node
 	e.Source.Component, e.Source.Host = "spirelet", node
 	return e
 }
