@@ -44,6 +44,7 @@ func TestRepairs(t *testing.T) {
 		lab.Node(3): {
 			{"the kubelet is held to a granted address", testHeldAddress},
 			{"an address of the operator's gets its enroll line", testAddressNotGranted},
+			{"an address that the machine loses is named", testLostAddress},
 		},
 		lab.Node(4): {
 			{"the condition is false before the certificate expires, and doctor says why after", testExpiry},
@@ -233,6 +234,14 @@ func testAddressNotGranted(t *testing.T, node lab.Host) {
 	line := regexp.MustCompile(`spirelet-server enroll .*`).FindString(awaitProblem(t, node, time.Minute+health.Tick, status.CodeAddressNotGranted).Remedy)
 	must(t, holds(line, strayAddress))
 	sh(t, cp, line)
+	awaitHealthy(t, node, time.Minute)
+}
+
+// testLostAddress follows testAddressNotGranted, which leaves the kubelet on strayAddress.
+func testLostAddress(t *testing.T, node lab.Host) {
+	sh(t, node, fmt.Sprintf("ip address delete %s/32 dev $(ip -o -4 address show to %[1]s | awk '{print $2}')", strayAddress))
+	must(t, holds(awaitProblem(t, node, time.Minute, status.CodeAddressNotGranted).Message, strayAddress, "no longer has"))
+	addStrayAddress(t, node)
 	awaitHealthy(t, node, time.Minute)
 }
 

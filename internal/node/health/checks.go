@@ -27,6 +27,7 @@ var checks = []struct {
 	{"certificate", 0, checkAccepted, false},
 	{"API server", outageGrace, checkReachable, false},
 	{"Node", restartGrace, checkNode, true},
+	{"address", restartGrace, checkAddress, false},
 	{"kube-proxy", restartGrace, checkKubeProxy, false},
 }
 
@@ -69,7 +70,7 @@ func checkNode(o observation) status.Problem {
 	case o.apiErr != nil:
 	case o.node.Silent:
 		return status.NewProblem(status.CodeKubeletDown, "the kubelet runs, but has stopped posting the Node's status")
-	case o.node.Address.IsValid() && !slices.Contains(o.granted.Addresses, o.node.Address):
+	case o.node.Address.IsValid() && !o.addressLost && !slices.Contains(o.granted.Addresses, o.node.Address):
 		return addressProblem(o.granted.Node, o.node.Address, o.granted.Addresses, o.granted.ProviderID != "")
 	}
 	return status.Problem{}
@@ -81,6 +82,16 @@ func addressProblem(node string, reported netip.Addr, granted []netip.Addr, inCl
 	if !inCloud {
 		problem.Remedy = fmt.Sprintf("if that is the node's address now, run on the server: spirelet-server enroll %s --address %s --replace", node, reported)
 	}
+	return problem
+}
+
+func checkAddress(o observation) status.Problem {
+	if !o.addressLost {
+		return status.Problem{}
+	}
+	problem := status.NewProblem(status.CodeAddressNotGranted,
+		fmt.Sprintf("the Node's address is %s, which this machine no longer has, so `kubectl logs` and `exec` fail", o.node.Address))
+	problem.Remedy = "give the machine that address again, or give the kubelet --node-ip with one that the machine has"
 	return problem
 }
 

@@ -22,6 +22,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/sink"
 	"github.com/spirelet/spirelet/internal/node/status"
+	"github.com/spirelet/spirelet/internal/testkit/processtest"
 	"github.com/spirelet/spirelet/internal/testkit/svidtest"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
@@ -167,6 +168,33 @@ func TestEachFaultIsNamedInTimeAndAlone(t *testing.T) {
 				}
 				if got := w.monitor.Address(); got != w.node.Address {
 					t.Errorf("it takes the Node's address to be %s", got)
+				}
+			})
+		})
+	}
+}
+
+// A kubelet whose --node-ip is no longer on the machine only logs that, and its Node keeps the address.
+func TestAnAddressThatTheMachineHasLostIsNamed(t *testing.T) {
+	const lost, local = "198.51.100.7", "127.0.0.1"
+	for name, tc := range map[string]struct {
+		reported, granted, flag string
+		ready                   bool
+	}{
+		"it is granted":                    {lost, lost, "--node-ip=" + lost, false},
+		"the grant has followed the lease": {lost, local, "--node-ip=" + lost, false},
+		"the machine has it":               {local, local, "--node-ip=" + local, true},
+		"a cloud routes it to the machine": {lost, lost, "--cloud-provider=external", true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(w *world) {
+				w.node.Address, w.report.State.Addresses = netip.MustParseAddr(tc.reported), []netip.Addr{netip.MustParseAddr(tc.granted)}
+				w.start()
+				processtest.Start(w.t, w.root, processtest.Process{Args: []string{"kubelet", "--kubeconfig=k", tc.flag}})
+				w.pass(45 * time.Second)
+				s := w.status()
+				if s.Ready != tc.ready || !s.Ready && (len(s.Problems) != 1 || !strings.Contains(s.Problems[0].Message, "no longer has")) {
+					t.Errorf("got %+v", s.Problems)
 				}
 			})
 		})

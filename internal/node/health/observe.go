@@ -29,6 +29,7 @@ type observation struct {
 	joined, reset       bool
 	confErr, kubeletErr error
 	servesExpired       bool
+	addressLost         bool
 	proxyErr            error
 	cluster
 }
@@ -64,6 +65,7 @@ func (m *Monitor) observe(ctx context.Context) observation {
 			o.proxyErr = m.cfg.KubeProxy(ctx)
 		}
 		m.ask(ctx, report, errors.Is(o.proxyErr, ErrNoKubeProxy))
+		o.addressLost = o.kubeletRuns() && m.apiErr == nil && !m.node.Silent && kubelet.AddressLost(root, m.node.Address)
 	}
 	o.now, o.cluster = time.Now(), m.cluster
 	return o

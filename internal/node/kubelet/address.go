@@ -3,6 +3,7 @@ package kubelet
 import (
 	"bytes"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"slices"
@@ -13,6 +14,21 @@ import (
 	"github.com/spirelet/spirelet/internal/node/process"
 	"github.com/spirelet/spirelet/internal/node/state"
 )
+
+// AddressLost reports whether the machine no longer has the address that its Node reports. A kubelet with --node-ip
+// only logs that, and leaves the address on the Node. A cloud's controller may report one that is on no interface.
+func AddressLost(root layout.Root, reported netip.Addr) bool {
+	local, err := net.InterfaceAddrs() // one request to the kernel, however many pods have an interface
+	if err != nil || !reported.IsValid() || slices.ContainsFunc(local, func(a net.Addr) bool {
+		network, ok := a.(*net.IPNet)
+		return ok && network.IP.Equal(reported.AsSlice())
+	}) {
+		return false
+	}
+	p, runs := Running(root)
+	cloud, _ := process.Flag(p.Args, "cloud-provider")
+	return runs && cloud == ""
+}
 
 // AddressToPin returns the --node-ip for a kubelet whose Node reports an address that is not granted. args is the
 // kubelet's command line. It returns false if the machine has no granted address of that family, if the operator or a
