@@ -38,6 +38,8 @@ type Grant struct {
 	Time time.Time `json:"time,omitzero"`
 	// MachineGroup is a further group of the node's client certificates, by which the cluster can deny this machine alone.
 	MachineGroup string `json:"machineGroup,omitempty"`
+	// PollSeconds is how often the server wants the node's SPIRE agent to poll. It grows with the fleet.
+	PollSeconds int64 `json:"pollSeconds,omitempty"`
 	// Taints are those with which the kubelet registers.
 	Taints []Taint `json:"taints,omitempty"`
 	// ControlPlane is set if the policy lets the machine be a control-plane host.

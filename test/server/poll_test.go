@@ -13,12 +13,14 @@ import (
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
 
-// The bound is one poll of at most 50 s. This test shows that no change needs more than one, and logs the times.
+// This test shows that no change needs more than one poll, and logs the times.
 func TestOneSlowPollBringsEachKindOfChange(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Start(t)
 	m, node := enrolled(t, server, "n1", "10.0.0.1"), &site{Server: server, t: t}
-	must(t, nodestate.State{Grant: m.granted().Grant}.Save(server.Root))
+	grant := m.granted().Grant
+	grant.PollSeconds = 30
+	must(t, nodestate.State{Grant: grant}.Save(server.Root))
 	node.startNodeAgent(m)
 	await := func(text string, times int) {
 		t.Helper()
@@ -29,7 +31,7 @@ func TestOneSlowPollBringsEachKindOfChange(t *testing.T) {
 	await("Creating X509-SVID", 3)
 	conf, err := os.ReadFile(server.Root.Path(layout.AgentDir + "/agent.conf"))
 	must(t, err)
-	contains(t, string(conf), `sync_interval = "45s"`)
+	contains(t, string(conf), `sync_interval = "30s"`)
 
 	// The first poll after a start is a quick one.
 	writePolicy(t, server, strings.Replace(readPolicy(t, server), "serving: 7d", "serving: 6d", 1))

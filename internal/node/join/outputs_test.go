@@ -44,15 +44,15 @@ func TestApplyWaitsOnePollMoreForAnIdentityThatTheNodeLacks(t *testing.T) {
 		granted, stored bool
 		want            time.Duration
 	}{
-		"a new identity":          {false, false, lifetime.SlowPoll},
-		"one that is granted":     {true, false, lifetime.SlowPoll},
-		"one that was withdrawn":  {false, true, lifetime.SlowPoll},
+		"a new identity":          {false, false, lifetime.SlowestPoll},
+		"one that is granted":     {true, false, lifetime.SlowestPoll},
+		"one that was withdrawn":  {false, true, lifetime.SlowestPoll},
 		"one that the node holds": {true, true, 0},
 	} {
 		root := hostWithOutputs(t, "app: {pem: /srv/app/a.pem}").root
 		settings, err := config.LoadPartial(root.Path(layout.ConfigFile))
 		must(t, err)
-		grant := attest.Grant{Node: "n1", Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 86400}}}
+		grant := attest.Grant{Node: "n1", PollSeconds: 120, Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 86400}}}
 		if c.granted {
 			grant.Roles = append(grant.Roles, attest.Role{Name: "app", User: "app", LifetimeSeconds: 86400})
 		}

@@ -123,7 +123,7 @@ func checkGranted(granted state.State, role identity.Role) error {
 			"take its selectors out of the server's policy, or use another identity")
 	}
 	return hint.Wrap(fmt.Errorf("the identity %s is not granted to this node, which has %v", role, append(granted.Needed(), granted.Named()...)),
-		"fix the name in %s, or grant the identity in the server's policy and run `spirelet-server policy apply`; a new grant takes up to 50 s to arrive", layout.ConfigFile)
+		"fix the name in %s, or grant the identity in the server's policy and run `spirelet-server policy apply`; the agent looks for new grants every %s", layout.ConfigFile, granted.PollInterval())
 }
 
 func renderKubeconfig(output config.Output, item config.Item, granted state.State, credential *workload.Credential, ca []byte) ([]byte, error) {

@@ -109,7 +109,7 @@ func (a *agent) renewing() {
 // otherwise poll and renew on the old schedule, and the node would survive shorter outages than promised.
 func (a *agent) followLifetime(ctx context.Context, granted state.State) {
 	target, poll := granted.AvailabilityTarget(), granted.PollInterval()
-	if (target != a.target || poll != a.poll) && a.restart(ctx, "restarting the SPIRE agent for a new lifetime", "availabilityTarget", target, "pollInterval", poll) {
+	if (target != a.target || poll != a.poll) && a.restart(ctx, "restarting the SPIRE agent for a new lifetime or poll interval", "availabilityTarget", target, "pollInterval", poll) {
 		a.target, a.poll = target, poll
 	}
 }

@@ -86,9 +86,24 @@ func TestTheAgentIsRestartedOnceForANewLifetime(t *testing.T) {
 	})
 }
 
+func TestTheAgentIsRestartedOnceWhenTheFleetNeedsASlowerPoll(t *testing.T) {
+	running(t, func(w *world, _ byRole) {
+		before := w.restarts
+		for i, seconds := range []int64{5, 30, 30} {
+			w.set(func() { w.grant.PollSeconds = seconds })
+			w.offerNew(client)
+			if got := w.restarts - before; got != min(i, 1) {
+				t.Errorf("%d restarts after grant %d, of %d s", got, i, seconds)
+			}
+		}
+	})
+}
+
 func TestTheAgentIsRestartedOnceForARoleThatNeedsAQuickPoll(t *testing.T) {
 	for _, role := range []attest.Role{{Name: "brief", User: "brief", LifetimeSeconds: 30}, {Name: "direct", User: "direct", LifetimeSeconds: 86400, Direct: true}} {
 		running(t, func(w *world, _ byRole) {
+			w.set(func() { w.grant.PollSeconds = 30 })
+			w.offerNew(client)
 			before := w.restarts
 			w.set(func() { w.grant.Roles = append(w.grant.Roles, role) })
 			w.offerNew(client)

@@ -40,7 +40,7 @@ type Config struct {
 	AgentRetrying func() bool
 	// AddressNotGranted reports whether the Node has an address that the grant lacks.
 	AddressNotGranted func() bool
-	// RestartAgent restarts the node's SPIRE agent, for a new lifetime or because it is stuck.
+	// RestartAgent restarts the node's SPIRE agent, for new settings or because it is stuck.
 	RestartAgent func(ctx context.Context) error
 	// AfterRound is called after each round of the loop.
 	AfterRound func()

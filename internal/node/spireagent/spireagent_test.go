@@ -27,7 +27,7 @@ func TestEachStartHasAnEmptyFolderAndKeepsKeysInMemory(t *testing.T) {
 	root := layout.Root(t.TempDir())
 	cached := filepath.Join(root.Path(layout.AgentDir), "data", "agent-data.json")
 	must(t, errors.Join(os.MkdirAll(filepath.Dir(cached), 0o700), os.WriteFile(cached, nil, 0o600)))
-	must(t, state.State{Grant: attest.Grant{Node: "node1", Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 4 * 86400}}}}.Save(root))
+	must(t, state.State{Grant: attest.Grant{Node: "node1", PollSeconds: 30, Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 4 * 86400}}}}.Save(root))
 	cfg := config.Default()
 	cfg.TrustDomain, cfg.Server = svidtest.Domain, "[fd00::1]:8081"
 
@@ -38,7 +38,7 @@ func TestEachStartHasAnEmptyFolderAndKeepsKeysInMemory(t *testing.T) {
 	}
 	text, err := os.ReadFile(path)
 	must(t, err)
-	for _, want := range []string{`KeyManager "memory"`, `availability_target = "72h0m0s"`, `sync_interval = "45s"`, `= "fd00::1"`, `= "/opt/a \"b\"/spirelet"`, "trust_bundle_path"} {
+	for _, want := range []string{`KeyManager "memory"`, `availability_target = "72h0m0s"`, `sync_interval = "30s"`, `= "fd00::1"`, `= "/opt/a \"b\"/spirelet"`, "trust_bundle_path"} {
 		if !strings.Contains(string(text), want) {
 			t.Errorf("the configuration lacks %s", want)
 		}

@@ -103,5 +103,5 @@ func (s State) PollInterval() time.Duration {
 		}
 		shortest = min(shortest, time.Duration(role.LifetimeSeconds)*time.Second)
 	}
-	return lifetime.PollInterval(shortest)
+	return lifetime.PollInterval(time.Duration(s.PollSeconds)*time.Second, shortest)
 }

@@ -22,18 +22,30 @@ const (
 	// QuickPoll is SPIRE's default. It is also the longest wait after a start or a new attestation
 	// of the agent, and while the agent has no certificates.
 	QuickPoll = 5 * time.Second
-	// SlowPoll is for a node whose certificates all last slowPollFrom or more. With the agent's jitter it stays under a minute.
-	SlowPoll = 45 * time.Second
-	// slowPollFrom leaves seven minutes from SPIRE's latest renewal to Overdue.
-	slowPollFrom = time.Hour
+	// SlowestPoll is for the largest fleets.
+	SlowestPoll = 2 * time.Minute
+	// slowPollFrom leaves six minutes from SPIRE's latest renewal to Overdue.
+	slowPollFrom = 2 * time.Hour
 )
 
-// PollInterval returns the agent's sync_interval for the shortest of a node's lifetimes.
-func PollInterval(shortest time.Duration) time.Duration {
+// FleetPoll returns the interval that a server asks of a fleet of this size. Up to 12,000 nodes
+// it then gets at most 100 polls a second. There are few steps, because each restarts the agents.
+func FleetPoll(nodes int) time.Duration {
+	switch {
+	case nodes <= 500:
+		return QuickPoll
+	case nodes <= 2000:
+		return 30 * time.Second
+	}
+	return SlowestPoll
+}
+
+// PollInterval returns the agent's sync_interval, from what the server asked for and the shortest of a node's lifetimes.
+func PollInterval(asked, shortest time.Duration) time.Duration {
 	if shortest < slowPollFrom {
 		return QuickPoll
 	}
-	return SlowPoll
+	return min(max(asked, QuickPoll), SlowestPoll)
 }
 
 // Overdue returns the remaining time below which a certificate of this

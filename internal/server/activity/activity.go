@@ -121,7 +121,8 @@ type Log struct {
 	mu             sync.Mutex
 	named, pending map[identity.Machine]Record
 	// known has the Evidence of each named record.
-	known map[string]bool
+	known     map[string]bool
+	mostKnown int
 }
 
 // NewLog returns a log that starts with the given records.
@@ -206,6 +207,14 @@ func (l *Log) AnyAttested() bool {
 	return len(l.known) > 0
 }
 
+// MostNodes returns the most nodes that this server has known at once since its start.
+// It does not fall, so an autoscaler cannot move a fleet back and forth over a threshold.
+func (l *Log) MostNodes() int {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.mostKnown
+}
+
 // Forget drops the record of a machine that is gone.
 func (l *Log) Forget(machine identity.Machine) {
 	l.mu.Lock()
@@ -228,6 +237,7 @@ func (l *Log) put(r Record) {
 		records, limit = l.pending, maxPending
 	} else if r.Evidence != "" {
 		l.known[r.Evidence] = true
+		l.mostKnown = max(l.mostKnown, len(l.known))
 	}
 	records[r.Machine()] = r
 	if len(records) > limit {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/protocol/lifetime"
 	"github.com/spirelet/spirelet/internal/protocol/signed"
 	"github.com/spirelet/spirelet/internal/protocol/wire"
 	"github.com/spirelet/spirelet/internal/server/admit"
@@ -38,6 +39,8 @@ func (a *attestor) encodeGrant(ctx context.Context, p *policy.Policy, hello wire
 		ClusterCA:    string(clusterCA.PEM()),
 		Taints:       d.Placement.Taints,
 		ControlPlane: d.Placement.ControlPlane,
+		// Cloud VMs are not in the policy.
+		PollSeconds: int64(lifetime.FleetPoll(max(len(p.Nodes), a.activity.MostNodes())).Seconds()),
 	}
 	if hello.MachineGroup {
 		grant.MachineGroup = identity.MachineGroupPrefix + d.Enrolment
