@@ -70,9 +70,11 @@ func (c *Conn) Restart(ctx context.Context, unit string) error {
 	return await(ctx, "restarting", unit, c.bus.RestartUnitContext)
 }
 
-// TryRestart restarts a unit that runs, and leaves a stopped one stopped.
+// TryRestart restarts a unit that runs. It starts no stopped unit, not even one that this unit wants.
 func (c *Conn) TryRestart(ctx context.Context, unit string) error {
-	return await(ctx, "restarting", unit, c.bus.TryRestartUnitContext)
+	return await(ctx, "restarting", unit, func(ctx context.Context, unit, _ string, done chan<- string) (int, error) {
+		return c.bus.TryRestartUnitContext(ctx, unit, "ignore-requirements", done)
+	})
 }
 
 // ActiveState returns "active", "activating", "inactive", "failed" and so on.
