@@ -100,15 +100,20 @@ func appendExample(t *testing.T, h lab.Host, name, path string, replacements ...
 	must(t, err)
 }
 
+func writeControlPlaneOutputs(t *testing.T, h lab.Host) {
+	sh(t, cp, "spirelet-server enroll "+h.String()+" --replace --identity controller-manager,scheduler,apiserver-kubelet-client,apiserver-etcd-client")
+	appendExample(t, h, "config.yaml", layout.ConfigFile, "10.0.0.1", h.Address())
+	sh(t, h, "spirelet config apply")
+}
+
 func turnIdentitiesOn(t *testing.T, l *lab.Lab, hosts ...lab.Host) {
 	const flags = "--identity all --check"
 	appendExample(t, cp, "policy.yaml", layout.PolicyFile)
 	awaitMirrorPods(t)
 	shFails(t, cp, "spirelet-server kubeadm-config --running "+flags, "scheduler/kubeconfig: no such file", "healthcheck-client.crt lacks the name")
 	for _, h := range hosts {
-		sh(t, cp, "spirelet-server enroll "+h.String()+" --replace --identity controller-manager,scheduler,apiserver-kubelet-client,apiserver-etcd-client")
-		appendExample(t, h, "config.yaml", layout.ConfigFile, "10.0.0.1", h.Address())
-		sh(t, h, "spirelet config apply; spirelet control-plane prepare-etcd")
+		writeControlPlaneOutputs(t, h)
+		sh(t, h, "spirelet control-plane prepare-etcd")
 	}
 	for _, h := range hosts {
 		eventually(t, time.Minute, "the outputs are on "+h.String(), func(ctx context.Context) error {

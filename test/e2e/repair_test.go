@@ -19,6 +19,26 @@ import (
 	"github.com/spirelet/spirelet/internal/node/status"
 )
 
+// TestKubeadmRewritesAndResetsAControlPlaneHost has the rows of TestRepairs that differ on such a host.
+func TestKubeadmRewritesAndResetsAControlPlaneHost(t *testing.T) {
+	ctx, l := t.Context(), newLab(t)
+	must(t, l.Up(ctx, lab.Cluster{TTL: time.Minute, ServingTTL: time.Minute}))
+	must(t, l.Enroll(ctx, cp))
+	must(t, l.Join(ctx, cp))
+	appendExample(t, cp, "policy.yaml", layout.PolicyFile)
+	writeControlPlaneOutputs(t, cp)
+	defer explainFailure(t, cp, time.Now())
+
+	testRewrittenKubeletConf(t, cp)
+	sh(t, cp, "test -s "+layout.APIServerKubeletClientFile+"; kubeadm reset --force")
+	awaitProblem(t, cp, time.Minute, status.CodeReset)
+	// An output that was still kept would be back by now.
+	awaitExpiry(t, time.Now().Add(20*time.Second))
+	if written := sh(t, cp, "find "+layout.PKIDir+" -type f"); written != "" {
+		t.Errorf("after the reset there are:\n%s", written)
+	}
+}
+
 // TestRepairs gives each node faults that it must repair, or name. TestServerRepair has those that hit every node at once.
 func TestRepairs(t *testing.T) {
 	type row struct {
@@ -36,6 +56,7 @@ func TestRepairs(t *testing.T) {
 			{"the state folder comes back, and kube-proxy gets it", testDeletedState},
 		},
 		lab.Node(2): {
+			{"a stopped agent is named, and stays stopped", testStoppedAgent},
 			{"kubelet.conf is left to its writer", testRewrittenKubeletConf},
 			{"a kubelet that cannot start shows on the Node", testKubeletCannotStart},
 			{"a frozen kube-proxy is named", testFrozenKubeProxy},
@@ -161,6 +182,13 @@ func testDeletedState(t *testing.T, node lab.Host) {
 	}
 }
 
+func testStoppedAgent(t *testing.T, node lab.Host) {
+	undo(t, node, "systemctl start "+layout.AgentUnit)
+	sh(t, node, "systemctl stop "+layout.AgentUnit)
+	awaitProblem(t, node, time.Minute, status.CodeAgentUnavailable)
+	sh(t, node, "! systemctl is-active "+layout.AgentUnit)
+}
+
 func testRewrittenKubeletConf(t *testing.T, node lab.Host) {
 	other := strings.Replace(lab.APIServer, cp.String(), cp.Address(), 1)
 	sh(t, node, fmt.Sprintf(`text=$(sed 's|%s|%s|' %s); { sleep 6; echo "$text"; } >%[3]s; sleep 6; grep %[2]s %[3]s`, lab.APIServer, other, layout.KubeletKubeconfig))
@@ -198,9 +226,19 @@ func testResetAndLeave(t *testing.T, node lab.Host) {
 	if written := sh(t, node, "find "+layout.PKIDir+" -type f"); written != "" {
 		t.Errorf("after the reset there are:\n%s", written)
 	}
-	sh(t, node, "spirelet leave --yes")
+	must(t, holds(sh(t, node, "spirelet leave --yes"), "spirelet-server retire "+node.String()))
 	if condition, err := readCondition(t.Context(), node); err != nil || condition != "" {
 		t.Errorf("after leave, the condition is %q: %v", condition, err)
+	}
+	testPlainPreflight(t, node)
+}
+
+// testPlainPreflight shows kubeadm a kernel that is too old, which it prints in red. The patch
+// fails the join also where the lab skips that check.
+func testPlainPreflight(t *testing.T, node lab.Host) {
+	said := sh(t, node, "mkdir bad; echo 'maxPods: [' >bad/kubeletconfiguration.yaml; ! setarch --uname-2.6 "+sh(t, cp, "spirelet-server join-command")+" --patches bad 2>&1")
+	if !strings.Contains(said, "KERNEL_VERSION: 2.6") || strings.Contains(said, "[0;3") {
+		t.Errorf("join said:\n%s", said)
 	}
 }
 
@@ -221,8 +259,12 @@ func testHeldAddress(t *testing.T, node lab.Host) {
 	// Without --node-ip, a kubelet reports the address of its name.
 	sh(t, node, fmt.Sprintf(`sed -i 's/^%s %s$/%s %[2]s/' /etc/hosts; sed -i -E 's/--node-ip=[^ "]+//' /var/lib/kubelet/kubeadm-flags.env; systemctl restart kubelet`,
 		node.Address(), node, strayAddress))
+	// The daemon's restart of the kubelet must not start a unit that the kubelet wants.
+	must(t, node.WriteFile(t.Context(), layout.UnitDir+"/wanted.service", "[Service]\nExecStart=/bin/sleep infinity\n", 0o644))
+	sh(t, node, "systemctl add-wants kubelet.service wanted.service")
 	awaitAddress(t, node, time.Minute, strayAddress)
 	awaitAddress(t, node, 150*time.Second, node.Address())
+	sh(t, node, "! systemctl is-active wanted.service")
 	must(t, holds(sh(t, node, "ps -ww -o args= -C kubelet"), "--node-ip="+node.Address(), layout.KubeletServingFile))
 	awaitScript(t, cp, time.Minute, "kubectl get --request-timeout=5s --raw /api/v1/nodes/"+node.String()+"/proxy/healthz")
 }
@@ -273,18 +315,18 @@ func testMissingKubeletConf(t *testing.T, node lab.Host) {
 func testOtherTPM(t *testing.T, node lab.Host) {
 	ctx := t.Context()
 	must(t, node.ReplaceTPM(ctx))
-	sh(t, node, "sync -f "+layout.StateDir+"; sync -f /var/lib/swtpm")
+	sh(t, node, "echo renamed >/etc/hostname; sync -f /etc; sync -f "+layout.StateDir+"; sync -f /var/lib/swtpm")
 	must(t, node.Stop(ctx))
 	lease := "kubectl -n kube-node-lease get lease " + node.String() + " -o jsonpath={.spec.renewTime}"
 	renewed := sh(t, cp, lease)
 	must(t, node.Start(ctx))
-	awaitProblem(t, node, time.Minute, "not-enrolled")
+	refusal := awaitProblem(t, node, time.Minute, "not-enrolled")
 	sh(t, node, "test ! -e "+layout.KubeletClientFile+"; test ! -e "+layout.KubeProxyClientFile)
 	expectSame(t, "the node's lease", renewed, sh(t, cp, lease))
 
-	// So it is with a new motherboard, which the server then admits.
-	hash, err := node.EKHash(ctx)
-	must(t, err)
-	sh(t, cp, "spirelet-server enroll "+node.String()+" --ek "+hash+" --replace")
+	// So it is with a new motherboard. The printed line has the hostname, and the server finds the node's name.
+	line := regexp.MustCompile(`spirelet-server enroll renamed .*`).FindString(refusal.Remedy)
+	awaitScript(t, cp, 30*time.Second, "spirelet-server nodes --pending | grep renamed")
+	must(t, holds(sh(t, cp, "echo y | script --quiet --return --command '"+line+"' /dev/null"), "enrolled "+node.String()))
 	awaitHealthy(t, node, 90*time.Second)
 }
