@@ -185,7 +185,7 @@ func testDeletedState(t *testing.T, node lab.Host) {
 func testStoppedAgent(t *testing.T, node lab.Host) {
 	undo(t, node, "systemctl start "+layout.AgentUnit)
 	sh(t, node, "systemctl stop "+layout.AgentUnit)
-	awaitProblem(t, node, time.Minute, status.CodeAgentUnavailable)
+	awaitScript(t, node, time.Minute, "(spirelet status || true) | grep "+status.CodeAgentUnavailable)
 	sh(t, node, "! systemctl is-active "+layout.AgentUnit)
 }
 
