@@ -13,7 +13,7 @@ import (
 func TestSPIRECollectsGarbageSoonerUnlessTheOperatorSaysOtherwise(t *testing.T) {
 	t.Parallel()
 	server := spiretest.Init(t)
-	for set, want := range map[string]string{"": "50", "200": "200"} {
+	for set, want := range map[string]string{"": "40", "200": "200"} {
 		server.Env = append(server.Env, "GOGC="+set)
 		server.Start()
 		environment, err := os.ReadFile(fmt.Sprintf("/proc/%d/environ", server.PID()))

@@ -16,9 +16,9 @@ const (
 	postgres = "postgres"
 	// sqliteOptions keep prepared statements. SPIRE otherwise spends more on compiling a query than on running it.
 	sqliteOptions = "?_stmt_cache_size=16"
-	// gcPercent is half of Go's default. Most of the memory of SPIRE and the attestor is the nodes'
+	// gcPercent is well below Go's default of 100. Most of the memory of SPIRE and the attestor is the nodes'
 	// connections, and the heap would otherwise grow to twice that after a power cut.
-	gcPercent = "50"
+	gcPercent = "40"
 )
 
 // Exec replaces this process with spire-server.
