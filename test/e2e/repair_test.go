@@ -186,7 +186,8 @@ func testStoppedAgent(t *testing.T, node lab.Host) {
 	undo(t, node, "systemctl start "+layout.AgentUnit)
 	sh(t, node, "systemctl stop "+layout.AgentUnit)
 	awaitScript(t, node, time.Minute, "(spirelet status || true) | grep "+status.CodeAgentUnavailable)
-	sh(t, node, "! systemctl is-active "+layout.AgentUnit)
+	// A frozen agent would have been restarted in a quarter of the lifetime.
+	sh(t, node, "sleep 20; ! systemctl is-active "+layout.AgentUnit)
 }
 
 func testRewrittenKubeletConf(t *testing.T, node lab.Host) {
