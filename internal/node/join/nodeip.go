@@ -9,7 +9,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
-const addressHint = "on the server, give the node its address with `spirelet-server enroll`"
+const addressHint = "on the server, give the node its address with `spirelet-server enroll NAME --replace --address IP`"
 
 // parseNodeIP reads the kubelet's --node-ip: one address, or one of each family.
 func parseNodeIP(text string) ([]netip.Addr, error) {

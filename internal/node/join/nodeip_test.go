@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"strings"
 	"testing"
+
+	"github.com/spirelet/spirelet/internal/base/hint"
 )
 
 func addresses(list string) []netip.Addr {
@@ -34,6 +36,14 @@ func TestTheKubeletReportsOnlyGrantedAddresses(t *testing.T) {
 		if joinAddresses(got) != c.want || !refuses(err, c.refusal) {
 			t.Errorf("%s: got %v, %v", name, got, err)
 		}
+	}
+}
+
+// The node is enrolled already, so enroll refuses another address without --replace.
+func TestTheHintForAWrongAddressReplacesIt(t *testing.T) {
+	_, err := chooseNodeIP(nil, addresses("10.0.1.1"), addresses("10.0.0.1"))
+	if remedy := hint.Of(err); !strings.Contains(remedy, "enroll NAME --replace --address IP") {
+		t.Errorf("got the hint %q", remedy)
 	}
 }
 

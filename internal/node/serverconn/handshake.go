@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 	"github.com/spiffe/go-spiffe/v2/svid/x509svid"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
@@ -16,7 +17,7 @@ import (
 )
 
 // rejection is why we did not accept the certificate that a server showed.
-type rejection struct{ cause, clock error }
+type rejection struct{ cause, mistake error }
 
 // watchHandshake makes config record why it rejects a server, because gRPC passes
 // on only the text. The returned function explains a call's error with that record.
@@ -26,7 +27,7 @@ func (s Server) watchHandshake(config *tls.Config) (explain func(error) error) {
 	config.VerifyPeerCertificate = func(chain [][]byte, verified [][]*x509.Certificate) error {
 		err := verify(chain, verified)
 		if err != nil {
-			last.Store(&rejection{err, s.clockError(chain, time.Now())})
+			last.Store(&rejection{err, cmp.Or(s.clockError(chain, time.Now()), s.domainError(chain))})
 		}
 		return err
 	}
@@ -38,8 +39,29 @@ func (s Server) watchHandshake(config *tls.Config) (explain func(error) error) {
 		if _, unknown := errors.AsType[x509.UnknownAuthorityError](rejected.cause); unknown {
 			err = hint.Wrap(err, "if the root was replaced while this machine was away, run the line that `spirelet-server join-command` prints now; if not, something else answers at that address")
 		}
-		return cmp.Or(rejected.clock, err)
+		return cmp.Or(rejected.mistake, err)
 	}
+}
+
+// domainError names the server's trust domain if we were given another. It is nil
+// unless our roots verify the server, so that an impostor cannot suggest a domain.
+func (s Server) domainError(chain [][]byte) error {
+	if len(chain) == 0 {
+		return nil
+	}
+	leaf, err := x509.ParseCertificate(chain[0])
+	if err != nil {
+		return nil //nolint:nilerr // the handshake's own error says this
+	}
+	id, err := x509svid.IDFromCert(leaf)
+	if err != nil || id.MemberOf(s.Bundle.TrustDomain()) || id != identity.ServerID(id.TrustDomain()) {
+		return nil //nolint:nilerr // and this
+	}
+	if _, _, err := x509svid.ParseAndVerify(chain, x509bundle.FromX509Authorities(id.TrustDomain(), s.Bundle.X509Authorities())); err != nil {
+		return nil //nolint:nilerr // and this
+	}
+	return hint.Wrap(fmt.Errorf("the SPIRE server at %s has the trust domain %s, not %s", s.Address, id.TrustDomain(), s.Bundle.TrustDomain()),
+		"run the line that `spirelet-server join-command` prints")
 }
 
 // clockError bounds the clock's offset by the server's certificate, which SPIRE

@@ -2,10 +2,14 @@ package serverconn_test
 
 import (
 	"crypto/x509"
+	"net/http"
+	"net/http/httptest"
 	"regexp"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/spiffe/go-spiffe/v2/spiffeid"
 
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
@@ -55,5 +59,35 @@ func TestAServerUnderAnotherRootGetsTheHintToJoinAgain(t *testing.T) {
 		if !strings.Contains(hint.Of(err), "if the root was replaced") {
 			t.Errorf("got %v (hint: %s)", err, hint.Of(err))
 		}
+	}
+}
+
+func TestAWrongTrustDomainIsNamedByTheRealServerOnly(t *testing.T) {
+	ours, other, typo := svidtest.NewCA(t), svidtest.NewCA(t), spiffeid.RequireTrustDomainFromString("typo.example")
+	for name, c := range map[string]struct {
+		svid  *workload.Credential
+		named bool
+	}{
+		"the server":    {ours.Issue(identity.ServerID(svidtest.Domain), time.Hour), true},
+		"another root":  {other.Issue(identity.ServerID(svidtest.Domain), time.Hour), false},
+		"a node's SVID": {ours.Node("node2", identity.KubeletServing, time.Hour), false},
+	} {
+		p := startFake(t, c.svid, nil, ours.Root)
+		_, err := serverconn.Discover(t.Context(), p.address, typo, []identity.Digest{identity.CertDigest(ours.Root)})
+		if err == nil || strings.HasSuffix(err.Error(), "has the trust domain "+svidtest.Domain.Name()+", not typo.example") != c.named {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+// kubeadm's join line has the API server's address, so operators give that by habit.
+func TestAnotherServicesAddressGetsTheHintToCompareIt(t *testing.T) {
+	web := httptest.NewUnstartedServer(http.NotFoundHandler())
+	web.EnableHTTP2 = true
+	web.StartTLS()
+	defer web.Close()
+	_, err := serverconn.Discover(t.Context(), web.Listener.Addr().String(), svidtest.Domain, []identity.Digest{{1}})
+	if !strings.Contains(hint.Of(err), "`spirelet-server join-command` prints this address") {
+		t.Errorf("got %v (hint: %s)", err, hint.Of(err))
 	}
 }

@@ -125,5 +125,5 @@ func serverError(address string, err error) error {
 	if _, busy := errors.AsType[wire.BusyError](err); busy {
 		return hint.Wrap(err, "try again: many machines are attesting at once")
 	}
-	return hint.Wrap(err, "check that spirelet-server.service runs there, that its port is open to this machine, the trust domain, and this machine's clock%s", proxyenv.Bypassed())
+	return hint.Wrap(err, "check that spirelet-server.service runs there, that its port is open to this machine, that `spirelet-server join-command` prints this address, and this machine's clock%s", proxyenv.Bypassed())
 }
