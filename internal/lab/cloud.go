@@ -30,7 +30,7 @@ const (
 )
 
 // OpenClouds starts the fake clouds, and gives the server on [ControlPlane] a
-// pool in each of those named. Call it once.
+// pool in each of those named. If that host is a VM, it gets a control-plane pool. Call it once.
 func (l *Lab) OpenClouds(ctx context.Context, kinds ...string) error {
 	l.say("cp: adding pools in %v", kinds)
 	if err := l.startFakes(ctx); err != nil {
@@ -51,8 +51,11 @@ func (l *Lab) OpenClouds(ctx context.Context, kinds ...string) error {
 		}
 		scope := account.Scope
 		settings += "  " + kind + ":\n" + renderSettings(account.Settings)
-		pools += fmt.Sprintf("  - {name: %[1]s, cloud: %[1]s, account: %q, region: %q, memberOf: %q, namePattern: %q}\n",
-			kind, scope.Account, scope.Region, scope.MemberOf, namePattern(kind))
+		members := fmt.Sprintf("cloud: %s, account: %q, region: %q, memberOf: %q", kind, scope.Account, scope.Region, scope.MemberOf)
+		if cp.VM().Kind == kind {
+			pools += fmt.Sprintf("  - {name: control-plane, %s, namePattern: %q, controlPlane: true, privileged: true}\n", members, cp.NodeName())
+		}
+		pools += fmt.Sprintf("  - {name: %s, %s, namePattern: %q}\n", kind, members, namePattern(kind))
 		env += strings.Join(account.Env, "\n") + "\n"
 	}
 	inside := strings.NewReplacer(cp.path(machineDir), machineMount).Replace
@@ -111,8 +114,11 @@ func renderSettings(s cloud.Settings) (text string) {
 	return text
 }
 
-// startFakes puts their process in cgroups like a host's, where [Down] finds it.
+// startFakes puts their process in cgroups like a host's, where [Down] finds it. It starts only one.
 func (l *Lab) startFakes(ctx context.Context) error {
+	if exists(string(fakes)) {
+		return nil
+	}
 	cgroups, err := Host{name: "clouds"}.cgroups()
 	if err != nil {
 		return err

@@ -46,10 +46,13 @@ func (h Host) setDMI(values map[string]string) error {
 	return errors.Join(errs...)
 }
 
-// Launch is [Lab.Boot] for VMs of an age in the pool of one of the clouds that
-// [Lab.OpenClouds] opened. They have a TPM too, as many real ones do.
+// Launch is [Lab.Boot] for VMs of an age in the pool that [Lab.OpenClouds] adds for
+// that cloud. They have a TPM too, as many real ones do.
 func (l *Lab) Launch(ctx context.Context, kind string, age time.Duration, hosts ...Host) error {
 	l.say("launching %v in %s", hosts, kind)
+	if err := l.startFakes(ctx); err != nil {
+		return err
+	}
 	return Each(ctx, hosts, func(ctx context.Context, h Host) error {
 		if err := h.createDisk(l.layers); err != nil {
 			return err

@@ -26,7 +26,7 @@ import (
 
 // Serve answers a [Client] at socket, until ctx ends.
 func Serve(ctx context.Context, socket string) error {
-	s := &service{fakes: map[string]cloudfake.Cloud{}}
+	s := &service{fakes: map[string]cloudfake.Cloud{}, inventory: inventory{dirs: map[string]string{}, instances: map[cloud.ID]*instance{}}}
 	for _, fake := range []cloudfake.Cloud{aws.New(), gcp.New(), azure.New()} {
 		s.fakes[fake.Kind()] = fake
 	}
@@ -80,7 +80,9 @@ func (s *service) Open(o Opening, account *Account) error {
 	// For its certificate, which is good for 127.0.0.1.
 	api := &httptest.Server{Listener: listener, Config: newServer(fake.API())}
 	api.StartTLS()
-	s.inventory.open(o.Kind, o.Dir)
+	if err := s.inventory.open(o.Kind, o.Dir); err != nil {
+		return err
+	}
 	account.Scope = fake.Scope()
 	account.Settings, account.Env, err = fake.Access(o.URL, o.Dir)
 	account.Settings.TLSCAFile = filepath.Join(o.Dir, "tls.crt")

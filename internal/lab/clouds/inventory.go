@@ -18,7 +18,7 @@ type instance struct {
 	// No host has Secondary or Public, and no server grants them.
 	Primary, Secondary, Public netip.Addr
 
-	file string
+	number int
 }
 
 // ManagerFlags are those of tools/cloudmanager, for the clouds that were opened with a Dir that matches dirs.
@@ -40,19 +40,22 @@ type inventory struct {
 	instances map[cloud.ID]*instance
 }
 
-func (v *inventory) open(kind, dir string) {
+func (v *inventory) open(kind, dir string) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.dirs == nil {
-		v.dirs, v.instances = map[string]string{}, map[cloud.ID]*instance{}
-	}
 	v.dirs[kind] = dir
+	for _, i := range v.instances {
+		if err := v.save(i); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (v *inventory) add(vm VM) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	if v.dirs[vm.Kind] == "" || len(vm.Instance.Addresses) == 0 {
+	if len(vm.Instance.Addresses) == 0 {
 		return nil
 	}
 	n := len(v.instances) + 1
@@ -60,10 +63,10 @@ func (v *inventory) add(vm VM) error {
 		Kind: vm.Kind, Name: vm.Instance.Name, PrivateDNSName: vm.Instance.PrivateDNSName, ProviderID: vm.Instance.ProviderID, Region: vm.Instance.Region,
 		// Both ranges are reserved for documentation.
 		Primary: vm.Instance.Addresses[0], Secondary: netip.AddrFrom4([4]byte{198, 51, 100, byte(n)}), Public: netip.AddrFrom4([4]byte{203, 0, 113, byte(n)}),
-		file: filepath.Join(v.dirs[vm.Kind], fmt.Sprintf("vm-%d.json", n)),
+		number: n,
 	}
 	v.instances[vm.ID] = i
-	return i.save()
+	return v.save(i)
 }
 
 func (v *inventory) change(c Change) error {
@@ -74,13 +77,17 @@ func (v *inventory) change(c Change) error {
 		return nil
 	}
 	i.Primary, i.Stopped, i.Gone = c.Address, c.State == cloud.Stopped, c.State != cloud.Stopped && c.State != cloud.Running
-	return i.save()
+	return v.save(i)
 }
 
-func (i *instance) save() error {
+func (v *inventory) save(i *instance) error {
+	dir, opened := v.dirs[i.Kind]
+	if !opened {
+		return nil
+	}
 	text, err := json.Marshal(i)
 	if err != nil {
 		return err
 	}
-	return atomicfile.Write(i.file, text, 0o644)
+	return atomicfile.Write(filepath.Join(dir, fmt.Sprintf("vm-%d.json", i.number)), text, 0o644)
 }

@@ -12,19 +12,28 @@ import (
 	"github.com/spirelet/spirelet/internal/base/certset"
 	"github.com/spirelet/spirelet/internal/base/hint"
 	"github.com/spirelet/spirelet/internal/base/identity"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/base/retry"
 	"github.com/spirelet/spirelet/internal/node/kubelet"
 	"github.com/spirelet/spirelet/internal/node/prover"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
 	"github.com/spirelet/spirelet/internal/node/state"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 	"github.com/spirelet/spirelet/pkg/attest"
 )
 
 // startPatience is how long a server that has just been started may fail to answer.
 const startPatience = 30 * time.Second
 
-// enrollArgs is the command that enrols this machine.
+// poolAdvice is what a cloud VM needs in the policy.
+const poolAdvice = "a pool with controlPlane: true and privileged: true"
+
+// enrollArgs is the command that enrols this machine. A cloud VM needs an approval however young it is, because the
+// server has no API server to ask whether the VM runs pods.
 func (m *maker) enrollArgs() []string {
+	if m.inCloud() {
+		return []string{"approve", m.vm.Instance, "--host-key", m.vm.HostKey.String()}
+	}
 	args := []string{"enroll", m.Flags.NodeName, "--ek", m.ek.String()}
 	for _, address := range m.nodeIPs() {
 		args = append(args, "--address", address)
@@ -32,9 +41,24 @@ func (m *maker) enrollArgs() []string {
 	return append(args, "--control-plane")
 }
 
-// enroll adds this machine to the policy. If the policy has it already, it is only marked as a control-plane host, and
-// keeps its other settings.
+// describeVM makes the host key if there is none, so it is not one of the checks.
+func (m *maker) describeVM(ctx context.Context) error {
+	if !m.inCloud() {
+		return nil
+	}
+	proof, err := prover.Prover(m.settings, m.root)
+	if err == nil {
+		m.vm, err = hostkey.Describe(ctx, proof)
+	}
+	return err
+}
+
+// enroll approves a VM's host key, or adds a TPM to the policy. If the policy has that already, it is only marked as a
+// control-plane host, and keeps its other settings.
 func (m *maker) enroll(ctx context.Context) error {
+	if err := m.describeVM(ctx); err != nil {
+		return err
+	}
 	if m.local.own.ControlPlane { // a policy that is kept in Git cannot be edited here
 		return nil
 	}
@@ -48,16 +72,22 @@ func (m *maker) enroll(ctx context.Context) error {
 
 // attest checks that the server will admit this machine, before kubeadm makes a cluster that it could then not join.
 func (m *maker) attest(ctx context.Context) error {
+	if err := m.describeVM(ctx); err != nil {
+		return err
+	}
 	var granted state.State
 	start, shown := time.Now(), ""
 	err := retry.Poll(ctx, retry.Backoff{First: time.Second, Max: 10 * time.Second}, func() (err error) {
 		granted.Grant, err = m.askServer(ctx)
 		_, refused := errors.AsType[*attest.Refusal](err)
 		starting := err != nil && !refused && !m.elsewhere && time.Since(start) < startPatience
-		if err == nil {
+		switch {
+		case err == nil:
 			err = m.checkGrant(granted)
-		} else if m.elsewhere {
+		case m.elsewhere:
 			err = m.withServerSteps(err)
+		case m.inCloud() && !refused:
+			err = withAdvice(err, "the first pool in %s that holds this VM must be %s. Then run the same command again", layout.PolicyFile, poolAdvice)
 		}
 		if err == nil || !m.Wait && !starting {
 			return retry.Permanent(err) // nil stays nil
@@ -92,12 +122,17 @@ func (m *maker) askServer(ctx context.Context) (attest.Grant, error) {
 func (m *maker) withServerSteps(err error) error {
 	admit := "run `spirelet-server " + strings.Join(m.enrollArgs(), " ") + "` there"
 	if m.inCloud() {
-		admit = "give this VM a pool with controlPlane: true there"
+		admit = "give this VM " + poolAdvice + ", and " + admit
 	}
+	return withAdvice(err, "copy %s, which is no secret, to the server's cluster.caFile, and %s. Then run the same command again, or pass --wait", m.resolved.CAFile(), admit)
+}
+
+// withAdvice is hint.Wrap, but keeps the hint that err has.
+func withAdvice(err error, format string, args ...any) error {
 	if own := hint.Of(err); own != "" {
 		err = fmt.Errorf("%w: %s", err, own)
 	}
-	return hint.Wrap(err, "copy %s, which is no secret, to the server's cluster.caFile, and %s. Then run the same command again, or pass --wait", m.resolved.CAFile(), admit)
+	return hint.Wrap(err, format, args...)
 }
 
 func (m *maker) checkGrant(granted state.State) error {

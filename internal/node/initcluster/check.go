@@ -88,7 +88,7 @@ func (m *maker) checkPrograms(ctx context.Context) (err error) {
 	return err
 }
 
-// identify reads the TPM. A cloud VM has nothing to enrol: its pool admits it.
+// identify reads the TPM. A cloud VM is known by its host key, which a later step makes.
 func (m *maker) identify(ctx context.Context) (err error) {
 	if m.settings, err = config.LoadPartial(m.root.Path(layout.ConfigFile)); err != nil {
 		return err

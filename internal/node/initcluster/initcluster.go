@@ -22,6 +22,7 @@ import (
 	"github.com/spirelet/spirelet/internal/node/initcluster/initconfig"
 	"github.com/spirelet/spirelet/internal/node/proxyenv"
 	"github.com/spirelet/spirelet/internal/node/serverconn"
+	"github.com/spirelet/spirelet/internal/protocol/hostkey"
 )
 
 const lockFile = layout.RunDir + "/init.lock"
@@ -56,8 +57,9 @@ type maker struct {
 	warned      []string
 
 	settings config.Config
-	// ek is zero on a cloud VM.
+	// ek is zero on a cloud VM, and vm elsewhere.
 	ek identity.Digest
+	vm hostkey.Identity
 	// named is set if the operator chose the node's name. Otherwise the server's name for it counts.
 	named     bool
 	kubeProxy bool
@@ -139,11 +141,15 @@ func acquire(root layout.Root) (*flock.Flock, error) {
 // plan returns the steps that are left. Steps that the server can refuse come before the cluster's certificates are
 // made. The admission policy against CSRs comes before the first SVID.
 func (m *maker) plan() []step {
+	enrolling := "Enrolling this machine as the control-plane host " + m.Flags.NodeName
+	if m.inCloud() {
+		enrolling = "Approving this VM's host key"
+	}
 	steps := []step{
 		{"images", "Pulling the control plane's images", preparing, m.pullImages},
 		{"ca", "Making the cluster CA", preparing, m.makeCA},
 		{"server", fmt.Sprintf("Starting the SPIRE server at %s, for the trust domain %s", m.Server.Address, m.Server.TrustDomain), running, m.startServer},
-		{"enroll", "Enrolling this machine as the control-plane host " + m.Flags.NodeName, starting, m.enroll},
+		{"enroll", enrolling, starting, m.enroll},
 		{"attest", "Proving which machine this is", starting, m.attest},
 		{"prepare", "Writing the API server's CA and authorization files", starting, m.prepare},
 		{"certificates", "Making the control plane's certificates", preparing, m.makeCertificates},
@@ -156,8 +162,7 @@ func (m *maker) plan() []step {
 	return slices.DeleteFunc(steps, func(s step) bool {
 		return slices.Index(order, m.journal.Stage) > slices.Index(order, s.until) ||
 			s.name == "images" && m.resolved.Skips("preflight") ||
-			s.name == "server" && m.elsewhere ||
-			s.name == "enroll" && (m.elsewhere || m.inCloud())
+			(s.name == "server" || s.name == "enroll") && m.elsewhere
 	})
 }
 
@@ -188,17 +193,21 @@ func (m *maker) printNextSteps(ctx context.Context) error {
 	if m.elsewhere {
 		where = "on the server"
 	}
+	enrol := `To add a machine, run "spirelet identity" there, and enrol it ` + where + ":\n  spirelet-server enroll NAME --ek HASH --address IP"
+	controlPlane := "add --control-plane to both"
+	if m.inCloud() {
+		enrol, controlPlane = "To add a VM, start it in a pool of the server's policy.", "use "+poolAdvice+", and add --control-plane"
+	}
 	fmt.Fprintf(m.out, `
 To use it, and to install a network plugin:
   export KUBECONFIG=%s
 
-To add a machine, run "spirelet identity" there, and enrol it %s:
-  spirelet-server enroll NAME --ek HASH --address IP
+%s
 Then run this line there. It is the same for every machine, and holds no secret:
   %s
-`, layout.AdminKubeconfig, where, m.Server.JoinLine())
+`, layout.AdminKubeconfig, enrol, m.Server.JoinLine())
 	if m.resolved.ControlPlaneEndpoint != "" {
-		fmt.Fprintln(m.out, "For a control-plane host, add --control-plane to both.")
+		fmt.Fprintf(m.out, "For a control-plane host, %s.\n", controlPlane)
 	}
 	return nil
 }

@@ -38,6 +38,7 @@ type localServer struct {
 			CAFile    string `yaml:"caFile"`
 		}
 		Nodes []policyRow
+		Pools []policyRow
 	}
 	// own is this machine's row, if the policy has one.
 	own policyRow
@@ -82,9 +83,6 @@ func (m *maker) chooseServer(ctx context.Context) (err error) {
 	switch {
 	case isNew && m.journal.Stage != preparing:
 		return hint.Wrap(errors.New("the cluster on this host was begun with a server that this host does not have"), "give the arguments of the join line, as before")
-	case isNew && m.inCloud():
-		return hint.Wrap(errors.New("a cloud VM joins through a pool, and this host has no server with one"),
-			"run `spirelet-server init --api-server %s` and add the pool as docs/start/cloud.md shows, with controlPlane: true; then run this again", m.apiServer())
 	case !isNew && !m.Server.TrustDomain.IsZero() && m.Server.TrustDomain != old.TrustDomain:
 		return hint.Wrap(fmt.Errorf("the server on this host has the trust domain %s, which cannot change", old.TrustDomain), "leave out --trust-domain")
 	}
@@ -106,7 +104,19 @@ func (m *maker) chooseServer(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	return cmp.Or(m.checkPolicy(), m.findRow())
+	return cmp.Or(m.checkPolicy(), m.checkPool(), m.findRow())
+}
+
+// checkPool refuses a cloud VM that no pool can make a control-plane host. Only the server can tell which pool holds it.
+func (m *maker) checkPool() error {
+	if !m.inCloud() || slices.ContainsFunc(m.local.policy.Pools, func(pool policyRow) bool { return pool.ControlPlane }) {
+		return nil
+	}
+	advice := "give this VM " + poolAdvice + " in " + layout.PolicyFile + ", as docs/start/cloud.md shows; then run this again"
+	if m.local.settings.Address == "" {
+		advice = "run `spirelet-server " + strings.Join(m.serverArgs(), " ") + "`, and " + advice
+	}
+	return hint.Wrap(errors.New("a cloud VM joins through a pool, and this host has no server with one for the control plane"), "%s", advice)
 }
 
 func hostOf(address string) string {
@@ -171,13 +181,18 @@ func (m *maker) takeName(name string) error {
 	return nil
 }
 
+// serverArgs is the command that sets up the server on this host.
+func (m *maker) serverArgs() []string {
+	args := []string{"init", "--trust-domain", m.Server.TrustDomain.Name(), "--address", m.Server.Address, "--api-server", m.apiServer()}
+	if m.local.policy.Cluster.APIServer == "" {
+		args = append(args, "--cluster-ca", m.root.Path(m.resolved.CAFile()), fmt.Sprint("--kube-proxy=", m.kubeProxy))
+	}
+	return args
+}
+
 func (m *maker) startServer(ctx context.Context) error {
 	if !m.local.settings.ExistingSPIRE {
-		args := []string{"init", "--trust-domain", m.Server.TrustDomain.Name(), "--address", m.Server.Address, "--api-server", m.apiServer()}
-		if m.local.policy.Cluster.APIServer == "" {
-			args = append(args, "--cluster-ca", m.root.Path(m.resolved.CAFile()), fmt.Sprint("--kube-proxy=", m.kubeProxy))
-		}
-		if _, err := m.capture(ctx, m.serverPath, args...); err != nil {
+		if _, err := m.capture(ctx, m.serverPath, m.serverArgs()...); err != nil {
 			return err
 		}
 	}

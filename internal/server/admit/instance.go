@@ -31,6 +31,8 @@ const (
 	AskRegistry
 	AskHolder
 	AskCluster
+	// AskClusterIfAny is AskCluster, but if no API server answers at all, there is no such Node.
+	AskClusterIfAny
 )
 
 // Findings are what the server has learnt about a cloud machine so far.
@@ -163,6 +165,10 @@ func DecideInstance(p *policy.Policy, state *registry.State, machine identity.Ma
 	switch d := checkHolders(state, machine, name, vm.Instance, keyTrusted, f); {
 	case d.Refusal != nil:
 		return refuse(d.Refusal)
+	// The first control-plane host attests before there is a cluster. An operator has vouched for its key,
+	// so the caller is no pod, and has marked its pool for the cluster's keys, which are worth more than any name.
+	case d.Ask == AskCluster && approval.Machine == machine && pool.ControlPlane:
+		return Decision{Node: name, Ask: AskClusterIfAny}, nil
 	case d.Ask != 0:
 		return d, nil
 	}

@@ -6,9 +6,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/identity"
@@ -19,12 +21,42 @@ import (
 	"github.com/spirelet/spirelet/internal/server/policy"
 )
 
-const maxNodeSize = 4 << 20
+const (
+	maxNodeSize = 4 << 20
+	// answerTimeout is for the connection, and again for the handshake. Together they are within decideTimeout.
+	answerTimeout = 10 * time.Second
+)
+
+// clusterDialer notes whether the other end has sent anything. A load balancer
+// with no API server behind it may accept a connection, but sends nothing.
+type clusterDialer struct{ answered atomic.Bool }
+
+func (d *clusterDialer) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := (&net.Dialer{Timeout: answerTimeout}).DialContext(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return clusterConn{conn, d}, nil
+}
+
+type clusterConn struct {
+	net.Conn
+	dialer *clusterDialer
+}
+
+func (c clusterConn) Read(data []byte) (int, error) {
+	n, err := c.Conn.Read(data)
+	if n > 0 {
+		c.dialer.answered.Store(true)
+	}
+	return n, err
+}
 
 // nodeFor returns the Node of that name. If there is none, it looks for a Node of
 // this instance under its other names: kubeadm on AWS names a Node after the hostname.
 func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, described *cloud.Description) (*admit.ClusterNode, error) {
-	node, err := a.clusterNode(ctx, p, name)
+	dialer := new(clusterDialer)
+	node, err := a.clusterNode(ctx, p, dialer, name)
 	if err != nil || node.Exists || described == nil {
 		return node, err
 	}
@@ -33,7 +65,7 @@ func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, d
 		if alias == name || identity.CheckName(alias) != nil {
 			continue
 		}
-		if other, err := a.clusterNode(ctx, p, alias); err != nil || other.Is(described.Instance) {
+		if other, err := a.clusterNode(ctx, p, dialer, alias); err != nil || other.Is(described.Instance) {
 			return other, err
 		}
 	}
@@ -42,7 +74,7 @@ func (a *attestor) nodeFor(ctx context.Context, p *policy.Policy, name string, d
 
 // clusterNode reads a Node with a certificate of that node's name, since a node
 // may read its own Node. So the server needs no kubeconfig and no other right.
-func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, name string) (*admit.ClusterNode, error) {
+func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, dialer *clusterDialer, name string) (*admit.ClusterNode, error) {
 	authorities, err := host.ClusterCA(a.root, p.Cluster.CAFile)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", errClusterCA, err)
@@ -51,23 +83,27 @@ func (a *attestor) clusterNode(ctx context.Context, p *policy.Policy, name strin
 	if err != nil {
 		return nil, err
 	}
-	node, err := getNode(ctx, p.Cluster.APIServer+"/api/v1/nodes/"+name, &tls.Config{
+	node, err := getNode(ctx, dialer, p.Cluster.APIServer+"/api/v1/nodes/"+name, &tls.Config{
 		RootCAs:              authorities.Pool(),
 		MinVersion:           tls.VersionTLS12,
 		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return &certificate, nil },
 	})
-	if err != nil {
+	switch {
+	case err == nil:
+		return node, nil
+	case dialer.answered.Load():
 		return nil, fmt.Errorf("%w: %w", errCluster, err)
 	}
-	return node, nil
+	return nil, fmt.Errorf("%w: %w", errNoCluster, err)
 }
 
-func getNode(ctx context.Context, url string, config *tls.Config) (*admit.ClusterNode, error) {
+func getNode(ctx context.Context, dialer *clusterDialer, url string, config *tls.Config) (*admit.ClusterNode, error) {
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
 	if err != nil {
 		return nil, err
 	}
-	response, err := (&http.Transport{TLSClientConfig: config, DisableKeepAlives: true}).RoundTrip(request)
+	transport := &http.Transport{DialContext: dialer.dial, TLSClientConfig: config, TLSHandshakeTimeout: answerTimeout, DisableKeepAlives: true}
+	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return nil, err
 	}

@@ -27,6 +27,7 @@ const (
 	errNotAsked  publicFault = "the server's policy changed during the attestation"
 	errCloud     publicFault = "the cloud's API does not answer the server; its journal says why"
 	errCluster   publicFault = "the server cannot ask the API server whether this name is free; does the API server trust the SPIRE root?"
+	errNoCluster publicFault = "the server cannot ask the API server whether this name is free: no API server answers"
 	errDatastore publicFault = "the server has not been able to use its datastore since it started"
 	errContested publicFault = "the node's name is passing to another instance"
 	errOther     publicFault = "the server could not finish the attestation; its journal says why"

@@ -2,6 +2,7 @@ package attestor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -40,8 +41,12 @@ func (a *attestor) decideInstance(ctx context.Context, p *policy.Policy, c admit
 			found.Description, err = a.describe(ctx, p, state, c, d.Node)
 		case admit.AskHolder:
 			found.Gone[d.Holder], err = a.isGone(ctx, p, d.Holder)
-		case admit.AskCluster:
+		case admit.AskCluster, admit.AskClusterIfAny:
 			found.Node, err = a.nodeFor(ctx, p, d.Node, found.Description)
+			if d.Ask == admit.AskClusterIfAny && errors.Is(err, errNoCluster) {
+				a.log.Warn("the name of an approved control-plane VM is not checked against the cluster", "node", d.Node, "reason", err.Error())
+				found.Node, err = &admit.ClusterNode{}, nil
+			}
 		case admit.AskRegistry: // the next round reads about the name
 		}
 		if err != nil {
