@@ -42,6 +42,7 @@ func TestCloudInit(t *testing.T) {
 	for _, vm := range []lab.Host{cp, worker} {
 		must(t, vm.WaitReady(ctx))
 		expectOnSVIDs(t, vm)
+		expectProxy(t, vm, layout.KubeProxyDaemonSet)
 		testDescribedByCloud(t, vm)
 	}
 	expectSame(t, "the first host's taints", layout.ControlPlaneLabel, nodeField(t, cp, ".spec.taints[*].key"))

@@ -57,7 +57,7 @@ func kubeletIdentity(t *testing.T, h lab.Host) (user, flags string) {
 	t.Helper()
 	must(t, h.WaitReady(t.Context()))
 	user = sh(t, h, "kubectl --kubeconfig "+layout.KubeletKubeconfig+" auth whoami")
-	must(t, holds(user, "system:node:"+h.String()))
+	must(t, holds(user, "system:node:"+h.NodeName()))
 	return user, sh(t, h, "ps -o args= -C kubelet")
 }
 
@@ -98,7 +98,7 @@ func expectUninstalled(t *testing.T, h lab.Host) {
 func expectProxy(t *testing.T, h lab.Host, daemonSet string) {
 	t.Helper()
 	eventually(t, time.Minute, fmt.Sprintf("%s runs only %s", h, daemonSet), func(ctx context.Context) error {
-		pods, err := lab.Kubectl(ctx, "get", "pods", "--namespace=kube-system", "--selector=tier!=control-plane", "--field-selector=spec.nodeName="+h.String(),
+		pods, err := lab.Kubectl(ctx, "get", "pods", "--namespace=kube-system", "--selector=tier!=control-plane", "--field-selector=spec.nodeName="+h.NodeName(),
 			`--output=jsonpath={range .items[*]}{.metadata.ownerReferences[0].name} {.status.containerStatuses[0].ready};{end}`)
 		if err != nil {
 			return err
