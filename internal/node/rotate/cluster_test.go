@@ -86,11 +86,21 @@ func TestTheAgentIsRestartedOnceForANewLifetime(t *testing.T) {
 	})
 }
 
+// askForPoll also grants lifetimes that are long enough for a slow poll.
+func (w *world) askForPoll(seconds int64) {
+	w.set(func() {
+		w.grant.PollSeconds = seconds
+		for i := range w.grant.Roles {
+			w.grant.Roles[i].LifetimeSeconds = 86400
+		}
+	})
+}
+
 func TestTheAgentIsRestartedOnceWhenTheFleetNeedsASlowerPoll(t *testing.T) {
 	running(t, func(w *world, _ byRole) {
 		before := w.restarts
 		for i, seconds := range []int64{5, 30, 30} {
-			w.set(func() { w.grant.PollSeconds = seconds })
+			w.askForPoll(seconds)
 			w.offerNew(client)
 			if got := w.restarts - before; got != min(i, 1) {
 				t.Errorf("%d restarts after grant %d, of %d s", got, i, seconds)
@@ -102,7 +112,7 @@ func TestTheAgentIsRestartedOnceWhenTheFleetNeedsASlowerPoll(t *testing.T) {
 func TestTheAgentIsRestartedOnceForARoleThatNeedsAQuickPoll(t *testing.T) {
 	for _, role := range []attest.Role{{Name: "brief", User: "brief", LifetimeSeconds: 30}, {Name: "direct", User: "direct", LifetimeSeconds: 86400, Direct: true}} {
 		running(t, func(w *world, _ byRole) {
-			w.set(func() { w.grant.PollSeconds = 30 })
+			w.askForPoll(30)
 			w.offerNew(client)
 			before := w.restarts
 			w.set(func() { w.grant.Roles = append(w.grant.Roles, role) })
