@@ -27,7 +27,7 @@ func (s Server) watchHandshake(config *tls.Config) (explain func(error) error) {
 	config.VerifyPeerCertificate = func(chain [][]byte, verified [][]*x509.Certificate) error {
 		err := verify(chain, verified)
 		if err != nil {
-			last.Store(&rejection{err, cmp.Or(s.clockError(chain, time.Now()), s.domainError(chain))})
+			last.Store(&rejection{err, s.findMistake(chain)})
 		}
 		return err
 	}
@@ -43,9 +43,8 @@ func (s Server) watchHandshake(config *tls.Config) (explain func(error) error) {
 	}
 }
 
-// domainError names the server's trust domain if we were given another. It is nil
-// unless our roots verify the server, so that an impostor cannot suggest a domain.
-func (s Server) domainError(chain [][]byte) error {
+// findMistake returns a wrong clock or trust domain that explains a rejected chain, or nil.
+func (s Server) findMistake(chain [][]byte) error {
 	if len(chain) == 0 {
 		return nil
 	}
@@ -53,12 +52,18 @@ func (s Server) domainError(chain [][]byte) error {
 	if err != nil {
 		return nil //nolint:nilerr // the handshake's own error says this
 	}
+	return cmp.Or(s.clockError(leaf, chain, time.Now()), s.domainError(leaf, chain))
+}
+
+// domainError names the server's trust domain if we were given another. It is nil
+// unless our roots verify the server, so that an impostor cannot suggest a domain.
+func (s Server) domainError(leaf *x509.Certificate, chain [][]byte) error {
 	id, err := x509svid.IDFromCert(leaf)
 	if err != nil || id.MemberOf(s.Bundle.TrustDomain()) || id != identity.ServerID(id.TrustDomain()) {
-		return nil //nolint:nilerr // and this
+		return nil //nolint:nilerr // the handshake's own error says this
 	}
 	if _, _, err := x509svid.ParseAndVerify(chain, x509bundle.FromX509Authorities(id.TrustDomain(), s.Bundle.X509Authorities())); err != nil {
-		return nil //nolint:nilerr // and this
+		return nil //nolint:nilerr // the handshake's own error says this
 	}
 	return hint.Wrap(fmt.Errorf("the SPIRE server at %s has the trust domain %s, not %s", s.Address, id.TrustDomain(), s.Bundle.TrustDomain()),
 		"run the line that `spirelet-server join-command` prints")
@@ -67,17 +72,10 @@ func (s Server) domainError(chain [][]byte) error {
 // clockError bounds the clock's offset by the server's certificate, which SPIRE
 // renews long before it ends. It is nil unless the chain is valid apart from
 // its dates, so that an impostor cannot make up an offset.
-func (s Server) clockError(chain [][]byte, now time.Time) error {
-	if len(chain) == 0 {
-		return nil
-	}
-	leaf, err := x509.ParseCertificate(chain[0])
-	if err != nil {
-		return nil //nolint:nilerr // the handshake's own error says this
-	}
+func (s Server) clockError(leaf *x509.Certificate, chain [][]byte, now time.Time) error {
 	id, _, err := x509svid.ParseAndVerify(chain, s.Bundle, x509svid.WithTime(leaf.NotAfter))
 	if err != nil || id != identity.ServerID(s.Bundle.TrustDomain()) {
-		return nil //nolint:nilerr // and this
+		return nil //nolint:nilerr // the handshake's own error says this
 	}
 	var least time.Duration
 	var direction string
