@@ -41,13 +41,17 @@ func (g *grants) explainEarly(early time.Duration, err error) error {
 func (g *grants) apply(ctx context.Context, installedClient *workload.Credential, offered []*workload.Credential) {
 	old, next := g.inForce, g.latest
 	g.unconfirmed = nil
-	if old.Node != "" && (next.APIServer != old.APIServer || next.ClusterCA != old.ClusterCA) {
+	if old.Node != "" && !sameCluster(old, next) {
 		if err := g.tryLatest(ctx, append([]*workload.Credential{installedClient}, offered...)); err != nil {
 			g.unconfirmed = fmt.Errorf("the granted API server or cluster CA changed, and does not work from here: %w", err)
 			next.APIServer, next.ClusterCA = old.APIServer, old.ClusterCA
 		}
 	}
 	g.inForce = next
+}
+
+func sameCluster(a, b state.State) bool {
+	return a.APIServer == b.APIServer && a.ClusterCA == b.ClusterCA
 }
 
 // tryLatest calls the latest grant's API server with each of the kubelet's client certificates, until one works.

@@ -23,7 +23,7 @@ type trial struct {
 }
 
 // install takes an SVID from a passed check through its trial at the API server to finish.
-func (in *installer) install(ctx context.Context, svid *workload.Credential, keys string) {
+func (in *installer) install(ctx context.Context, svid *workload.Credential, keys string, early earlyTrial) {
 	s, t, granted := in.slot(nodeOf(svid).Role), trial{svid: svid, keys: keys}, in.grants.inForce
 	if s.ungranted = !granted.Has(s.role); s.ungranted {
 		s.fault = fault{}
@@ -44,7 +44,7 @@ func (in *installer) install(ctx context.Context, svid *workload.Credential, key
 	}
 	switch {
 	case s.trial == tryFirst:
-		t.answer = in.confirm(ctx, svid)
+		t.answer = in.confirm(ctx, svid, early)
 	case s.trial == tryInBackground && unexpired(s.installed, time.Now()):
 		s.trying = true
 		in.background.Go(func() {
@@ -122,7 +122,7 @@ func mayReplace(old, next *workload.Credential, answer error, now time.Time) boo
 // retryRefused clears the fault of an installed certificate once the API server accepts it.
 func (in *installer) retryRefused(ctx context.Context) {
 	for _, role := range identity.Roles() {
-		if s := in.slot(role); s.refused && in.isCurrent(role) && in.confirm(ctx, in.offer(role)) == nil {
+		if s := in.slot(role); s.refused && in.isCurrent(role) && in.confirm(ctx, in.offer(role), earlyTrial{}) == nil {
 			s.refused, s.fault = false, fault{}
 		}
 	}
@@ -135,13 +135,16 @@ func (in *installer) tryNewRoot(ctx context.Context) {
 	if client.installed == nil || serving == nil || client.refused || !sameRoot(client.installed, serving) || !in.rootUntried(serving, time.Now()) {
 		return
 	}
-	if answer := in.confirm(ctx, client.installed); errors.Is(answer, kubeapi.ErrRefused) {
+	if answer := in.confirm(ctx, client.installed, earlyTrial{}); errors.Is(answer, kubeapi.ErrRefused) {
 		client.refused, client.fault = true, fault{refusalCode(answer), answer}
 	}
 }
 
-func (in *installer) confirm(ctx context.Context, svid *workload.Credential) error {
-	err := in.cfg.Confirm(ctx, in.grants.inForce, svid, svid.Leaf().Subject.CommonName)
+func (in *installer) confirm(ctx context.Context, svid *workload.Credential, early earlyTrial) error {
+	answered, err := early.stands(svid, in.grants.inForce)
+	if !answered {
+		err = in.cfg.Confirm(ctx, in.grants.inForce, svid, svid.Leaf().Subject.CommonName)
+	}
 	if err == nil {
 		in.accepted = svid
 	}

@@ -160,6 +160,12 @@ func (l *Loop) compare(seen Observation, builtIn, named []*workload.Credential) 
 // repair carries out the plan, retries what is unfinished, and schedules the next round.
 func (l *Loop) repair(ctx context.Context, p plan) {
 	afterOutage, firstGrant := l.schedule.lastFailed, l.grants.inForce.Node == ""
+	var early earlyTrial
+	if !afterOutage && !firstGrant { // so the retries of a failed check send nothing to the API server
+		trying, stop := context.WithCancel(ctx)
+		defer stop()
+		early = l.installer.tryEarly(trying, p.svids)
+	}
 	keys, passed := l.check(ctx, p)
 	if passed || l.grants.unconfirmed != nil {
 		l.grants.apply(ctx, l.installer.slot(identity.KubeletClient).installed, p.svids)
@@ -168,7 +174,7 @@ func (l *Loop) repair(ctx context.Context, p plan) {
 	}
 	if passed {
 		for _, svid := range p.svids {
-			l.installer.install(ctx, svid, keys)
+			l.installer.install(ctx, svid, keys, early)
 		}
 		l.unstickAgent(ctx, afterOutage)
 	}

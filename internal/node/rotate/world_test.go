@@ -49,6 +49,8 @@ type world struct {
 	// silentAbout is a user about whom the API server never answers.
 	silentAbout                                     string
 	agentExpected, agentRetrying, addressNotGranted atomic.Bool
+	// checkTakes is how long the server needs for an attestation.
+	checkTakes atomic.Int64
 
 	mu        sync.Mutex
 	grant     attest.Grant
@@ -92,6 +94,7 @@ func (w *world) start() {
 	w.loop = rotate.New(rotate.Config{
 		Root: w.root, Mode: w.mode, Log: slog.New(slog.DiscardHandler), State: granted, Roots: w.ca.Bundle(),
 		Attest: func(_ context.Context, _ *x509bundle.Bundle, keys string) (attest.Grant, error) {
+			time.Sleep(time.Duration(w.checkTakes.Load()))
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			w.checks = append(w.checks, keys)
