@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -38,6 +39,9 @@ const (
 	// After a write, the next waits minPause, and a second more for each writeRate bytes.
 	minPause  = time.Second
 	writeRate = 256 << 10
+	// renewalRate is writeRate while only the times of attestations have changed. That is so
+	// all day in a large fleet, and the disk is often etcd's too.
+	renewalRate = 32 << 10
 )
 
 // Record is what the server last saw of a machine that proved itself.
@@ -115,8 +119,9 @@ func Read(root layout.Root) (map[identity.Machine]Record, error) {
 
 // Log collects records in memory, and writes them at a bounded rate.
 type Log struct {
-	path  string
-	dirty chan struct{}
+	path string
+	// renewed gets a value when only a record's times have changed, and dirty for any other change.
+	dirty, renewed chan struct{}
 
 	mu             sync.Mutex
 	named, pending map[identity.Machine]Record
@@ -130,6 +135,7 @@ func NewLog(root layout.Root, records map[identity.Machine]Record) *Log {
 	l := &Log{
 		path:    root.Path(layout.ActivityFile),
 		dirty:   make(chan struct{}, 1),
+		renewed: make(chan struct{}, 1),
 		named:   map[identity.Machine]Record{},
 		pending: map[identity.Machine]Record{},
 		known:   map[string]bool{},
@@ -145,7 +151,8 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	now = now.UTC()
-	r := l.named[c.Machine]
+	old := l.named[c.Machine]
+	r := old
 	r.Kind, r.ID, r.HostKey, r.Node, r.Seen = c.Machine.Kind, c.Machine.ID, c.Machine.HostKey, d.Node, now
 	r.Hostname, r.Addresses, r.Boot = c.Hostname, c.Addresses, newBoot(c.Boot)
 	if r.LogDigest = nil; c.Boot != nil {
@@ -167,7 +174,20 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 		r.Attested = now
 	}
 	l.put(r)
-	l.touch()
+	if r.renews(old) {
+		signal(l.renewed)
+	} else {
+		signal(l.dirty)
+	}
+}
+
+// renews reports whether r and old are both grants, and differ only in their times.
+func (r Record) renews(old Record) bool {
+	if old.Attested.IsZero() || old.Refused() {
+		return false
+	}
+	old.Seen, old.Attested = r.Seen, r.Attested
+	return reflect.DeepEqual(old, r)
 }
 
 // Recognise records the evidence that a node has proved.
@@ -181,7 +201,7 @@ func (l *Log) Recognise(machine identity.Machine, node, evidence string) {
 	if r.Evidence != evidence {
 		r.Evidence = evidence
 		l.put(r)
-		l.touch()
+		signal(l.dirty)
 	}
 }
 
@@ -220,12 +240,12 @@ func (l *Log) Forget(machine identity.Machine) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.drop(machine)
-	l.touch()
+	signal(l.dirty)
 }
 
-func (l *Log) touch() {
+func signal(changed chan<- struct{}) {
 	select {
-	case l.dirty <- struct{}{}:
+	case changed <- struct{}{}:
 	default:
 	}
 }
@@ -262,25 +282,39 @@ func (l *Log) Run(ctx context.Context, report func(error)) {
 	if err := atomicfile.RemoveLeftovers(l.path); err != nil {
 		report(err)
 	}
-	for ctx.Err() == nil {
-		select {
-		case <-ctx.Done():
-		case <-l.dirty:
-			size, err := l.write()
-			pause := minPause + time.Duration(size)*time.Second/writeRate
-			if err != nil {
-				report(err)
-				l.touch()
-				pause = time.Minute
-			}
-			retry.Sleep(ctx, pause)
+	for renewalDue := time.Now(); l.awaitChange(ctx, renewalDue); {
+		size, err := l.write()
+		pause := minPause + time.Duration(size)*time.Second/writeRate
+		renewalDue = time.Now().Add(time.Duration(size) * time.Second / renewalRate)
+		if err != nil {
+			report(err)
+			signal(l.dirty)
+			pause = time.Minute
 		}
+		retry.Sleep(ctx, pause)
 	}
-	if len(l.dirty) > 0 {
+	if len(l.dirty)+len(l.renewed) > 0 {
 		if _, err := l.write(); err != nil {
 			report(err)
 		}
 	}
+}
+
+// awaitChange returns true when a write is due, and false once ctx has ended.
+func (l *Log) awaitChange(ctx context.Context, renewalDue time.Time) bool {
+	var renewed <-chan struct{} // nil until renewalDue
+	for due := time.After(time.Until(renewalDue)); ctx.Err() == nil; {
+		select {
+		case <-ctx.Done():
+		case <-due:
+			renewed = l.renewed
+		case <-renewed:
+			return true
+		case <-l.dirty:
+			return true
+		}
+	}
+	return false
 }
 
 func (l *Log) write() (size int, err error) {

@@ -21,24 +21,64 @@ func refuse(l *Log, id int, node string) {
 	l.Note(time.Now(), admit.Candidate{Facts: verify.Facts{Machine: machine(id)}}, admit.Decision{Node: node, Refusal: &attest.Refusal{Code: "code"}})
 }
 
-func TestAFloodOfUnenrolledMachinesCostsNoWritesAndPushesOutNoNode(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		root := layout.Root(t.TempDir())
-		if err := os.MkdirAll(root.Path(layout.ServerStateDir), 0o700); err != nil {
+// runLog runs an empty log until stop. read returns what is on disk.
+func runLog(t *testing.T) (l *Log, read func() map[identity.Machine]Record, stop func()) {
+	root := layout.Root(t.TempDir())
+	if err := os.MkdirAll(root.Path(layout.ServerStateDir), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	ctx, stop := context.WithCancel(t.Context())
+	l = NewLog(root, nil)
+	go l.Run(ctx, func(err error) { t.Error(err) })
+	return l, func() map[identity.Machine]Record {
+		synctest.Wait()
+		records, err := Read(root)
+		if err != nil {
 			t.Fatal(err)
 		}
-		read := func() map[identity.Machine]Record {
-			synctest.Wait()
-			records, err := Read(root)
-			if err != nil {
-				t.Fatal(err)
-			}
-			return records
-		}
-		ctx, stop := context.WithCancel(t.Context())
-		l := NewLog(root, nil)
-		go l.Run(ctx, func(err error) { t.Error(err) })
+		return records
+	}, stop
+}
 
+func TestOnlyTheTimeOfARenewalWaitsForTheSlowerWrite(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, read, stop := runLog(t)
+		grant := func(id int, hostname string) time.Time {
+			l.Note(time.Now(), admit.Candidate{Facts: verify.Facts{Machine: machine(id)}, Hostname: hostname}, admit.Decision{Node: "n"})
+			return time.Now()
+		}
+		// With this many the usual pause is about 3 s, and that for renewals about 17 s.
+		const nodes, usualPause = 5000, 5 * time.Second
+		for id := range nodes {
+			grant(id, "host")
+		}
+		time.Sleep(2 * usualPause)
+		wantStored := func(what string, id int, at time.Time, want bool) {
+			t.Helper()
+			if got := read()[machine(id)].Seen.Equal(at); got != want {
+				t.Errorf("%s is stored: %v, want %v", what, got, want)
+			}
+			time.Sleep(usualPause)
+		}
+
+		wantStored("another hostname", 0, grant(0, "other"), true)
+		refuse(l, 0, "n")
+		wantStored("a refusal", 0, time.Now(), true)
+		wantStored("a grant after a refusal", 0, grant(0, ""), true)
+		wantStored("a first grant", nodes, grant(nodes, "host"), true)
+		renewal := grant(1, "host")
+		wantStored("a renewal, at once", 1, renewal, false)
+		time.Sleep(3 * usualPause)
+		wantStored("a renewal, later", 1, renewal, true)
+		renewal = grant(2, "host")
+		stop()
+		wantStored("a renewal, after a shutdown", 2, renewal, true)
+	})
+}
+
+func TestAFloodOfUnenrolledMachinesCostsNoWritesAndPushesOutNoNode(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, read, stop := runLog(t)
 		refuse(l, 0, "n1")
 		const unenrolled = 3 * maxPending
 		for id := 1; id <= unenrolled; id++ {
