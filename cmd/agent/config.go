@@ -68,7 +68,7 @@ Check ` + layout.ConfigFile + `, make the outputs' folders, let the daemon write
 there and nowhere else, restart it, and wait until every output is written and
 reloaded. The kubelet is not restarted. A mistake in the file changes nothing.
 An identity that the node does not have yet adds one poll of the SPIRE agent to
-the timeout: 5 s, or up to two minutes in a large fleet.`,
+the timeout: 5 s, or up to three minutes in a large fleet.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return join.Apply(cmd.Context(), layout.RootFromEnv(), cmd.OutOrStdout(), timeout)

@@ -52,7 +52,7 @@ func TestApplyWaitsOnePollMoreForAnIdentityThatTheNodeLacks(t *testing.T) {
 		root := hostWithOutputs(t, "app: {pem: /srv/app/a.pem}").root
 		settings, err := config.LoadPartial(root.Path(layout.ConfigFile))
 		must(t, err)
-		grant := attest.Grant{Node: "n1", PollSeconds: 120, Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 86400}}}
+		grant := attest.Grant{Node: "n1", PollSeconds: 180, Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 86400}}}
 		if c.granted {
 			grant.Roles = append(grant.Roles, attest.Role{Name: "app", User: "app", LifetimeSeconds: 86400})
 		}

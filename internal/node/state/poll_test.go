@@ -16,20 +16,20 @@ func TestOnlyANodeWithLongLifetimesAndNoDirectIdentityPollsSlowly(t *testing.T) 
 		want  time.Duration
 	}{
 		"no grant":            {nil, 5 * time.Second},
-		"the defaults":        {[]attest.Role{client, {Name: "kubelet-serving", LifetimeSeconds: 7 * day}}, 2 * time.Minute},
+		"the defaults":        {[]attest.Role{client, {Name: "kubelet-serving", LifetimeSeconds: 7 * day}}, 3 * time.Minute},
 		"two hours":           {[]attest.Role{{Name: client.Name, LifetimeSeconds: 7200}}, 2 * time.Minute},
 		"a short serving one": {[]attest.Role{client, {Name: "kubelet-serving", LifetimeSeconds: 7199}}, 5 * time.Second},
 		"a short identity":    {[]attest.Role{client, {Name: "app", LifetimeSeconds: 30}}, 5 * time.Second},
 		"a direct identity":   {[]attest.Role{client, {Name: "app", LifetimeSeconds: day, Direct: true}}, 5 * time.Second},
 	} {
-		if got := (State{attest.Grant{Roles: c.roles, PollSeconds: 120}}).PollInterval(); got != c.want {
+		if got := (State{attest.Grant{Roles: c.roles, PollSeconds: 180}}).PollInterval(); got != c.want {
 			t.Errorf("%s: %v, want %v", name, got, c.want)
 		}
 	}
 }
 
 func TestThePollThatAServerAsksForIsBounded(t *testing.T) {
-	for asked, want := range map[int64]time.Duration{-1: 5 * time.Second, 0: 5 * time.Second, 30: 30 * time.Second, 86400: 2 * time.Minute} {
+	for asked, want := range map[int64]time.Duration{-1: 5 * time.Second, 0: 5 * time.Second, 30: 30 * time.Second, 86400: 3 * time.Minute} {
 		grant := attest.Grant{PollSeconds: asked, Roles: []attest.Role{{Name: "kubelet-client", LifetimeSeconds: 86400}}}
 		if got := (State{grant}).PollInterval(); got != want {
 			t.Errorf("asked for %d s: %v, want %v", asked, got, want)

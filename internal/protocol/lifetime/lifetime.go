@@ -23,12 +23,14 @@ const (
 	// of the agent, and while the agent has no certificates.
 	QuickPoll = 5 * time.Second
 	// SlowestPoll is for the largest fleets.
-	SlowestPoll = 2 * time.Minute
-	// slowPollFrom leaves six minutes from SPIRE's latest renewal to Overdue.
+	SlowestPoll = 3 * time.Minute
+	// slowPollFrom is the shortest lifetime that allows more than QuickPoll.
 	slowPollFrom = 2 * time.Hour
+	// pollsPerLifetime fits three polls between SPIRE's latest renewal and Overdue.
+	pollsPerLifetime = 60
 )
 
-// FleetPoll returns the interval that a server asks of a fleet of this size. Up to 12,000 nodes
+// FleetPoll returns the interval that a server asks of a fleet of this size. Up to 18,000 nodes
 // it then gets at most 100 polls a second. There are few steps, because each restarts the agents.
 func FleetPoll(nodes int) time.Duration {
 	switch {
@@ -45,7 +47,7 @@ func PollInterval(asked, shortest time.Duration) time.Duration {
 	if shortest < slowPollFrom {
 		return QuickPoll
 	}
-	return min(max(asked, QuickPoll), SlowestPoll)
+	return min(max(asked, QuickPoll), SlowestPoll, shortest/pollsPerLifetime)
 }
 
 // Overdue returns the remaining time below which a certificate of this

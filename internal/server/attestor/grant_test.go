@@ -15,7 +15,7 @@ func TestTheGrantedPollGrowsWithTheFleetAndDoesNotFallWithIt(t *testing.T) {
 	for _, c := range []struct {
 		inPolicy, attested int
 		want               int64
-	}{{1, 0, 5}, {500, 500, 5}, {501, 0, 30}, {0, 501, 30}, {2000, 2000, 30}, {2001, 0, 120}, {0, 2001, 120}} {
+	}{{1, 0, 5}, {500, 500, 5}, {501, 0, 30}, {0, 501, 30}, {2000, 2000, 30}, {2001, 0, 180}, {0, 2001, 180}} {
 		a, _, _ := attestorWithStore(t)
 		for i := range c.attested {
 			a.activity.Recognise(fakeMachine(strconv.Itoa(i)), "node", strconv.Itoa(i))
