@@ -48,6 +48,7 @@ func Main(root *cobra.Command) int {
 		Args:  cobra.NoArgs,
 		Run:   func(cmd *cobra.Command, _ []string) { fmt.Fprintln(cmd.OutOrStdout(), root.Name(), version.Version) },
 	})
+	hintUsage(root)
 	err := root.ExecuteContext(ctx)
 	if err == nil {
 		return 0
@@ -56,6 +57,25 @@ func Main(root *cobra.Command) int {
 		PrintError(root.ErrOrStderr(), root.Name(), err)
 	}
 	return 1
+}
+
+// hintUsage adds the usage line to each complaint about arguments, which cobra only counts.
+func hintUsage(cmd *cobra.Command) {
+	if check := cmd.Args; check != nil {
+		cmd.Args = func(cmd *cobra.Command, args []string) error {
+			err := check(cmd, args)
+			switch {
+			case hint.Of(err) != "":
+				return err
+			case cmd.HasSubCommands():
+				return hint.Wrap(err, "see `%s --help`", cmd.CommandPath())
+			}
+			return hint.Wrap(err, "the usage is `%s`; see `%s --help`", cmd.UseLine(), cmd.CommandPath())
+		}
+	}
+	for _, sub := range cmd.Commands() {
+		hintUsage(sub)
+	}
 }
 
 // Group returns a command that only holds others. Unlike a bare cobra command,

@@ -20,6 +20,21 @@ func TestOtherPeoplesTextStaysTextInAnError(t *testing.T) {
 	}
 }
 
+func TestAMissingArgumentIsNamedUnlessTheCommandHasItsOwnHint(t *testing.T) {
+	for want, check := range map[string]cobra.PositionalArgs{
+		"hint: the usage is `server backup FILE [flags]`; see `server backup --help`\n": cobra.ExactArgs(1),
+		"hint: its own\n": func(*cobra.Command, []string) error { return hint.Wrap(errors.New("no file"), "its own") },
+	} {
+		var out strings.Builder
+		root := cli.Group("server", "", &cobra.Command{Use: "backup FILE", Args: check, Run: func(*cobra.Command, []string) {}})
+		root.SetArgs([]string{"backup"})
+		root.SetErr(&out)
+		if status := cli.Main(root); status != 1 || !strings.HasSuffix(out.String(), want) {
+			t.Errorf("status %d, and %q; want %q", status, out.String(), want)
+		}
+	}
+}
+
 func TestOnlyYesConfirms(t *testing.T) {
 	for answer, want := range map[string]bool{"y\n": true, "YES\r\n": true, "\n": false, "": false, "no\n": false, "yep\n": false, "y or n\n": false, " y": true} {
 		cmd := new(cobra.Command)
