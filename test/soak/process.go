@@ -26,9 +26,10 @@ const (
 	agentPlugin    program = "spirelet plugin"
 	attestorPlugin program = "spirelet-server plugin attestor"
 	composerPlugin program = "spirelet-server plugin composer"
+	clusterSync    program = "spirelet-server sync"
 )
 
-var programs = []program{daemon, agentPlugin, attestorPlugin, composerPlugin}
+var programs = []program{daemon, agentPlugin, attestorPlugin, composerPlugin, clusterSync}
 
 func (p program) binary() string { return strings.Fields(string(p))[0] }
 
