@@ -12,11 +12,11 @@ import (
 )
 
 // slowCheck makes each check take a second, and returns a function that lists the API servers asked so far.
-func (w *world) slowCheck(answer error) (asked func() []string) {
+func (w *world) slowCheck() (asked func() []string) {
 	var servers []string
 	w.checkTakes.Store(int64(time.Second))
 	w.set(func() {
-		w.answer = func(cluster state.State) error { servers = append(servers, cluster.APIServer); return answer }
+		w.answer = func(cluster state.State) error { servers = append(servers, cluster.APIServer); return nil }
 	})
 	return func() (copied []string) {
 		w.set(func() { copied = slices.Clone(servers) })
@@ -26,7 +26,7 @@ func (w *world) slowCheck(answer error) (asked func() []string) {
 
 func TestTheTrialRunsDuringTheCheckAndTheFileWaitsForBoth(t *testing.T) {
 	running(t, func(w *world, first byRole) {
-		asked := w.slowCheck(nil)
+		asked := w.slowCheck()
 		next := w.offerNew(client)
 		if len(asked()) != 1 {
 			t.Errorf("%d trials during the check, want 1", len(asked()))
@@ -42,7 +42,7 @@ func TestTheTrialRunsDuringTheCheckAndTheFileWaitsForBoth(t *testing.T) {
 
 func TestAPassedTrialInstallsNothingAfterAFailedCheck(t *testing.T) {
 	running(t, func(w *world, first byRole) {
-		asked := w.slowCheck(nil)
+		asked := w.slowCheck()
 		w.set(func() { w.attestErr = errors.New("connection refused") })
 		w.offerNew(client)
 		w.pass(10 * time.Minute)
@@ -53,12 +53,12 @@ func TestAPassedTrialInstallsNothingAfterAFailedCheck(t *testing.T) {
 	})
 }
 
-func TestATrialThatFailedDuringTheCheckIsRepeated(t *testing.T) {
+func TestTheTrialIsRepeatedAfterALongCheck(t *testing.T) {
 	running(t, func(w *world, first byRole) {
-		w.slowCheck(errors.New("connection refused"))
+		w.checkTakes.Store(int64(time.Minute))
 		w.offerNew(client)
 		w.apiAnswers(kubeapi.ErrRefused)
-		w.pass(time.Second)
+		w.pass(time.Minute)
 		w.wantOnDisk(client, first[client])
 		w.wantProblem(status.CodeAPIRefused)
 	})
@@ -66,7 +66,7 @@ func TestATrialThatFailedDuringTheCheckIsRepeated(t *testing.T) {
 
 func TestATrialAtTheOldAPIServerDoesNotCountForANewOne(t *testing.T) {
 	running(t, func(w *world, _ byRole) {
-		asked := w.slowCheck(nil)
+		asked := w.slowCheck()
 		w.set(func() { w.grant.APIServer = "https://lb:6443" })
 		w.offerNew(client)
 		w.pass(time.Second)

@@ -140,9 +140,10 @@ func (in *installer) tryNewRoot(ctx context.Context) {
 	}
 }
 
-func (in *installer) confirm(ctx context.Context, svid *workload.Credential, early earlyTrial) error {
-	answered, err := early.stands(svid, in.grants.inForce)
-	if !answered {
+func (in *installer) confirm(ctx context.Context, svid *workload.Credential, early earlyTrial) (err error) {
+	if early.standsFor(svid, in.grants.inForce) {
+		err = <-early.answer
+	} else {
 		err = in.cfg.Confirm(ctx, in.grants.inForce, svid, svid.Leaf().Subject.CommonName)
 	}
 	if err == nil {

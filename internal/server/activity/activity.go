@@ -42,6 +42,9 @@ const (
 	// renewalRate is writeRate while only the times of attestations have changed. That is so
 	// all day in a large fleet, and the disk is often etcd's too.
 	renewalRate = 32 << 10
+	// These keep a node that attests from looking an hour old in the file, which `boot` would refuse.
+	longestRenewalPause = 5 * time.Minute
+	longestRenewalGap   = 45 * time.Minute
 )
 
 // Record is what the server last saw of a machine that proved itself.
@@ -181,9 +184,9 @@ func (l *Log) Note(now time.Time, c admit.Candidate, d admit.Decision) {
 	}
 }
 
-// renews reports whether r and old are both grants, and differ only in their times.
+// renews reports whether r and old are grants that follow each other closely, and differ only in their times.
 func (r Record) renews(old Record) bool {
-	if old.Attested.IsZero() || old.Refused() {
+	if gap := r.Attested.Sub(old.Attested); gap < 0 || gap > longestRenewalGap || old.Refused() {
 		return false
 	}
 	old.Seen, old.Attested = r.Seen, r.Attested
@@ -285,7 +288,7 @@ func (l *Log) Run(ctx context.Context, report func(error)) {
 	for renewalDue := time.Now(); l.awaitChange(ctx, renewalDue); {
 		size, err := l.write()
 		pause := minPause + time.Duration(size)*time.Second/writeRate
-		renewalDue = time.Now().Add(time.Duration(size) * time.Second / renewalRate)
+		renewalDue = time.Now().Add(min(time.Duration(size)*time.Second/renewalRate, longestRenewalPause))
 		if err != nil {
 			report(err)
 			signal(l.dirty)
