@@ -2,7 +2,6 @@ package fleet
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -52,7 +51,10 @@ func (f *Fleet) rememberDeparted(ctx context.Context, pl plan, state *registry.S
 		denials, machines = append(denials, d), append(machines, h.machine)
 	}
 	state.AddDenials(denials...)
-	return errors.Join(f.registry.PutDenials(ctx, denials...), f.registry.DeleteStandings(ctx, machines...))
+	if err := f.registry.PutDenials(ctx, denials...); err != nil {
+		return err // the next try needs the standings
+	}
+	return f.registry.DeleteStandings(ctx, machines...)
 }
 
 // rememberLost is rememberDeparted for rows of p that have no entries, as after a lost
@@ -119,7 +121,11 @@ func (f *Fleet) denyReplaced(ctx context.Context, pl plan, state *registry.State
 	if len(denials) == 0 {
 		return nil
 	}
-	if err := errors.Join(f.registry.PutKubeadm(ctx, rules...), f.registry.PutDenials(ctx, denials...)); err != nil {
+	// The rules come first, since the dormant denials are the only sign that one is due.
+	if err := f.registry.PutKubeadm(ctx, rules...); err != nil {
+		return err
+	}
+	if err := f.registry.PutDenials(ctx, denials...); err != nil {
 		return err
 	}
 	for _, d := range denials {
