@@ -29,25 +29,25 @@ password, so whoever reads it can administer the cluster. With --recipient or
 			if err != nil {
 				return err
 			}
-			text, omitted, err := host.NewBackup(cmd.Context(), layout.RootFromEnv())
+			made, err := host.NewBackup(cmd.Context(), layout.RootFromEnv())
 			if err != nil {
 				return err
 			}
-			form := "unencrypted: see --recipient and --passphrase-file"
+			text, form := made.Text, "unencrypted: see --recipient and --passphrase-file"
 			if len(recipients) > 0 {
 				if text, err = host.EncryptBackup(text, recipients); err != nil {
 					return err
 				}
 				form = "encrypted"
 			}
-			if len(omitted) > 0 {
-				console.Warn("only a copy of the datastore itself keeps %s", strings.Join(omitted, "; "))
+			if len(made.Omitted) > 0 {
+				console.Warn("only a copy of the datastore itself keeps %s", strings.Join(made.Omitted, "; "))
 			}
 			isFile, err := writeBackup(args[0], cmd.OutOrStdout(), text)
 			if err != nil {
 				return err
 			}
-			host.RecordBackup(layout.RootFromEnv(), console.Warn)
+			made.Record(layout.RootFromEnv(), console.Warn)
 			if isFile {
 				console.Report("wrote %s, which holds the root's key, %s", args[0], form)
 			}

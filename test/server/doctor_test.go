@@ -21,6 +21,7 @@ import (
 	"github.com/spirelet/spirelet/internal/base/diagnosis"
 	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/health"
+	"github.com/spirelet/spirelet/internal/server/host"
 	"github.com/spirelet/spirelet/internal/testkit/pgtest"
 	"github.com/spirelet/spirelet/internal/testkit/spiretest"
 )
@@ -68,7 +69,12 @@ func TestDoctorNamesOneCauseAndItsRemediesWork(t *testing.T) {
 	if got := doctor(t, server)["backup"]; got.Verdict != diagnosis.OK || strings.Contains(metrics(t, server), "backup_timestamp_seconds 0\n") {
 		t.Errorf("after a backup: %+v", got)
 	}
+	// This one is still being written when the root is added.
+	slow, err := host.NewBackup(t.Context(), server.Root)
+	must(t, err)
 	server.Must("root", "add", "--yes")
+	contains(t, doctor(t, server)["backup"].Message, "lacks the newest root")
+	slow.Record(server.Root, t.Errorf)
 	contains(t, doctor(t, server)["backup"].Message, "lacks the newest root")
 	server.Must("backup", "-")
 	contains(t, doctor(t, server)["backup"].Message, "was made at")

@@ -51,35 +51,49 @@ type Backup struct {
 	root   authority
 }
 
-// NewBackup returns the text of a running server's backup, and names what it leaves out.
-func NewBackup(ctx context.Context, root layout.Root) (text []byte, omitted []string, err error) {
+// MadeBackup is a backup that is ready to be written.
+type MadeBackup struct {
+	Text []byte
+	// Omitted names what it leaves out.
+	Omitted []string
+	// roots were read before its files, so it has them all.
+	roots Roots
+}
+
+// NewBackup backs up a running server.
+func NewBackup(ctx context.Context, root layout.Root) (made MadeBackup, err error) {
 	b := Backup{Version: formatVersion, Time: time.Now().UTC(), Files: map[string][]byte{}}
 	if b.Settings, err = Load(root); err != nil {
-		return nil, nil, err
+		return made, err
 	}
 	if err := b.Settings.RequireManagedSPIRE(); err != nil {
-		return nil, nil, err
+		return made, err
+	}
+	if made.roots, err = ReadRoots(root); err != nil {
+		return made, err
 	}
 	for _, path := range backedUp {
 		if data, err := os.ReadFile(root.Path(path)); err == nil {
 			b.Files[path] = data
 		} else if !errors.Is(err, fs.ErrNotExist) {
-			return nil, nil, err
+			return made, err
 		}
 	}
 	if err := b.parseFiles(); err != nil {
-		return nil, nil, fmt.Errorf("a backup could not be restored: %w", err)
+		return made, fmt.Errorf("a backup could not be restored: %w", err)
 	}
 	if certificates, err := certset.ReadSmall(b.policy.Cluster.CAFile); err == nil { // a new cluster has none yet
 		b.ClusterCA = certificates.PEM()
 	}
-	if b.Entries, omitted, err = export(ctx, root, b.Settings); err != nil {
-		return nil, nil, err
+	if b.Entries, made.Omitted, err = export(ctx, root, b.Settings); err != nil {
+		return made, err
 	}
-	if text, err = json.Marshal(b); len(text) >= maxBackupSize {
-		return nil, nil, hint.Wrap(errBackupSize, "copy the datastore with its own tools")
+	text, err := json.Marshal(b)
+	if len(text) >= maxBackupSize {
+		return made, hint.Wrap(errBackupSize, "copy the datastore with its own tools")
 	}
-	return append(text, '\n'), omitted, err
+	made.Text = append(text, '\n')
+	return made, err
 }
 
 // ReadBackup is ParseBackup for a stream, which may be encrypted for one of the identities.
@@ -98,7 +112,10 @@ func ReadBackup(r io.Reader, identities []age.Identity, warn func(format string,
 	err = decoder.Decode(&text)
 	if err == nil {
 		if _, end := decoder.Token(); !errors.Is(end, io.EOF) {
-			err = errors.New("something follows its end")
+			err = end
+			if _, notJSON := errors.AsType[*json.SyntaxError](end); end == nil || notJSON {
+				err = errors.New("something follows its end")
+			}
 		}
 	}
 	switch _, unreadable := errors.AsType[*fs.PathError](err); {
@@ -118,7 +135,7 @@ func notABackup(cause error) error {
 	return hint.Wrap(fmt.Errorf("that is not a complete backup: %w", cause), "`spirelet-server backup FILE` on a server makes one")
 }
 
-// ParseBackup reads what NewBackup returned.
+// ParseBackup reads the text that NewBackup made.
 func ParseBackup(text []byte) (*Backup, error) {
 	b, err := versioned.Decode[Backup]("the file", text, formatVersion)
 	switch {

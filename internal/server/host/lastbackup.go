@@ -27,21 +27,17 @@ func ReadLastBackup(root layout.Root) (LastBackup, error) {
 	return versioned.Read[LastBackup](root.Path(lastBackupFile), formatVersion)
 }
 
-// RecordBackup notes that a backup has just been written. It only warns of a
+// Record notes that the backup has just been written. It only warns of a
 // fault: the backup is good, and is most needed when this host's disk fails.
-func RecordBackup(root layout.Root, warn func(format string, args ...any)) {
-	if err := recordBackup(root); err != nil {
+func (b MadeBackup) Record(root layout.Root, warn func(format string, args ...any)) {
+	if err := recordBackup(root, b.roots); err != nil {
 		warn("the backup is complete, but `spirelet-server doctor` will not know of it: %v", err)
 	}
 }
 
-func recordBackup(root layout.Root) error {
+func recordBackup(root layout.Root, roots Roots) error {
 	path := root.Path(lastBackupFile)
 	if _, err := versioned.ReadOrZero[LastBackup](path, formatVersion); err != nil {
-		return err
-	}
-	roots, err := ReadRoots(root)
-	if err != nil {
 		return err
 	}
 	last := LastBackup{Version: formatVersion, Time: time.Now().UTC().Truncate(time.Second)}
