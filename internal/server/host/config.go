@@ -4,6 +4,7 @@ import (
 	"bytes"
 	_ "embed"
 	"fmt"
+	"math"
 	"net"
 	"os"
 	"path/filepath"
@@ -111,7 +112,8 @@ func EntryCacheWarning(root layout.Root) string {
 // EntryCacheRemedy follows an EntryCacheWarning.
 const EntryCacheRemedy = "add the `experimental` block of docs/how-to/upgrade.md to " + layout.ServerConfigFile + ", and restart " + layout.ServerUnit
 
-var metricsArgument = regexp.MustCompile(`(?m)^\s*plugin_args\s*=.*"--metrics-address=([^"]*)"`)
+// metricsArgument finds the flag, as one argument or two, outside a comment.
+var metricsArgument = regexp.MustCompile(`(?m)^(?:[^#/\n]|/[^#/\n])*?"--metrics-address(?:=|",\s*")([^"]*)"`)
 
 // SyncMetricsAddress is the port after that of the server's own metrics, so that one setting opens
 // or closes both. It is empty for none.
@@ -123,7 +125,7 @@ func SyncMetricsAddress(root layout.Root) string {
 	}
 	host, digits, _ := net.SplitHostPort(address)
 	port, err := strconv.Atoi(digits)
-	if err != nil {
+	if err != nil || port <= 0 || port >= math.MaxUint16 {
 		return ""
 	}
 	return net.JoinHostPort(host, strconv.Itoa(port+1))
