@@ -93,7 +93,10 @@ func replaceWithCopy(target, source string) (err error) {
 	if err := os.CopyFS(partial, os.DirFS(source)); err != nil {
 		return err
 	}
-	if err := errors.Join(unix.Syncfs(int(folder.Fd())), os.RemoveAll(target)); err != nil {
+	if err := unix.Syncfs(int(folder.Fd())); err != nil {
+		return err
+	}
+	if err := os.RemoveAll(target); err != nil {
 		return err
 	}
 	return errors.Join(os.Rename(partial, target), unix.Syncfs(int(folder.Fd())))
