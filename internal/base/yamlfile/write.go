@@ -37,8 +37,8 @@ func (f *File) Bytes() ([]byte, error) {
 	return []byte(text), nil
 }
 
-// encodeFaithfully reads back what the encoder wrote, because that changes some values and drops
-// some comments, and has it write those in a plainer way.
+// encodeFaithfully encodes the file, parses the result, and repairs what differs. The encoder
+// changes some values and drops some comments.
 func (f *File) encodeFaithfully(style layout) (string, error) {
 	const attempts = 8 // more than the repairs below can need
 	restored := false

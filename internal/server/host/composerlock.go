@@ -15,7 +15,7 @@ func composerLock(root layout.Root) string {
 	return filepath.Join(root.Path(layout.ServerRunDir), "composer.lock")
 }
 
-// HoldComposerLock gives ComposerHeartbeat its answers, until ctx or the process ends.
+// HoldComposerLock locks a file and touches it every second, for ComposerHeartbeat, until ctx or the process ends.
 func HoldComposerLock(ctx context.Context, root layout.Root) error {
 	lock, err := os.OpenFile(composerLock(root), os.O_CREATE|os.O_RDONLY, 0o600)
 	if err != nil {

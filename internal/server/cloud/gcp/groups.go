@@ -47,8 +47,8 @@ func (c *groupCache) store(path string, g *group) {
 	c.byPath[path] = g
 }
 
-// vanishing notes that a group was not found, and reports whether it existed until lately.
-func (c *groupCache) vanishing(path string) bool {
+// recentlyFound notes that a group was not found, and reports whether it has been missing for less than cloud.AbsenceDelay.
+func (c *groupCache) recentlyFound(path string) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	last := c.byPath[path]
@@ -93,7 +93,7 @@ func (p *provider) group(ctx context.Context, location, name string, current *lo
 	found := &group{name: name, numbers: map[string]bool{}, creating: map[string]bool{}, lookup: current}
 	members, err := p.compute.members(ctx, path)
 	// One wrong "not found" must not put all the members out of their pool.
-	if err != nil && (!isNotFound(err) || p.groups.vanishing(path)) {
+	if err != nil && (!isNotFound(err) || p.groups.recentlyFound(path)) {
 		return nil, err
 	}
 	found.exists = err == nil
