@@ -62,6 +62,8 @@ type Config struct {
 	replaced undoRecord
 	notes    []string
 	changed  bool
+	// etcdPodTrustsRoot is set if the mirror pod of any etcd member has our trust flag. Running sets it when it reads the pods.
+	etcdPodTrustsRoot bool
 }
 
 // Parse reads a configuration. name is what errors call it.

@@ -76,6 +76,10 @@ func (r *Running) survey(ctx context.Context) error {
 		}
 	}
 	r.nodes, r.hosts = nodes, hosts
+	r.Config.etcdPodTrustsRoot = slices.ContainsFunc(hosts, func(h host) bool {
+		pod, ok := h.pods[etcdPod]
+		return ok && pod.Main().Flags().Last(etcdTrustFlag) == r.Config.etcdTrustFile()
+	})
 	return nil
 }
 

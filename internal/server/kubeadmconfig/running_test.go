@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/spirelet/spirelet/internal/base/kubeconfigfile"
+	"github.com/spirelet/spirelet/internal/base/layout"
 	"github.com/spirelet/spirelet/internal/server/cluster"
 )
 
@@ -53,6 +54,8 @@ type fakeCluster struct {
 	config string
 	root   *tls.Certificate
 	nodes  []string
+	// pods are the mirror pods, as JSON.
+	pods []string
 }
 
 func (c *fakeCluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -64,7 +67,7 @@ func (c *fakeCluster) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case configMaps + "extension-apiserver-authentication":
 		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "ConfigMap", "data": {"client-ca-file": %q}}`, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: c.root.Leaf.Raw}))
 	case "/api/v1/namespaces/kube-system/pods":
-		fmt.Fprint(w, `{"apiVersion": "v1", "kind": "PodList", "items": []}`)
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "PodList", "items": [%s]}`, strings.Join(c.pods, ","))
 	default:
 		page, _ := strconv.Atoi(r.URL.Query().Get("continue"))
 		next := ""
@@ -107,11 +110,10 @@ func halfAdopted(t *testing.T) *fakeCluster {
 	return c
 }
 
-// named runs the check, and returns the nodes that its error names.
-func (c *fakeCluster) named(t *testing.T, o Options, except ...string) string {
+func (c *fakeCluster) read(t *testing.T) *Running {
 	t.Helper()
 	server := httptest.NewServer(c)
-	defer server.Close()
+	t.Cleanup(server.Close)
 	kubeconfig := filepath.Join(t.TempDir(), "kubeconfig")
 	if err := os.WriteFile(kubeconfig, kubeconfigfile.Config{Server: server.URL}.Marshal(), 0o600); err != nil {
 		t.Fatal(err)
@@ -124,7 +126,14 @@ func (c *fakeCluster) named(t *testing.T, o Options, except ...string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if err = running.Check(t.Context(), o, except); err == nil {
+	return running
+}
+
+// named runs the check, and returns the nodes that its error names.
+func (c *fakeCluster) named(t *testing.T, o Options, except ...string) string {
+	t.Helper()
+	err := c.read(t).Check(t.Context(), o, except)
+	if err == nil {
 		return ""
 	}
 	var names []string
@@ -185,5 +194,38 @@ func TestNoStepsAreGivenThatKubeadmWouldWaitOnAndRollBack(t *testing.T) {
 	}
 	if got := c.named(t, unverified, "cp-Unknown"); got != "" {
 		t.Errorf("with an exception, got %q", got)
+	}
+}
+
+func TestEtcdIsRewrittenWhileAnyMemberTrustsTheRoot(t *testing.T) {
+	const kubeadms, ours = "/etc/kubernetes/pki/etcd/ca.crt", "/etc/kubernetes/pki/" + layout.EtcdTrustName
+	for _, o := range []Options{undo, unverified} {
+		for trusted, rewritten := range map[string]bool{kubeadms: false, ours: true} {
+			// The stored configuration has none of our settings, as after the upload of an undo.
+			c := &fakeCluster{config: cluster4}
+			for name, file := range map[string]string{"cp1": kubeadms, "cp2": trusted} {
+				c.nodes = append(c.nodes, fmt.Sprintf(`{"metadata": {"name": %q, "labels": {"node-role.kubernetes.io/control-plane": ""}},
+					"status": {"conditions": [{"type": "Ready", "status": "False"}]}}`, name))
+				c.pods = append(c.pods, fmt.Sprintf(`{"metadata": {"name": "etcd-%s", "annotations": {"kubernetes.io/config.mirror": "x"}},
+					"spec": {"containers": [{"command": ["etcd", "--trusted-ca-file=%s"]}]}}`, name, file))
+			}
+			running := c.read(t)
+			if err := running.Check(t.Context(), o, []string{"cp1", "cp2"}); err != nil {
+				t.Fatal(err)
+			}
+			change := Change{Options: o, Before: running.Config.Settings(), Running: true}
+			lost := fmt.Sprint(running.CarryOver(t.Context(), o, nil))
+			if strings.Contains(lost, ": etcd ") != rewritten || strings.Contains(lost, "has --"+etcdTrustFlag) {
+				t.Errorf("etcd trusts %s, and the comparison says: %s", trusted, lost)
+			}
+			if _, _, err := running.Config.Edit(o); err != nil {
+				t.Fatal(err)
+			}
+			change.After = running.Config.Settings()
+			_, rest, ok := strings.Cut(change.Steps(), "--etcd-upgrade=false")
+			if !ok || strings.Contains(rest, "kubeadm upgrade node") != rewritten {
+				t.Errorf("etcd trusts %s, and the steps are:\n%s", trusted, change.Steps())
+			}
+		}
 	}
 }

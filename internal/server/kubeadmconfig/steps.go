@@ -13,27 +13,30 @@ import (
 type Settings struct {
 	trustsRoot, verifiesKubelets bool
 	stackedEtcd, etcdTrustsRoot  bool
+	etcdPodTrustsRoot            bool
 	denies, ownAuthorizers       bool
 	prepareArgs                  []string
 }
 
 // Settings returns them as they are now: before Edit, or after it.
+// For a running cluster, call Running.Check first, which reads etcd's mirror pods.
 func (c *Config) Settings() Settings {
 	return Settings{
-		trustsRoot:       c.apiServer().get(clientCAFlag).String() == layout.APIServerCAFile,
-		verifiesKubelets: c.VerifiesKubelets(),
-		denies:           Denies(c.apiServer().flags()),
-		ownAuthorizers:   c.hasOwnAuthorizers(),
-		prepareArgs:      c.PrepareArgs(),
-		stackedEtcd:      c.hasLocalEtcd(),
-		etcdTrustsRoot:   c.localEtcd().get(etcdTrustFlag).String() == c.etcdTrustFile(),
+		trustsRoot:        c.apiServer().get(clientCAFlag).String() == layout.APIServerCAFile,
+		verifiesKubelets:  c.VerifiesKubelets(),
+		denies:            Denies(c.apiServer().flags()),
+		ownAuthorizers:    c.hasOwnAuthorizers(),
+		prepareArgs:       c.PrepareArgs(),
+		stackedEtcd:       c.hasLocalEtcd(),
+		etcdTrustsRoot:    c.localEtcd().get(etcdTrustFlag).String() == c.etcdTrustFile(),
+		etcdPodTrustsRoot: c.etcdPodTrustsRoot,
 	}
 }
 
 // rewritesEtcd reports whether the steps for an edit of these settings write etcd's manifest anew.
-// The stored configuration may be ahead of the manifests, so what is asked for counts even if it changes nothing.
+// The stored configuration may be ahead of the manifests, so etcd's mirror pods count too, and so does an --identity that changes nothing.
 func (s Settings) rewritesEtcd(o Options) bool {
-	return s.stackedEtcd && (s.etcdTrustsRoot || o.Identities != nil)
+	return s.stackedEtcd && (s.etcdTrustsRoot || s.etcdPodTrustsRoot || o.Identities != nil)
 }
 
 // Change is an edit of a configuration, for which an operator needs the steps.
