@@ -81,8 +81,8 @@ func (d *comparison) lose(host, format string, args ...any) {
 
 func (d *comparison) add(h host, pod cluster.StaticPod) {
 	container := pod.Main()
-	if len(container.Command) == 0 || path.Base(container.Command[0]) != d.pod {
-		if !d.patches.names(d.pod, "command") {
+	if executable := firstWord(container.Command); path.Base(executable) != d.pod {
+		if !slices.Contains(d.patches.byPod[d.pod].executables, executable) {
 			d.lose(h.name, "is started by another command")
 		}
 		return

@@ -33,11 +33,16 @@ type patch struct {
 	words []string
 	// rewritesCommand is a file that replaces the command line, or edits it by position.
 	rewritesCommand string
+	// executables are the words that the files put first in the main container's command. "" stands for a removed command.
+	executables []string
 }
+
+// commandPath is where a JSON patch finds the main container's command.
+const commandPath = "/spec/containers/0/command"
 
 var (
 	patchFile     = regexp.MustCompile(`^(kube-apiserver|kube-controller-manager|kube-scheduler|etcd).*\.(json|yaml)$`)
-	wordOfCommand = regexp.MustCompile(`^/spec/containers/0/command/\d+$`)
+	wordOfCommand = regexp.MustCompile(`^` + commandPath + `/\d+$`)
 )
 
 // PatchesDir returns the folder that the InitConfiguration names, or "".
@@ -94,9 +99,45 @@ func (p *patch) add(pod, file string, n *yaml.Node) {
 		n.Kind == yaml.MappingNode && n.Decode(&operation) == nil && operation.Op != "add" && wordOfCommand.MatchString(operation.Path):
 		p.rewritesCommand = file
 	}
+	if executable, ok := executableSetBy(pod, n); ok {
+		p.executables = append(p.executables, executable)
+	}
 	for _, child := range n.Content {
 		p.add(pod, file, child)
 	}
+}
+
+// executableSetBy returns the first word of the main container's command, if n replaces or prefixes that command.
+// n can do so as a container in a patch of any kind, or as an operation of a JSON patch.
+func executableSetBy(pod string, n *yaml.Node) (executable string, ok bool) {
+	var fields struct {
+		Name, Op, Path string
+		Command, Value yaml.Node
+	}
+	if n.Kind != yaml.MappingNode || n.Decode(&fields) != nil {
+		return "", false
+	}
+	writes := fields.Op == "add" || fields.Op == "replace"
+	var command []string
+	var err error
+	switch {
+	case fields.Name == pod && !fields.Command.IsZero():
+		err = fields.Command.Decode(&command)
+	case writes && fields.Path == commandPath:
+		err = fields.Value.Decode(&command)
+	case writes && fields.Path == commandPath+"/0":
+		return fields.Value.Value, true
+	default:
+		return "", fields.Op == "remove" && fields.Path == commandPath
+	}
+	return firstWord(command), err == nil
+}
+
+func firstWord(command []string) string {
+	if len(command) == 0 {
+		return ""
+	}
+	return command[0]
 }
 
 // flags returns those that the patches of a pod name.
