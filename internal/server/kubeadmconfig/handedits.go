@@ -1,6 +1,7 @@
 package kubeadmconfig
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -153,9 +154,12 @@ func (d *comparison) withoutPatched(h host, flag string, values []string) []stri
 }
 
 func (d *comparison) isForOneHost(h host, flag, value string) bool {
+	return h.hasAddressIn(value) || slices.Contains(hostFlags, flag)
+}
+
+func (h host) hasAddressIn(value string) bool {
 	address, _ := h.endpoint()
-	hasAddress := address != "" && regexp.MustCompile(`(^|[^\w.])`+regexp.QuoteMeta(address)+`($|[^\w.])`).MatchString(value)
-	return hasAddress || slices.Contains(hostFlags, flag)
+	return address != "" && regexp.MustCompile(`(^|[^\w.])`+regexp.QuoteMeta(address)+`($|[^\w.])`).MatchString(value)
 }
 
 func (d *comparison) editedVolumes(h host, pod cluster.StaticPod) map[string]volume {
@@ -181,7 +185,7 @@ func (d *comparison) editedVolumes(h host, pod cluster.StaticPod) map[string]vol
 	return edited
 }
 
-// checkOtherFields carries nothing over. A variable may hold a secret, and every node can read the configuration.
+// checkOtherFields carries nothing over.
 func (d *comparison) checkOtherFields(h host, pod cluster.StaticPod) {
 	container := pod.Main()
 	edited := func(is bool, field, what string) {
@@ -192,14 +196,7 @@ func (d *comparison) checkOtherFields(h host, pod cluster.StaticPod) {
 	for _, other := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		edited(other.Name != container.Name, other.Name, "the container "+other.Name)
 	}
-	for _, env := range container.Env {
-		known := env.Name == recordVariable || len(named(d.envs(), env.Name)) > 0
-		if proxy := strings.HasSuffix(strings.ToLower(env.Name), "_proxy") && d.pod != etcdPod; !proxy {
-			edited(!known, env.Name, "the variable "+env.Name)
-		} else if !known && d.pod == cluster.APIServerPod {
-			d.config.note("%s: kubeadm takes %s from the shell that runs it, so set it there before the steps", h.name, env.Name)
-		}
-	}
+	d.checkVariables(h, container)
 	edited(len(pod.Spec.HostAliases) > 0, "hostAliases", "hostAliases")
 	edited(len(container.Resources.Limits) > 0 || !maps.Equal(container.Resources.Requests, d.requests), "resources", "other resources")
 	edited(!isProbe(container.LivenessProbe, kubeadmLiveness), "livenessProbe", "another livenessProbe")
@@ -208,6 +205,45 @@ func (d *comparison) checkOtherFields(h host, pod cluster.StaticPod) {
 	image, _, _ := strings.Cut(container.Image, "@")
 	version := strings.ReplaceAll(path.Base(d.config.cluster.Get("kubernetesVersion").String()), "+", "_")
 	edited(d.pod != etcdPod && !strings.HasSuffix(image, ":"+version), "image", fmt.Sprintf("the image %s, and the configuration is for %s", image, version))
+}
+
+// checkVariables neither carries over nor prints a value: it may be a secret, and every node can read the configuration.
+// A variable with valueFrom has the value "" on both sides, so two references count as equal.
+func (d *comparison) checkVariables(h host, container cluster.Container) {
+	// If a name is given twice, the last counts, for kubeadm as for the kubelet.
+	configured, running := map[string]string{}, map[string]string{}
+	for _, item := range d.envs().Items() {
+		configured[item.Get("name").String()] = item.Get("value").String()
+	}
+	for _, env := range container.Env {
+		running[env.Name] = env.Value
+	}
+	for _, name := range slices.Sorted(maps.Keys(running)) {
+		want, known := configured[name]
+		// kubeadm copies proxy variables from its own environment, but extraEnvs override them.
+		fromShell := !known && d.pod != etcdPod && strings.HasSuffix(strings.ToLower(name), "_proxy")
+		switch {
+		case name == recordVariable, known && running[name] == want:
+		case fromShell:
+			if d.pod == cluster.APIServerPod {
+				d.config.note("%s: kubeadm takes %s from the shell that runs it, so set it there before the steps", h.name, name)
+			}
+		case d.isPatchedVariable(h, name, running[name], known):
+		case known:
+			d.lose(h.name, "has a value of the variable %s that differs from the configuration", name)
+		default:
+			d.lose(h.name, "has the variable %s", name)
+		}
+	}
+}
+
+// isPatchedVariable reports whether the patches account for a variable's value, which may hold each host's own address.
+func (d *comparison) isPatchedVariable(h host, name, value string, inExtraEnvs bool) bool {
+	if d.patches.names(d.pod, name) {
+		return value == "" || d.patches.names(d.pod, value) || h.hasAddressIn(value)
+	}
+	// A JSON patch can change one of extraEnvs by position, without its name.
+	return inExtraEnvs && d.patches.names(d.pod, "env") && d.patches.names(d.pod, cmp.Or(value, "valueFrom"))
 }
 
 func isProbe(p *cluster.Probe, want cluster.Probe) bool {

@@ -3,6 +3,7 @@ package kubeadmconfig
 import (
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -70,6 +71,40 @@ func TestAMissingCommandIsRefusedUnlessAPatchRemovesIt(t *testing.T) {
 	} {
 		if lost := lostEdits(t, "", patch, "{args: [--v=2]}"); strings.Contains(lost, "started by another command") != refused {
 			t.Errorf("with the patch %q, got:\n%s", patch, lost)
+		}
+	}
+}
+
+func TestAVariableWithAnotherValueIsRefused(t *testing.T) {
+	const (
+		small, large = "{name: GOMEMLIMIT, value: 2GiB}", "{name: GOMEMLIMIT, value: 8GiB}"
+		reference    = "{name: GOMEMLIMIT, valueFrom: {resourceFieldRef: {resource: limits.memory}}}"
+		proxy        = "{name: HTTPS_PROXY, value: 'http://u:hunter2@proxy.test'}"
+	)
+	patchWith := func(env string) string { return "spec: {containers: [{name: kube-apiserver, env: [" + env + "]}]}" }
+	for name, c := range map[string]struct {
+		configured, patch, manifest string
+		refused                     bool
+	}{
+		"the same value":                  {small, "", small, false},
+		"another value":                   {small, "", large, true},
+		"the same reference":              {reference, "", reference, false},
+		"a value for a reference":         {reference, "", large, true},
+		"a reference for a value":         {small, "", reference, true},
+		"the last configured counts":      {large + "," + small, "", large, true},
+		"the last in the manifest too":    {small, "", large + "," + small, false},
+		"a patched value":                 {small, patchWith(large), large, false},
+		"a patched reference":             {small, patchWith(reference), reference, false},
+		"patched by position":             {small, "[{op: replace, path: /spec/containers/0/env/0/value, value: 8GiB}]", large, false},
+		"not the patch's value":           {"", patchWith(small), large, true},
+		"a proxy from the shell":          {"", "", proxy, false},
+		"a configured proxy":              {proxy, "", proxy, false},
+		"another proxy than configured":   {"{name: HTTPS_PROXY, value: 'http://other.test'}", "", proxy, true},
+		"our record, from before an edit": {"{name: " + recordVariable + ", value: '{}'}", "", "{name: " + recordVariable + ", value: '{\"v\": {}}'}", false},
+	} {
+		lost := lostEdits(t, "apiServer: {extraEnvs: ["+c.configured+"]}\n", c.patch, "{command: [kube-apiserver], env: ["+c.manifest+"]}")
+		if strings.Contains(lost, "the variable") != c.refused || strings.Contains(lost, "GiB") || strings.Contains(lost, "hunter2") {
+			t.Errorf("%s: got %q", name, slices.DeleteFunc(strings.Split(lost, "\n"), func(line string) bool { return strings.Contains(line, "runs without") }))
 		}
 	}
 }
