@@ -100,9 +100,9 @@ func (a *adoption) runStart(ctx context.Context) error {
 	}
 	// The join line edits each manifest in place, so edits by hand stay for now. Only the next `kubeadm upgrade` can drop them.
 	options.ForUpgrade = true
-	if err := a.running.CarryOver(ctx, options, a.except); errors.Is(err, kubeadmconfig.ErrEditsLost) {
-		_, edits, _ := strings.Cut(err.Error(), "\n")
-		for edit := range strings.SplitSeq(edits, "\n") {
+	err = a.running.CarryOver(ctx, options, a.except)
+	if lost, ok := errors.AsType[*kubeadmconfig.EditsLostError](err); ok {
+		for _, edit := range lost.Edits {
 			console.Warn("the adoption keeps this, but the next `kubeadm upgrade` will not: %s", edit)
 		}
 	} else if err != nil {

@@ -20,9 +20,22 @@ import (
 // ErrEditsLost is CarryOver's refusal.
 var ErrEditsLost = errors.New("kubeadm would write the manifests anew, and lose these edits")
 
+// EditsLostError is ErrEditsLost with the list of edits.
+type EditsLostError struct {
+	// Edits has a line for each edit, which begins with its host.
+	Edits []string
+}
+
+// Error shortens a long list.
+func (e *EditsLostError) Error() string {
+	return fmt.Sprintf("%v:\n%s", ErrEditsLost, shortList(e.Edits))
+}
+
+func (e *EditsLostError) Unwrap() error { return ErrEditsLost }
+
 // CarryOver puts into the configuration the flags and volumes that were added to the manifests by
 // hand, since kubeadm writes those anew. Call it before Edit. It carries over all that it can, and
-// returns ErrEditsLost for the rest, unless that is only on the hosts in except.
+// returns an *EditsLostError for the rest, unless that is only on the hosts in except.
 func (r *Running) CarryOver(ctx context.Context, o Options, except []string) error {
 	if err := r.survey(ctx); err != nil {
 		return err
@@ -31,10 +44,7 @@ func (r *Running) CarryOver(ctx context.Context, o Options, except []string) err
 	if len(lost) == 0 {
 		return nil
 	}
-	if count := len(lost); count > maxNamed {
-		lost = append(lost[:maxNamed], fmt.Sprintf("and %d more", count-maxNamed))
-	}
-	return hint.Wrap(fmt.Errorf("%w:\n%s", ErrEditsLost, strings.Join(lost, "\n")),
+	return hint.Wrap(&EditsLostError{Edits: lost},
 		"put them in the configuration, with `kubectl -n kube-system edit configmap kubeadm-config`, or in kubeadm patches, and pass --patches DIR; --except NAME accepts the loss on a host")
 }
 

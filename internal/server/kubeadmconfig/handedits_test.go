@@ -1,6 +1,8 @@
 package kubeadmconfig
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -106,5 +108,17 @@ func TestAVariableWithAnotherValueIsRefused(t *testing.T) {
 		if strings.Contains(lost, "the variable") != c.refused || strings.Contains(lost, "GiB") || strings.Contains(lost, "hunter2") {
 			t.Errorf("%s: got %q", name, slices.DeleteFunc(strings.Split(lost, "\n"), func(line string) bool { return strings.Contains(line, "runs without") }))
 		}
+	}
+}
+
+func TestOnlyTheMessageShortensTheLostEdits(t *testing.T) {
+	c := &fakeCluster{config: cluster4}
+	for i := range 8 { // each lacks three mirror pods
+		c.nodes = append(c.nodes, fmt.Sprintf(`{"metadata": {"name": "cp%d", "labels": {"node-role.kubernetes.io/control-plane": ""}}}`, i))
+	}
+	err := c.read(t).CarryOver(t.Context(), Options{}, nil)
+	lost, ok := errors.AsType[*EditsLostError](err)
+	if !ok || !errors.Is(err, ErrEditsLost) || !strings.HasSuffix(err.Error(), "\nand 4 more") || len(lost.Edits) != 24 {
+		t.Errorf("got %v", err)
 	}
 }

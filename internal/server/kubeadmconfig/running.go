@@ -13,7 +13,7 @@ import (
 	"github.com/spirelet/spirelet/internal/server/cluster"
 )
 
-// maxNamed is how many nodes an error lists.
+// maxNamed is how many nodes or edits an error lists.
 const maxNamed = 20
 
 // Running is a cluster that kubeadm has set up.
@@ -184,14 +184,18 @@ func refuse(kubelets []kubelet, consequence string, fault func(kubelet) error) e
 			lines = append(lines, fmt.Sprintf("%s: %v", k.node, err))
 		}
 	}
-	count := len(lines)
-	if count == 0 {
+	if len(lines) == 0 {
 		return nil
 	}
-	if count > maxNamed {
-		lines = append(lines[:maxNamed], fmt.Sprintf("and %d more", count-maxNamed))
+	return fmt.Errorf("%s on %d of %d nodes:\n%s", consequence, len(lines), len(kubelets), shortList(lines))
+}
+
+// shortList joins the first maxNamed lines, and counts the rest.
+func shortList(lines []string) string {
+	if len(lines) <= maxNamed {
+		return strings.Join(lines, "\n")
 	}
-	return fmt.Errorf("%s on %d of %d nodes:\n%s", consequence, count, len(kubelets), strings.Join(lines, "\n"))
+	return fmt.Sprintf("%s\nand %d more", strings.Join(lines[:maxNamed], "\n"), len(lines)-maxNamed)
 }
 
 func preferredAddress(node cluster.Node, types []string) string {
