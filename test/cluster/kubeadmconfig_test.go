@@ -286,7 +286,7 @@ func refusesOtherEdits(s kubeadmSite) {
 	if !errors.Is(err, kubeadmconfig.ErrEditsLost) {
 		s.t.Fatal(err)
 	}
-	s.expect(err.Error(), true, "--audit-log-maxage otherwise than the configuration", "without --enable-bootstrap-token-auth", "other resources", "--bind-address that suits no other host",
+	s.expect(err.Error(), true, "--audit-log-maxage that differs from the configuration", "without --enable-bootstrap-token-auth", "other resources", "--bind-address that suits no other host",
 		"variable KMS_SECRET", "volume socket", "container kms", "v1.0.0", "livenessProbe", "etcd has the volume etcd-data", "kube-scheduler has no mirror pod")
 	s.expect(err.Error(), false, "hunter2")
 	_, _, err = s.edit(kubeadmconfig.Options{})
@@ -297,7 +297,7 @@ func refusesOtherEdits(s kubeadmSite) {
 
 	s.show(map[string]manifests{"cp1": plain.withFlags(cluster.APIServerPod, "--encryption-provider-config=/e"), "cp2": s.render(config, "cp2", "192.0.2.2")})
 	_, _, err = s.edit(withEtcd)
-	s.expect(fmt.Sprint(err), true, "cp1: kube-apiserver has --encryption-provider-config otherwise than on cp2")
+	s.expect(fmt.Sprint(err), true, "cp1: kube-apiserver has a value of --encryption-provider-config that differs from the one on cp2")
 }
 
 func allowsForPatches(s kubeadmSite) {

@@ -99,7 +99,7 @@ func (p component) get(flag string) yamlfile.Value {
 	return p.args().Get(flag)
 }
 
-// flags returns them all.
+// flags returns every flag in the component's extraArgs, with its values in order.
 func (p component) flags() cluster.Flags {
 	flags := cluster.Flags{}
 	add := func(name, value yamlfile.Value) error {

@@ -193,7 +193,7 @@ func (c *Config) undo(o Options) error {
 func (c *Config) apply(o Options) error {
 	firstEdit := c.apiServer().get(clientCAFlag).String() != layout.APIServerCAFile
 	if c.stepsBack(o) {
-		c.note("the deny list and the token cap are not added, since this is a step back, and they need SPIRE")
+		c.note("the deny list and the token cap are not added: they need SPIRE, and this change is part of backing out to kubeadm")
 	} else if err := c.confineNodes(o); err != nil {
 		return err
 	}
@@ -228,15 +228,17 @@ func (c *Config) apply(o Options) error {
 	return cmp.Or(c.checkIdentitiesWork(o), c.fillExternalEtcd(defaultEtcdFiles.cert, defaultEtcdFiles.key), o.Patches.check(c))
 }
 
-// stepsBack reports whether a cluster whose hosts may have no authorization file is on its way
-// back to kubeadm. That must work with SPIRE down, when no host can be prepared.
+// stepsBack reports whether the edit is part of backing out to kubeadm, on a cluster that has no deny list yet.
+// Such an edit must not add the deny list: its file comes from preparing each host, which needs SPIRE,
+// and backing out must work while SPIRE is down.
 func (c *Config) stepsBack(o Options) bool {
 	now := c.Settings()
 	stopsVerifying := now.verifiesKubelets && !o.VerifyKubelets
 	return now.trustsRoot && !now.denies && (stopsVerifying || o.Identities != nil && len(o.Identities) == 0)
 }
 
-// confineNodes makes the settings by which a stolen or revoked certificate keeps nothing.
+// confineNodes limits what a stolen or revoked node certificate can do. It has the API server
+// read the deny list, cap the lifetime of service account tokens, and run NodeRestriction.
 func (c *Config) confineNodes(o Options) error {
 	if err := cmp.Or(c.setAuthorizers(), c.capTokens(o.ClientLifetime)); err != nil {
 		return err

@@ -115,9 +115,12 @@ func (c *Config) fillExternalEtcd(cert, key string) error {
 
 func (c *Config) etcdTrustFile() string { return path.Join(c.certificatesDir(), layout.EtcdTrustName) }
 
+// flagSetting is a flag with its value.
+type flagSetting struct{ name, value string }
+
 // localEtcdFlags go together: the SPIRE root without the name would let every SVID in.
-func (c *Config) localEtcdFlags() [][2]string {
-	return [][2]string{
+func (c *Config) localEtcdFlags() []flagSetting {
+	return []flagSetting{
 		{etcdTrustFlag, c.etcdTrustFile()},
 		{etcdNameFlag, identity.EtcdClientName},
 		// The JSON gateway calls etcd as a client, fails the name check, and fills the log.
@@ -148,7 +151,7 @@ func (c *Config) trustSVIDInLocalEtcd() error {
 		return hint.Wrap(c.errorAt(peers, "%s has the SPIRE roots, so every SVID could pass for an etcd member", etcdPeerTrustFlag), "take that flag out")
 	}
 	for _, flag := range c.localEtcdFlags() {
-		if err := c.setUnlessOverridden(etcd, flag[0], flag[1]); err != nil {
+		if err := c.setUnlessOverridden(etcd, flag.name, flag.value); err != nil {
 			return err
 		}
 	}
@@ -158,7 +161,7 @@ func (c *Config) trustSVIDInLocalEtcd() error {
 func (c *Config) turnEtcdClientOff() error {
 	if etcd := c.localEtcd(); etcd.get(etcdTrustFlag).String() == c.etcdTrustFile() {
 		for _, flag := range c.localEtcdFlags() {
-			etcd.unset(flag[0], flag[1])
+			etcd.unset(flag.name, flag.value)
 		}
 	}
 	if c.externalFiles().cert != layout.APIServerEtcdClientFile {

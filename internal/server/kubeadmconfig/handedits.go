@@ -68,7 +68,8 @@ func (c *Config) carryOver(hosts []host, o Options, except []string) (lost []str
 	return lost
 }
 
-// comparison sets one program's manifests against what kubeadm would write.
+// comparison finds the edits by hand in one program's manifests, by comparing each host's with what kubeadm
+// would write. It copies edits into the configuration where it can, and lists the rest in lost.
 type comparison struct {
 	program
 	patches   Patches
@@ -105,7 +106,7 @@ func (d *comparison) add(h host, pod cluster.StaticPod) {
 // isOurs reports whether a flag has a value that only spirelet gives it.
 func (p program) isOurs(flag string, flags cluster.Flags) bool {
 	if p.pod == etcdPod {
-		return flags.Last(etcdTrustFlag) == p.config.etcdTrustFile() && slices.Contains(p.config.localEtcdFlags(), [2]string{flag, flags.Last(flag)})
+		return flags.Last(etcdTrustFlag) == p.config.etcdTrustFile() && slices.Contains(p.config.localEtcdFlags(), flagSetting{flag, flags.Last(flag)})
 	}
 	return strings.HasPrefix(flags.Last(flag), path.Dir(layout.APIServerCAFile)+"/")
 }
@@ -185,7 +186,7 @@ func (d *comparison) editedVolumes(h host, pod cluster.StaticPod) map[string]vol
 		switch patched := d.patches.names(d.pod, v.hostPath) || v.hostPath == "" && d.patches.names(d.pod, v.mountPath); {
 		case strings.HasPrefix(v.name, volumePrefix), patched, stored == v, !has && d.isKubeadms(v):
 		case has:
-			d.lose(h.name, "has the volume %s otherwise than the configuration", v.name)
+			d.lose(h.name, "has the volume %s with a definition that differs from the configuration", v.name)
 		case d.pod == etcdPod, v.hostPath == "", mount.SubPath != "", mount.MountPropagation != "", edited[v.name] != (volume{}):
 			d.lose(h.name, "has the volume %s at %s, which the configuration cannot express", v.name, v.mountPath)
 		default:
@@ -280,9 +281,9 @@ func (d *comparison) carryFlags() {
 			other := slices.IndexFunc(manifests, func(other manifest) bool { return !slices.Equal(other.flags[flag], values) })
 			switch {
 			case other >= 0:
-				d.lose(m.name, "has --%s otherwise than on %s", flag, manifests[other].name)
+				d.lose(m.name, "has a value of --%s that differs from the one on %s", flag, manifests[other].name)
 			case len(configured[flag]) > 0:
-				d.lose(m.name, "has --%s otherwise than the configuration", flag)
+				d.lose(m.name, "has a value of --%s that differs from the configuration", flag)
 			case slices.Contains(hostFlags, flag), len(manifests) == 1 && d.isForOneHost(m.host, flag, strings.Join(values, ",")):
 				d.lose(m.name, "has a value of --%s that suits no other host", flag)
 			case d.pod == etcdPod && flag == "data-dir", len(values) > 1 && !d.isList():
@@ -311,7 +312,7 @@ func (d *comparison) carryVolumes() {
 		for _, name := range slices.Sorted(maps.Keys(m.volumes)) {
 			v := m.volumes[name]
 			if other := slices.IndexFunc(manifests, func(other manifest) bool { return other.volumes[name] != v }); other >= 0 {
-				d.lose(m.name, "has the volume %s otherwise than on %s", name, manifests[other].name)
+				d.lose(m.name, "has the volume %s with a definition that differs from the one on %s", name, manifests[other].name)
 			} else if i == 0 {
 				d.mount(v)
 				d.config.note("carried over from the manifests of %s: the volume %s", d.pod, name)

@@ -9,7 +9,8 @@ import (
 	"github.com/spirelet/spirelet/internal/base/layout"
 )
 
-// Settings are the parts of a configuration that decide how a change is applied.
+// Settings say which of spirelet's features a configuration has turned on, and how etcd is set up.
+// Steps compares the Settings before and after an edit to choose the commands that it prints.
 type Settings struct {
 	trustsRoot, verifiesKubelets bool
 	stackedEtcd, etcdTrustsRoot  bool
@@ -18,7 +19,7 @@ type Settings struct {
 	prepareArgs                  []string
 }
 
-// Settings returns them as they are now: before Edit, or after it.
+// Settings returns the configuration's current Settings, so the result changes with Edit.
 // For a running cluster, call Running.Check first, which reads etcd's mirror pods.
 func (c *Config) Settings() Settings {
 	return Settings{
