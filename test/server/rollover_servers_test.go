@@ -37,7 +37,11 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 	first.Must(words("root activate --yes --wait 1m --more-servers")...)
 	first.Stop()
 	first.Start()
+	if err := first.Registry.Revoke(t.Context(), roots.Active); err == nil {
+		t.Error("an untainted root counts as revoked")
+	}
 	last.Must(words("root activate --yes --wait 1m")...)
+	must(t, first.Registry.Taint(t.Context(), roots.Active)) // as a server does that has not seen the taint yet
 	// SPIRE caches its bundle for a second.
 	spiretest.Eventually(t, "the other server to see the taint", func() bool {
 		old, err := first.Registry.RootStatus(t.Context(), roots.Active)
@@ -49,6 +53,7 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 
 	for _, server := range []*spiretest.Server{last, first} {
 		contains(t, server.Must(words("root retire --yes --wait 1m")...), "the root is replaced")
+		must(t, first.Registry.Revoke(t.Context(), roots.Active)) // and one that has not seen the revocation
 		server.CAHash = identity.CertDigest(roots.Next)
 		spiretest.Eventually(t, "the server's own certificate to follow", func() bool {
 			_, err := server.Host.Discover(t.Context())

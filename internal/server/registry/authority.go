@@ -6,12 +6,18 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/spiffe/go-spiffe/v2/bundle/x509bundle"
 	bundlev1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/bundle/v1"
 	authorityv1 "github.com/spiffe/spire-api-sdk/proto/spire/api/server/localauthority/v1"
 	"github.com/spiffe/spire-api-sdk/proto/spire/api/types"
+
+	"github.com/spirelet/spirelet/internal/base/retry"
 )
+
+// bundleCacheTime is how long SPIRE keeps a bundle that it has read.
+const bundleCacheTime = time.Second
 
 // ErrOtherUpstream means that SPIRE does not take its root from our files.
 var ErrOtherUpstream = errors.New("SPIRE does not sign under the root in this server's files")
@@ -119,7 +125,8 @@ func (r *Registry) activateCA(ctx context.Context, prepared *authorityv1.Authori
 // Taint makes agents replace every certificate under a root. SPIRE allows it
 // only for the root of its previous CA, and only until it prepares another.
 func (r *Registry) Taint(ctx context.Context, root *x509.Certificate) error {
-	if _, err := r.authority().TaintX509UpstreamAuthority(ctx, &authorityv1.TaintX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)}); err != nil {
+	_, err := r.authority().TaintX509UpstreamAuthority(ctx, &authorityv1.TaintX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)})
+	if err != nil && !r.becomes(ctx, root, func(s RootStatus) bool { return s.Tainted || !s.InBundle }) {
 		return fmt.Errorf("tainting the old root: %w", err)
 	}
 	return nil
@@ -127,8 +134,19 @@ func (r *Registry) Taint(ctx context.Context, root *x509.Certificate) error {
 
 // Revoke takes a tainted root out of the bundle.
 func (r *Registry) Revoke(ctx context.Context, root *x509.Certificate) error {
-	if _, err := r.authority().RevokeX509UpstreamAuthority(ctx, &authorityv1.RevokeX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)}); err != nil {
+	_, err := r.authority().RevokeX509UpstreamAuthority(ctx, &authorityv1.RevokeX509UpstreamAuthorityRequest{SubjectKeyId: keyID(root)})
+	if err != nil && !r.becomes(ctx, root, func(s RootStatus) bool { return !s.InBundle }) {
 		return fmt.Errorf("revoking the old root: %w", err)
 	}
 	return nil
+}
+
+// becomes reports whether a root soon has a status. SPIRE refuses a change that
+// another server has just made, and may show that change only after bundleCacheTime.
+func (r *Registry) becomes(ctx context.Context, root *x509.Certificate, wanted func(RootStatus) bool) bool {
+	if !retry.Sleep(ctx, bundleCacheTime) {
+		return false
+	}
+	status, err := r.RootStatus(ctx, root)
+	return err == nil && wanted(status)
 }
