@@ -25,10 +25,13 @@ func TestClaimingAnothersEKRevealsNothingAndChangesNothing(t *testing.T) {
 	node, revoked := enrolled(t, server, "n1", "10.0.0.1"), enrolled(t, server, "n2", "10.0.0.2")
 	a := node.granted()
 	revoked.granted()
+	// Standings are stored up to a second later, which would look like a change.
+	for _, name := range []string{"n1", "n2"} {
+		awaitStanding(t, server, name, func(registry.Standing) bool { return true })
+	}
 	server.MustFail(words("revoke n2 --yes"), "kubeconfig") // all but the cluster's part
 	awaitState(t, server, "n2", fleet.Revoked)
 	awaitState(t, server, "n1", fleet.Attested)
-	awaitStanding(t, server, "n1", func(registry.Standing) bool { return true })
 	unenrolled, unknown := newMachine(t, server), newMachine(t, server)
 	stored, nodes := state(t, server), listed[fleet.Node](t, server)
 	agents, err := server.Registry.Agents(context.Background())
