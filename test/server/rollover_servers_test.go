@@ -41,19 +41,18 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 		t.Error("an untainted root counts as revoked")
 	}
 	last.Must(words("root activate --yes --wait 1m")...)
-	must(t, first.Registry.Taint(t.Context(), roots.Active)) // as a server does that has not seen the taint yet
 	// SPIRE caches its bundle for a second.
 	spiretest.Eventually(t, "the other server to see the taint", func() bool {
 		old, err := first.Registry.RootStatus(t.Context(), roots.Active)
 		return err == nil && old.Tainted
 	})
+	must(t, first.Registry.Taint(t.Context(), roots.Active)) // as a server does that has not seen the taint yet
 	next := certset.Set{roots.Next}
 	cluster.TrustClients(next.PEM())
 	cluster.report(next, roots.Next)
 
 	for _, server := range []*spiretest.Server{last, first} {
 		contains(t, server.Must(words("root retire --yes --wait 1m")...), "the root is replaced")
-		must(t, first.Registry.Revoke(t.Context(), roots.Active)) // and one that has not seen the revocation
 		server.CAHash = identity.CertDigest(roots.Next)
 		spiretest.Eventually(t, "the server's own certificate to follow", func() bool {
 			_, err := server.Host.Discover(t.Context())
@@ -72,4 +71,5 @@ func TestSeveralServersMoveToANewRootAndOneThatMissedItStaysDown(t *testing.T) {
 	if old, err := first.Registry.RootStatus(t.Context(), roots.Active); err != nil || old.InBundle {
 		t.Errorf("the old root is %+v: %v", old, err)
 	}
+	must(t, first.Registry.Revoke(t.Context(), roots.Active)) // as a server does that has not seen the revocation yet
 }
